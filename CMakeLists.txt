@@ -1,0 +1,76 @@
+cmake_minimum_required(VERSION 3.25)
+project(pflash LANGUAGES CXX)
+
+option(PFLASH_WERROR "Treat compiler warnings as errors" OFF)
+option(PFLASH_BINDINGS "Build the Python extension" ON)
+option(PFLASH_TESTS "Build the native tests" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${PFLASH_WERROR})
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+if(PFLASH_BINDINGS)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python COMPONENTS Interpreter)  # its packages may hold cuBLASLt
+endif()
+include(cmake/ChooseBackend.cmake)
+find_package(Threads REQUIRED)
+
+add_library(pflash_engine STATIC
+  csrc/core/backend.cpp
+  csrc/core/tensor.cpp
+  csrc/cpu/cpu_backend.cpp
+  csrc/cpu/kernels.cpp
+  csrc/cpu/mixers.cpp
+  csrc/cpu/thread_pool.cpp
+  csrc/model/block_pool.cpp
+  csrc/model/decoder.cpp
+  csrc/model/pass.cpp
+  csrc/model/sequence.cpp
+  csrc/model/weights.cpp
+  csrc/score/budget_walk.cpp
+  csrc/score/head.cpp)
+target_include_directories(pflash_engine PUBLIC csrc)
+target_link_libraries(pflash_engine PUBLIC Threads::Threads)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(pflash_engine PRIVATE csrc/cpu/x86/avx2.cpp csrc/cpu/x86/avx512.cpp)
+endif()
+
+if(backend STREQUAL "cuda")
+  enable_language(CUDA)
+  target_sources(pflash_engine PRIVATE
+    csrc/gpu/attention.cu
+    csrc/gpu/cuda/device.cpp
+    csrc/gpu/delta_net.cu
+    csrc/gpu/delta_scan.cu
+    csrc/gpu/gemv.cu
+    csrc/gpu/gpu_backend.cpp
+    csrc/gpu/heads.cu
+    csrc/gpu/mass.cu
+    csrc/gpu/stage.cu
+    csrc/gpu/weights.cu)
+  target_compile_features(pflash_engine PRIVATE cuda_std_17)
+  target_compile_definitions(pflash_engine PUBLIC PFLASH_GPU="cuda")
+  target_include_directories(pflash_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE_DIR})
+  target_link_libraries(pflash_engine PUBLIC ${CUBLASLT_LIBRARY})
+endif()
+
+if(PFLASH_BINDINGS)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp)
+  target_link_libraries(_native PRIVATE pflash_engine)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS _native DESTINATION pflash)
+endif()
+
+if(PFLASH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/native)
+endif()

@@ -1,0 +1,200 @@
+// pflash._native. Calls that compute release the GIL.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/cpu_backend.h"
+#include "model/pass.h"
+#include "score/budget_walk.h"
+#include "score/head.h"
+
+#ifdef PFLASH_GPU
+#include "gpu/gpu_backend.h"
+#endif
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace pflash {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+template <class T>
+std::vector<T> to_vector(const Array<T>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+// A Tensor with the array that it points into.
+struct OwnedTensor {
+  Array<uint8_t> bytes;
+  Tensor view;
+
+  OwnedTensor(Array<uint8_t> data, int type, int rows, int columns)
+      : bytes(std::move(data)), view{bytes.data(), static_cast<TensorType>(type), rows, columns} {
+    require(rows > 0 && columns > 0 && static_cast<size_t>(bytes.size()) == rows * row_bytes(view.type, columns),
+            "a tensor's bytes do not match its shape");
+    const int alignment = with_format(view.type, [](auto format) { return decltype(format)::kAlignment; });
+    require(reinterpret_cast<uintptr_t>(view.data) % alignment == 0, "a tensor's data is misaligned");
+  }
+};
+using OwnedTensors = std::map<std::string, std::vector<OwnedTensor>>;
+
+// Builds a T whose weights stay alive as long as it does, whichever object holds it last.
+template <class T, class... Arguments>
+std::shared_ptr<T> make_with_weights(const OwnedTensors& owned, Arguments&&... arguments) {
+  TensorMap tensors;
+  for (const auto& [name, parts] : owned) {
+    for (const OwnedTensor& part : parts) tensors[name].push_back(part.view);
+  }
+  std::unique_ptr<T> made;
+  {
+    const py::gil_scoped_release released;
+    made = std::make_unique<T>(std::forward<Arguments>(arguments)..., tensors);
+  }
+  return std::shared_ptr<T>(made.release(), [kept = owned](T* object) mutable {
+    delete object;
+    const py::gil_scoped_acquire acquired;
+    kept.clear();
+  });
+}
+
+std::shared_ptr<Backend> open_cpu(int threads, const std::string& name) {
+  for (const cpu::Kernels* kernels : cpu::available_kernels()) {
+    if (name == kernels->name()) return std::make_shared<cpu::CpuBackend>(*kernels, threads);
+  }
+  throw Error("this CPU cannot run the " + name + " kernels");
+}
+
+std::shared_ptr<Backend> open_gpu([[maybe_unused]] int index) {
+#ifdef PFLASH_GPU
+  return gpu::open_backend(index);
+#else
+  throw Error("this build has no GPU support");
+#endif
+}
+
+void bind_backends(py::module_& module) {
+#ifdef PFLASH_GPU
+  module.attr("GPU_BACKEND") = PFLASH_GPU;
+#else
+  module.attr("GPU_BACKEND") = py::none();
+#endif
+  py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend")
+      .def_property_readonly("description", &Backend::description)
+      .def_property_readonly("free_bytes", &Backend::free_bytes)
+      .def_property_readonly("peak_bytes", &Backend::peak_bytes)
+      .def("reset_peak", &Backend::reset_peak);
+  module.def("cpu_kernel_sets", [] {
+    std::vector<std::string> names;
+    for (const cpu::Kernels* kernels : cpu::available_kernels()) names.push_back(kernels->name());
+    return names;
+  });
+  module.def("open_cpu", &open_cpu, "threads"_a, "kernels"_a);
+  module.def("open_gpu", &open_gpu, "index"_a, ReleaseGil());
+}
+
+void bind_model(py::module_& module) {
+  py::class_<OwnedTensor>(module, "Tensor")
+      .def(py::init<Array<uint8_t>, int, int, int>(), "data"_a, "type"_a, "rows"_a, "columns"_a);
+  py::class_<AttentionShape>(module, "AttentionShape")
+      .def(py::init<int, int, int, int, bool, bool>(), "heads"_a, "kv_heads"_a, "head_size"_a, "rotary_size"_a,
+           "adjacent_pairs"_a, "gated"_a);
+  py::class_<DeltaShape>(module, "DeltaShape")
+      .def(py::init<int, int, int, int, int>(), "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a);
+  py::class_<DecoderShape>(module, "DecoderShape")
+      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>>(), "vocabulary"_a, "width"_a,
+           "ffn_width"_a, "epsilon"_a, "attention"_a, "delta"_a, "recurrent"_a);
+
+  py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
+      .def_property_readonly("length", &Sequence::length)
+      .def("fork", &Sequence::fork)
+      .def("spill", &Sequence::spill, ReleaseGil());
+  py::class_<Decoder, std::shared_ptr<Decoder>>(module, "Decoder")
+      .def(py::init([](std::shared_ptr<Backend> backend, const DecoderShape& shape, const OwnedTensors& tensors) {
+        return make_with_weights<Decoder>(tensors, std::move(backend), shape);
+      }))
+      .def("new_sequence", &Decoder::new_sequence)
+      .def_property_readonly("kv_bytes_per_token", &Decoder::kv_bytes_per_token)
+      .def_property_readonly("state_bytes_in_use", &Decoder::state_bytes_in_use);
+
+  py::enum_<Phase>(module, "Phase").value("PREFILL", Phase::Prefill).value("DECODE", Phase::Decode);
+  py::class_<Feed>(module, "Feed")
+      .def(py::init([](std::shared_ptr<Sequence> sequence, const Array<int>& tokens, int logit_rows) {
+             return Feed{std::move(sequence), to_vector(tokens), logit_rows};
+           }),
+           "sequence"_a, "tokens"_a, "logit_rows"_a = 0);
+  py::class_<Pass>(module, "Pass")
+      .def(py::init<std::shared_ptr<Decoder>, std::vector<Feed>, Phase>())
+      .def(
+          "run_until",
+          [](Pass& pass, int block) {
+            pass.run_until(block);
+            pass.decoder().backend()->synchronize();
+          },
+          ReleaseGil())
+      .def("finish", [](Pass& pass) {
+        Array<float> logits({pass.logit_rows(), pass.decoder().shape().vocabulary});
+        float* data = logits.mutable_data();
+        {
+          const py::gil_scoped_release released;
+          pass.finish(data);
+        }
+        return logits;
+      });
+}
+
+void bind_scoring(py::module_& module) {
+  py::class_<TapShape>(module, "TapShape").def(py::init<int, std::vector<int>>(), "block"_a, "key_heads"_a);
+  py::class_<Head, std::shared_ptr<Head>>(module, "Head")
+      .def(py::init(
+          [](std::shared_ptr<Decoder> drafter, const std::vector<TapShape>& taps, const OwnedTensors& tensors) {
+            return make_with_weights<Head>(tensors, std::move(drafter), taps);
+          }));
+  py::class_<Reading>(module, "Reading")
+      .def(py::init<std::shared_ptr<Head>, int, int>(), "head"_a, "key_slots"_a, "query_slots"_a)
+      .def("read",
+           [](Reading& reading, std::vector<Feed> feeds, const Array<int>& key_slots, const Array<int>& query_slots) {
+             const std::vector<int> keys = to_vector(key_slots), queries = to_vector(query_slots);
+             const py::gil_scoped_release released;
+             reading.read(std::move(feeds), keys, queries);
+           })
+      .def("mass", [](Reading& reading, int first_query, int end_query, const Array<uint8_t>& visible) {
+        const std::vector<uint8_t> flags = to_vector(visible);
+        std::vector<float> mass;
+        {
+          const py::gil_scoped_release released;
+          mass = reading.mass(first_query, end_query, flags);
+        }
+        return Array<float>(mass.size(), mass.data());
+      });
+
+  py::enum_<WalkEnd>(module, "WalkEnd")
+      .value("MANDATORY_EXCEEDS_BUDGET", WalkEnd::MandatoryExceedsBudget)
+      .value("BUDGET_REACHED", WalkEnd::BudgetReached)
+      .value("CANDIDATES_EXHAUSTED", WalkEnd::CandidatesExhausted);
+  module.def(
+      "walk_budget",
+      [](const Array<int64_t>& tokens, const Array<double>& scores, const Array<bool>& mandatory, int64_t budget,
+         bool skip_misfits) {
+        require(scores.size() == tokens.size() && mandatory.size() == tokens.size(), "the arrays differ in length");
+        std::vector<Candidate> candidates;
+        for (py::ssize_t i = 0; i < tokens.size(); ++i)
+          candidates.push_back({tokens.at(i), scores.at(i), mandatory.at(i)});
+        Walk walk = walk_budget(candidates, budget, skip_misfits);
+        return std::make_pair(std::move(walk.kept), walk.end);
+      },
+      "tokens"_a, "scores"_a, "mandatory"_a, "budget"_a, "skip_misfits"_a);
+}
+
+}  // namespace
+}  // namespace pflash
+
+PYBIND11_MODULE(_native, module) {
+  py::register_exception<pflash::Error>(module, "NativeError", PyExc_RuntimeError);
+  pflash::bind_backends(module);
+  pflash::bind_model(module);
+  pflash::bind_scoring(module);
+}

@@ -1,0 +1,110 @@
+// The operations that the decoder and the scorer are written against. One thread at a time may use a back end.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/layers.h"
+
+namespace pflash {
+
+// Device memory. It must not outlive its back end.
+using Buffer = std::unique_ptr<uint8_t[], std::function<void(uint8_t*)>>;
+
+// Tensors of equal width, and of any types, stacked into one weight matrix.
+class Matrix {
+ public:
+  explicit Matrix(const std::vector<Tensor>& parts);
+  virtual ~Matrix() = default;
+  int rows() const { return rows_; }
+  int columns() const { return columns_; }
+
+ private:
+  int rows_ = 0, columns_ = 0;
+};
+
+// The input of a matrix product. Back ends convert it before they multiply, and apply the step in the same sweep.
+struct Operand {
+  enum class Step { None, RmsNorm, SwiGlu };
+  Rows rows;
+  Step step;
+  const float* weight;
+  float epsilon;
+
+  static Operand plain(Rows rows) { return {rows, Step::None, nullptr, 0}; }
+  static Operand normed(Rows f32, const float* weight, float epsilon) { return {f32, Step::RmsNorm, weight, epsilon}; }
+  static Operand swiglu(Rows gate_then_up) { return {gate_then_up, Step::SwiGlu, nullptr, 0}; }
+};
+
+enum class Write { Replace, Add };
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string description() const = 0;
+  virtual TensorType activation_type() const = 0;
+  virtual size_t free_bytes() const = 0;
+  size_t peak_bytes() const { return peak_bytes_; }
+  void reset_peak() { peak_bytes_ = used_bytes_.load(); }
+
+  Buffer allocate(size_t bytes);
+  virtual void upload(void* to, const void* from, size_t bytes) = 0;
+  virtual void download(void* to, const void* from, size_t bytes) = 0;  // waits for the device
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void zero(void* data, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+
+  // The CPU computes on `parts` in place, so their memory must outlive the matrix.
+  virtual std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) = 0;
+  // Throw if this back end has no kernel for the shape.
+  virtual void check(const AttentionShape&) const {}
+  virtual void check(const DeltaShape&) const {}
+
+  virtual void embed(const Matrix& table, const Batch& batch, Rows out) = 0;
+  virtual void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) = 0;
+  // Both mixers may overwrite `projected`.
+  virtual void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
+  virtual void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
+  virtual void store_heads(const HeadStore& store, Rows projected) = 0;
+  virtual void add_attention_mass(const MassTask& task) = 0;
+
+  // Runs `work`, or a recording of it. Calls with equal keys must issue the same operations on the same addresses.
+  virtual void replay(const std::vector<uintptr_t>& /*key*/, const std::function<void()>& work) { work(); }
+
+ protected:
+  virtual uint8_t* acquire(size_t bytes) = 0;
+  virtual void release(uint8_t* data) noexcept = 0;
+
+ private:
+  std::atomic<size_t> used_bytes_{0}, peak_bytes_{0};
+};
+
+// A buffer that grows on demand, and loses its contents when it does.
+class Scratch {
+ public:
+  template <class T>
+  T* reserve(Backend& backend, size_t count) {
+    if (count * sizeof(T) > bytes_) {
+      buffer_.reset();
+      bytes_ = 0;
+      const size_t bytes = round_up<size_t>(count * sizeof(T), 1 << 16);
+      buffer_ = backend.allocate(bytes);
+      bytes_ = bytes;
+    }
+    return reinterpret_cast<T*>(buffer_.get());
+  }
+
+  // Rows in the back end's activation type, each starting on a 128-byte boundary.
+  Rows activations(Backend& backend, int count, int width);
+  Rows floats(Backend& backend, int count, int width);
+
+ private:
+  Buffer buffer_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace pflash

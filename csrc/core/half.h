@@ -1,0 +1,38 @@
+// Portable 16-bit float conversions.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+namespace pflash {
+
+template <class To, class From>
+inline To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  std::memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+inline float bf16_to_float(uint16_t bits) { return bit_cast<float>(uint32_t{bits} << 16); }
+
+inline float half_to_float(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000u) << 16, magnitude = bits & 0x7fffu;
+  if (magnitude >= 0x7c00u) return bit_cast<float>(sign | 0x7f800000u | magnitude << 13);
+  if (magnitude >= 0x0400u) return bit_cast<float>(sign | ((magnitude << 13) + (112u << 23)));
+  return bit_cast<float>(sign | bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f));
+}
+
+// Rounds to nearest even, and saturates so that one outlier cannot turn a whole sequence into NaN.
+inline uint16_t float_to_half(float value) {
+  const uint32_t bits = bit_cast<uint32_t>(value), sign = bits >> 16 & 0x8000u, magnitude = bits & 0x7fffffffu;
+  if (magnitude > 0x7f800000u) return 0x7e00u;
+  if (magnitude < 113u << 23) {  // subnormal: adding 0.5 makes the FPU round at 2^-24
+    return static_cast<uint16_t>(sign | (bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) & 0x7ffu));
+  }
+  const uint32_t rounded = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
+  return static_cast<uint16_t>(sign | std::min(rounded, 0x7bffu));
+}
+
+}  // namespace pflash

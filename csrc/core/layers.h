@@ -1,0 +1,124 @@
+// What a back end is told about a layer and a batch. Pointers are device pointers.
+#pragma once
+
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace pflash {
+
+// Prefill is built for many rows. In decode a row's result never depends on the other rows of the batch.
+enum class Phase { Prefill, Decode };
+
+constexpr int kPageTokens = 256;
+
+// One sequence's share of a batch.
+struct Span {
+  int first_row, rows;
+  int position;      // of the first row
+  int first_page;    // index into Batch::pages
+  float* recurrent;  // every delta-net layer's state
+};
+
+struct RowInfo {
+  int token, position, span;
+};
+
+// A recorded decode step is replayed with other contents, so its kernels must read these from the device.
+struct BatchTables {
+  const Span* spans;
+  const RowInfo* rows;
+  uint8_t* const* pages;
+};
+
+struct Batch {
+  Phase phase;
+  std::vector<Span> spans;  // host copy
+  BatchTables tables;
+};
+
+// Where one layer's keys, or values, lie in every page: [kv head][kPageTokens][token_bytes].
+struct KvPlane {
+  TensorType type;
+  size_t offset, token_bytes;
+
+  PFLASH_SHARED uint8_t* at(uint8_t* const* pages, int head, int position) const {
+    return pages[position / kPageTokens] + offset + (head * kPageTokens + position % kPageTokens) * token_bytes;
+  }
+};
+
+// A projected row is [heads x (query, then its output gate if gated) | keys | values].
+struct AttentionShape {
+  int heads, kv_heads, head_size;
+  int rotary_size;
+  bool adjacent_pairs;  // RoPE turns (2i, 2i + 1), not (i, i + rotary_size / 2)
+  bool gated;
+
+  PFLASH_SHARED int group() const { return heads / kv_heads; }
+  PFLASH_SHARED int query_at(int head) const { return head * head_size * (gated ? 2 : 1); }
+  PFLASH_SHARED int key_at(int head) const { return query_at(heads) + head * head_size; }
+  PFLASH_SHARED int value_at(int head) const { return key_at(kv_heads + head); }
+  PFLASH_SHARED int projected_width() const { return value_at(kv_heads); }
+};
+
+struct AttentionLayer {
+  AttentionShape shape;
+  const float* bias;                   // [projected_width] or null
+  const float *query_norm, *key_norm;  // [head_size] or null
+  const float* frequencies;            // [rotary_size / 2]
+  float epsilon;
+  KvPlane keys, values;
+};
+
+// A projected row is [queries | keys | values | output gates | write strengths | decays]; the first three are
+// convolved. Value head h reads key head h % key_heads.
+struct DeltaShape {
+  int key_heads, value_heads, key_size, value_size;
+  int taps;  // of the convolution
+
+  PFLASH_SHARED int query_at(int head) const { return head % key_heads * key_size; }
+  PFLASH_SHARED int key_at(int head) const { return key_heads * key_size + query_at(head); }
+  PFLASH_SHARED int value_at(int head) const { return 2 * key_heads * key_size + head * value_size; }
+  PFLASH_SHARED int channels() const { return value_at(value_heads); }
+  PFLASH_SHARED int gate_at(int head) const { return channels() + head * value_size; }
+  PFLASH_SHARED int strength_at(int head) const { return gate_at(value_heads) + head; }
+  PFLASH_SHARED int decay_at(int head) const { return strength_at(value_heads) + head; }
+  PFLASH_SHARED int projected_width() const { return decay_at(value_heads); }
+
+  // A layer's state is the last taps - 1 inputs of the convolution, then one matrix per value head.
+  PFLASH_SHARED int matrix_at(int head) const { return (taps - 1) * channels() + head * key_size * value_size; }
+  PFLASH_SHARED int state_floats() const { return matrix_at(value_heads); }
+};
+
+constexpr float kUnitNormEpsilon = 1e-6f;  // the delta net's L2 norm of queries and keys
+
+struct DeltaLayer {
+  DeltaShape shape;
+  const float* convolution;              // [taps][channels]
+  const float *decay_rate, *decay_bias;  // [value_heads]; the rate is negative
+  const float* norm;                     // [value_size]
+  float epsilon;
+  size_t state_offset;  // into Span::recurrent
+};
+
+// Columns of a scoring projection, and where they are kept as F32 vectors.
+struct HeadStore {
+  int first_column, heads, head_size;
+  const float* bias;  // indexed by column, or null
+  const float* norm;  // [head_size] or null
+  float epsilon;
+  const int* slots;  // per row; a negative slot drops the row
+  float* vectors;    // [heads][capacity][head_size]
+  int capacity;
+};
+
+// mass[j] += weight * sum over queries of softmax over the visible keys, at key j.
+struct MassTask {
+  const float *queries, *keys;  // [count][head_size]
+  int query_count, key_count, head_size;
+  const uint8_t* visible;  // [key_count]
+  float weight;
+  float* mass;
+};
+
+}  // namespace pflash

@@ -1,0 +1,63 @@
+#include "core/tensor.h"
+
+#include "core/half.h"
+
+namespace pflash {
+namespace {
+
+// Code `i` of a block's group.
+template <class Format>
+int code_at(const typename Format::Header& header, const uint8_t* codes, int group, int i) {
+  using namespace format;
+  if constexpr (kIsOneOf<Format, Q8_0>) {
+    return static_cast<int8_t>(codes[i]);
+  } else if constexpr (kIsOneOf<Format, Q4_K>) {
+    return codes[group / 2 * 32 + i] >> group % 2 * 4 & 15;
+  } else if constexpr (kIsOneOf<Format, Q5_K>) {
+    return (codes[32 + group / 2 * 32 + i] >> group % 2 * 4 & 15) | (codes[i] >> group & 1) << 4;
+  } else if constexpr (kIsOneOf<Format, Q6_K>) {
+    const int half = group / 4, quarter = group % 4;
+    const int low = codes[half * 64 + quarter % 2 * 32 + i] >> quarter / 2 * 4 & 15;
+    const int high = codes[128 + half * 32 + i] >> quarter * 2 & 3;
+    return (low | high << 4) - 32;
+  } else {
+    const int nibble = codes[group * 16 + i % 16] >> i / 16 * 4 & 15;
+    if constexpr (kIsOneOf<Format, IQ4_NL, IQ4_XS>) return kIq4Levels[nibble];
+    if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) return nibble | (header.fifth_bits() >> i & 1) << 4;
+    return nibble;
+  }
+}
+
+template <class Format>
+void dequantize_block(const uint8_t* block, float* out) {
+  if constexpr (Format::kQuantised) {
+    const auto& header = *reinterpret_cast<const typename Format::Header*>(block + Format::kHeaderAt);
+    for (int group = 0; group < Format::kGroups; ++group) {
+      const GroupScales scales = header.group(group);
+      const float scale = half_to_float(scales.scale), offset = half_to_float(scales.base) * scales.shift;
+      for (int i = 0; i < kGroup; ++i) {
+        const int code = code_at<Format>(header, block + Format::kCodesAt, group, i);
+        *out++ = scale * (i < kGroup / 2 ? scales.first : scales.second) * code + offset;
+      }
+    }
+  } else {
+    const auto value = *reinterpret_cast<const typename Format::Value*>(block);
+    if constexpr (kIsOneOf<Format, format::F32>) *out = value;
+    if constexpr (kIsOneOf<Format, format::F16>) *out = half_to_float(value);
+    if constexpr (kIsOneOf<Format, format::BF16>) *out = bf16_to_float(value);
+  }
+}
+
+}  // namespace
+
+void dequantize_row(const Tensor& tensor, int row, float* out) {
+  with_format(tensor.type, [&](auto format) {
+    using Format = decltype(format);
+    const uint8_t* block = tensor.row(row);
+    for (int column = 0; column < tensor.columns; column += Format::kValues, block += Format::kBytes) {
+      dequantize_block<Format>(block, out + column);
+    }
+  });
+}
+
+}  // namespace pflash

@@ -1,0 +1,33 @@
+// Non-owning views of weights and activations.
+#pragma once
+
+#include "core/formats.h"
+
+namespace pflash {
+
+// Row-major weights in host memory, in their file layout.
+struct Tensor {
+  const uint8_t* data;
+  TensorType type;
+  int rows, columns;
+
+  const uint8_t* row(int index) const { return data + index * row_bytes(type, columns); }
+};
+
+// The plain reference for every tensor type.
+void dequantize_row(const Tensor& tensor, int row, float* out);
+
+// Activations in device memory, F32 or F16.
+struct Rows {
+  void* data;
+  TensorType type;
+  int count, width;
+  int stride;  // in values
+
+  template <class T>
+  PFLASH_SHARED T* row(int index) const {
+    return static_cast<T*>(data) + static_cast<size_t>(index) * stride;
+  }
+};
+
+}  // namespace pflash

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstring>
+
+#include "core/backend.h"
+#include "cpu/kernels.h"
+#include "cpu/thread_pool.h"
+
+namespace pflash::cpu {
+
+// Cuts each operation into tasks for one kernel set. A task's result does not depend on the thread that runs it.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {}
+
+  std::string description() const override;
+  TensorType activation_type() const override { return TensorType::F32; }
+  size_t free_bytes() const override;
+
+  void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
+  void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
+  void copy(void* to, const void* from, size_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  void zero(void* data, size_t bytes) override { std::memset(data, 0, bytes); }
+  void synchronize() override {}
+
+  std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) override;
+  void embed(const Matrix& table, const Batch& batch, Rows out) override;
+  void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override;
+  void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override;
+  void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override;
+  void store_heads(const HeadStore& store, Rows projected) override;
+  void add_attention_mass(const MassTask& task) override;
+
+ private:
+  uint8_t* acquire(size_t bytes) override;
+  void release(uint8_t* data) noexcept override;
+
+  void multiply(const std::vector<Tensor>& parts, MatmulTask whole);
+  void convolve(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved);
+
+  const Kernels& kernels_;
+  ThreadPool pool_;
+  Scratch staged_, quantised_, convolved_, logits_;
+};
+
+inline Rows slice(Rows rows, int first_row, int count, int first_column, int width) {
+  return {rows.row<float>(first_row) + first_column, rows.type, count, width, rows.stride};
+}
+
+float sum_of_squares(const float* values, int count);
+void rms_norm(const float* in, const float* weight, int count, float epsilon, float* out);
+
+}  // namespace pflash::cpu

@@ -1,0 +1,134 @@
+// The CPU's attention and delta-net layers, around their inner kernels.
+#include <algorithm>
+#include <cmath>
+
+#include "core/half.h"
+#include "cpu/cpu_backend.h"
+
+namespace pflash::cpu {
+namespace {
+
+constexpr int kAttendRows = 64;
+
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+// Adds the bias, normalises and rotates queries and keys in place, and appends keys and values to their page.
+void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, int position, float* row) {
+  const AttentionShape& shape = layer.shape;
+  const int pairs = shape.rotary_size / 2;
+  if (layer.bias) {
+    for (int i = 0; i < shape.projected_width(); ++i) row[i] += layer.bias[i];
+  }
+  auto* cosines = static_cast<float*>(thread_scratch(2 * pairs * sizeof(float)));
+  float* sines = cosines + pairs;
+  for (int pair = 0; pair < pairs; ++pair) {
+    cosines[pair] = std::cos(position * layer.frequencies[pair]);
+    sines[pair] = std::sin(position * layer.frequencies[pair]);
+  }
+  const auto rotate = [&](float* head, const float* norm) {
+    if (norm) rms_norm(head, norm, shape.head_size, layer.epsilon, head);
+    const int step = shape.adjacent_pairs ? 2 : 1, partner = shape.adjacent_pairs ? 1 : pairs;
+    for (int pair = 0; pair < pairs; ++pair) {
+      const float x = head[pair * step], y = head[pair * step + partner];
+      head[pair * step] = x * cosines[pair] - y * sines[pair];
+      head[pair * step + partner] = x * sines[pair] + y * cosines[pair];
+    }
+  };
+  const auto store = [&](const KvPlane& plane, int head, const float* values) {
+    std::transform(values, values + shape.head_size, reinterpret_cast<uint16_t*>(plane.at(pages, head, position)),
+                   [](float value) { return float_to_half(value); });
+  };
+  for (int head = 0; head < shape.heads; ++head) rotate(row + shape.query_at(head), layer.query_norm);
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    rotate(row + shape.key_at(head), layer.key_norm);
+    store(layer.keys, head, row + shape.key_at(head));
+    store(layer.values, head, row + shape.value_at(head));
+  }
+}
+
+void scale_to_length(float* values, int count, float length) {
+  const float scale = length / std::sqrt(sum_of_squares(values, count) + kUnitNormEpsilon);
+  for (int i = 0; i < count; ++i) values[i] *= scale;
+}
+
+}  // namespace
+
+void CpuBackend::attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) {
+  const AttentionShape& shape = layer.shape;
+  const int size = shape.head_size;
+  pool_.run(projected.count, [&](int row) {
+    const RowInfo& info = batch.tables.rows[row];
+    prepare_attention_row(layer, batch.tables.pages + batch.spans[info.span].first_page, info.position,
+                          projected.row<float>(row));
+  });
+
+  for (const Span& span : batch.spans) {
+    const int tiles = ceil_div(span.rows, kAttendRows);
+    pool_.run(shape.heads * tiles, [&](int index) {
+      const int head = index / tiles, offset = (tiles - 1 - index % tiles) * kAttendRows;  // long tiles first
+      const int first_row = span.first_row + offset, count = std::min(kAttendRows, span.rows - offset);
+      const Rows queries = slice(projected, first_row, count, shape.query_at(head), size);
+      const Rows mixed = slice(out, first_row, count, head * size, size);
+      kernels_.attend({queries, mixed, span.position + offset, batch.tables.pages + span.first_page, layer.keys,
+                       layer.values, head / shape.group(), batch.phase});
+      for (int row = 0; shape.gated && row < count; ++row) {
+        for (int i = 0; i < size; ++i) mixed.row<float>(row)[i] *= sigmoid(queries.row<float>(row)[size + i]);
+      }
+    });
+  }
+}
+
+void CpuBackend::convolve(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved) {
+  const DeltaShape& shape = layer.shape;
+  const int channels = shape.channels(), remembered = shape.taps - 1;
+  float* history = span.recurrent + layer.state_offset;
+  const auto input = [&](int row) {
+    return row < 0 ? history + (remembered + row) * channels : projected.row<float>(span.first_row + row);
+  };
+  pool_.run(span.rows, [&](int row) {
+    float* out = convolved.row<float>(row);
+    std::fill_n(out, channels, 0.0f);
+    for (int tap = 0; tap < shape.taps; ++tap) {
+      const float *in = input(row - remembered + tap), *weight = layer.convolution + tap * channels;
+      for (int i = 0; i < channels; ++i) out[i] += in[i] * weight[i];
+    }
+    kernels_.silu(out, nullptr, channels, out);
+    for (int head = 0; head < shape.key_heads; ++head) {
+      scale_to_length(out + shape.query_at(head), shape.key_size, 1 / std::sqrt(static_cast<float>(shape.key_size)));
+      scale_to_length(out + shape.key_at(head), shape.key_size, 1);
+    }
+  });
+  for (int slot = 0; slot < remembered; ++slot) {
+    std::copy_n(input(span.rows - remembered + slot), channels, history + slot * channels);
+  }
+}
+
+void CpuBackend::delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) {
+  const DeltaShape& shape = layer.shape;
+  const int size = shape.value_size;
+  for (const Span& span : batch.spans) {
+    const Rows convolved = convolved_.floats(*this, span.rows, shape.channels() + 16);
+    convolve(layer, span, projected, convolved);
+    pool_.run(shape.value_heads, [&](int head) {
+      std::vector<float> decays(span.rows), strengths(span.rows);
+      for (int row = 0; row < span.rows; ++row) {
+        const float* in = projected.row<float>(span.first_row + row);
+        decays[row] = std::exp(layer.decay_rate[head] * softplus(in[shape.decay_at(head)] + layer.decay_bias[head]));
+        strengths[row] = sigmoid(in[shape.strength_at(head)]);
+      }
+      const Rows mixed = slice(out, span.first_row, span.rows, head * size, size);
+      kernels_.scan({slice(convolved, 0, span.rows, shape.query_at(head), shape.key_size),
+                     slice(convolved, 0, span.rows, shape.key_at(head), shape.key_size),
+                     slice(convolved, 0, span.rows, shape.value_at(head), size), mixed, decays.data(), strengths.data(),
+                     span.recurrent + layer.state_offset + shape.matrix_at(head)});
+      for (int row = 0; row < span.rows; ++row) {
+        float* values = mixed.row<float>(row);
+        rms_norm(values, layer.norm, size, layer.epsilon, values);
+        kernels_.silu(projected.row<float>(span.first_row + row) + shape.gate_at(head), values, size, values);
+      }
+    });
+  }
+}
+
+}  // namespace pflash::cpu

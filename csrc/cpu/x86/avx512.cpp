@@ -1,0 +1,37 @@
+#include "cpu/x86/prelude.h"
+
+PFLASH_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+namespace pflash::cpu {
+namespace {
+
+constexpr const char* kName = "avx512";
+constexpr int kLanes = 16;
+constexpr int kIntegerVectors = 2, kIntegerTokens = 6;  // the integer tile, sized for 32 registers
+constexpr bool kUnsignedWeights = true;                 // packed weight codes carry +128
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+
+PFLASH_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+PFLASH_INLINE Ints splat(int32_t value) { return Ints(_mm512_set1_epi32(value)); }
+PFLASH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+PFLASH_INLINE Floats load_halves(const uint16_t* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+PFLASH_INLINE __m256i dot_signed_bytes(__m256i weights, __m256i activations) {
+  return _mm256_dpbusd_epi32(_mm256_setzero_si256(), _mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
+}
+PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
+}
+
+#include "cpu/x86/simd_kernels.h"
+
+}  // namespace
+}  // namespace pflash::cpu
+PFLASH_END_TARGET
+
+const pflash::cpu::Kernels& pflash::cpu::avx512_kernels() {
+  static const SimdKernels kernels;
+  return kernels;
+}

@@ -1,0 +1,72 @@
+// Matrix products for decode, which wait on memory. One core fetches faster from several distant streams than from one,
+// so a task's rows are walked as kStreams runs side by side.
+#pragma once
+
+constexpr int kStreams = 4;
+constexpr int kPrefetchBytes = 1024;
+
+// `dot(rows, token, sums)` multiplies one row of each stream with a token.
+template <class Dot>
+PFLASH_INLINE void for_row_streams(const MatmulTask& task, Dot dot) {
+  const int count = task.weights.rows, run = ceil_div(count, kStreams);
+  const size_t bytes = row_bytes(task.weights.type, task.weights.columns);
+  for (int row = 0; row < run; ++row) {
+    const uint8_t* rows[kStreams];
+    for (int s = 0; s < kStreams; ++s) rows[s] = task.weights.data + std::min(row + s * run, count - 1) * bytes;
+    for (int token = 0; token < task.in.count; ++token) {
+      float sums[kStreams];
+      dot(task, rows, token, sums);
+      for (int s = 0; s < kStreams && row + s * run < count; ++s) {
+        float& out = task.out.row<float>(token)[row + s * run];
+        out = task.write == Write::Add ? out + sums[s] : sums[s];
+      }
+    }
+  }
+}
+
+template <class Format>
+void float_dots(const MatmulTask& task, const uint8_t* const* rows, int token, float* out) {
+  const float* in = task.in.row<float>(token);
+  __m256 sums[kStreams] = {};
+  for (int column = 0; column < task.weights.columns; column += 8) {
+    const __m256 values = _mm256_loadu_ps(in + column);
+    PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
+      __builtin_prefetch(rows[s] + column * Format::kBytes + kPrefetchBytes);
+      sums[s] = _mm256_fmadd_ps(load_eight<Format>(rows[s], column), values, sums[s]);
+    }
+  }
+  PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) out[s] = lane_sum(sums[s]);
+}
+
+template <class Format>
+void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token, float* out) {
+  const int blocks = task.weights.columns / Format::kValues;
+  const QuantGroup* in = task.quantised + size_t{1} * token * blocks * Format::kGroups;
+  __m256 sums[kStreams] = {};
+  float offsets[kStreams] = {};
+  for (int block = 0; block < blocks; ++block, in += Format::kGroups) {
+    PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
+      const uint8_t* bytes = rows[s] + block * Format::kBytes;
+      PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(bytes + at + kPrefetchBytes);
+      PFLASH_UNROLL for (int index = 0; index < Format::kGroups; ++index) {
+        const WeightGroup group = unpack_group<Format>(bytes, index);
+        const __m256 dots = _mm256_cvtepi32_ps(dot_signed_bytes(group.codes, load_bytes(in[index].codes)));
+        const __m256 scales = Format::kSplitScale ? _mm256_set_m128(_mm_set1_ps(group.second), _mm_set1_ps(group.first))
+                                                  : _mm256_set1_ps(group.first);
+        sums[s] = _mm256_fmadd_ps(dots, scales * in[index].scale, sums[s]);
+        if (Format::kShifted) offsets[s] += group.offset * in[index].total;
+      }
+    }
+  }
+  PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) out[s] = lane_sum(sums[s]) + offsets[s];
+}
+
+template <class Format>
+void float_gemv(const MatmulTask& task) {
+  for_row_streams(task, float_dots<Format>);
+}
+
+template <class Format>
+void integer_gemv(const MatmulTask& task) {
+  for_row_streams(task, integer_dots<Format>);
+}

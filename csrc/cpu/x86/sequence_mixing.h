@@ -1,0 +1,138 @@
+// Attention over F16 pages, and the delta rule.
+#pragma once
+
+constexpr int kKeyTile = 64;  // divides a page, and starts at absolute multiples
+constexpr int kItems = 4;
+
+PFLASH_INLINE const uint16_t* stored_halves(const AttendTask& task, const KvPlane& plane, int position) {
+  return reinterpret_cast<const uint16_t*>(plane.at(task.pages, task.kv_head, position));
+}
+
+inline void widen_tile(const AttendTask& task, const KvPlane& plane, int position, int count, float* out) {
+  const uint16_t* in = stored_halves(task, plane, position);
+  const int size = task.queries.width;
+  for (int i = 0; i < count * size; i += kLanes) store(out + i, load_halves(in + i));
+  std::fill(out + count * size, out + round_up(count, kItems) * size, 0.0f);
+}
+
+// Online softmax for kPanel queries. Each lane owns a query, so no step needs a sum across lanes.
+inline void attend_tile(const AttendTask& task, int first_row) {
+  const int size = task.queries.width, rows = std::min(kPanel, task.queries.count - first_row);
+  const int first_position = task.position + first_row, length = first_position + rows;
+  auto* queries =
+      static_cast<Floats*>(thread_scratch(sizeof(float) * (kPanel * (2 * size + kKeyTile) + kKeyTile * size)));
+  Floats *mixed = queries + 2 * size, *weights = mixed + 2 * size;  // [size][2], and [key][2]
+  auto* widened = reinterpret_cast<float*>(weights + 2 * kKeyTile);
+
+  const float scale = 1 / std::sqrt(static_cast<float>(size));
+  Ints positions[2];
+  for (int lane = 0; lane < kPanel; ++lane) {
+    const int row = std::min(lane, rows - 1);
+    positions[lane / kLanes][lane % kLanes] = first_position + row;
+    const float* query = task.queries.row<float>(first_row + row);
+    for (int i = 0; i < size; ++i) reinterpret_cast<float*>(queries)[i * kPanel + lane] = query[i] * scale;
+  }
+  std::memset(mixed, 0, 2 * size * sizeof(Floats));
+  Floats peaks[2] = {splat(kMinusInfinity), splat(kMinusInfinity)}, totals[2] = {};
+
+  for (int start = 0; start < length; start += kKeyTile) {
+    const int count = std::min(kKeyTile, length - start);
+    widen_tile(task, task.keys, start, count, widened);
+    for (int key = 0; key < count; key += kItems) {
+      const float* keys[kItems];
+      Floats logits[kItems][2] = {};
+      PFLASH_UNROLL for (int i = 0; i < kItems; ++i) keys[i] = widened + (key + i) * size;
+      add_outer_products(queries, size, keys, 1, logits);
+      PFLASH_UNROLL for (int i = 0; i < 2 * kItems; ++i) {
+        weights[2 * key + i] = positions[i % 2] >= start + key + i / 2 ? logits[i / 2][i % 2] : splat(kMinusInfinity);
+      }
+    }
+
+    Floats shrink[2];
+    for (int v = 0; v < 2; ++v) {
+      Floats peak = peaks[v], sum = splat(0.0f);
+      for (int key = 0; key < count; ++key) peak = larger(peak, weights[2 * key + v]);
+      for (int key = 0; key < count; ++key) sum += weights[2 * key + v] = exponential(weights[2 * key + v] - peak);
+      shrink[v] = exponential(peaks[v] - peak);
+      totals[v] = multiply_add(totals[v], shrink[v], sum);
+      peaks[v] = peak;
+    }
+
+    widen_tile(task, task.values, start, count, widened);
+    for (int column = 0; column < size; column += kItems) {
+      const float* columns[kItems];
+      Floats sums[kItems][2];
+      PFLASH_UNROLL for (int i = 0; i < kItems; ++i) columns[i] = widened + column + i;
+      PFLASH_UNROLL for (int i = 0; i < 2 * kItems; ++i) sums[i / 2][i % 2] = mixed[2 * column + i] * shrink[i % 2];
+      add_outer_products(weights, count, columns, size, sums);
+      PFLASH_UNROLL for (int i = 0; i < 2 * kItems; ++i) mixed[2 * column + i] = sums[i / 2][i % 2];
+    }
+  }
+
+  for (int i = 0; i < 2 * size; ++i) mixed[i] /= totals[i % 2];
+  for (int row = 0; row < rows; ++row) {
+    float* out = task.out.row<float>(first_row + row);
+    for (int i = 0; i < size; ++i) out[i] = reinterpret_cast<float*>(mixed)[i * kPanel + row];
+  }
+}
+
+inline void attend_row(const AttendTask& task, int row) {
+  const int size = task.queries.width, length = task.position + row + 1;
+  const float* query = task.queries.row<float>(row);
+  auto* weights = static_cast<float*>(thread_scratch(length * sizeof(float)));
+  for (int position = 0; position < length; ++position) {
+    const uint16_t* key = stored_halves(task, task.keys, position);
+    Floats sum = splat(0.0f);
+    for (int i = 0; i < size; i += kLanes) {
+      __builtin_prefetch(key + i + kPrefetchBytes);
+      sum = multiply_add(load_halves(key + i), load(query + i), sum);
+    }
+    weights[position] = total(sum);
+  }
+  softmax_in_place(weights, length, 1 / std::sqrt(static_cast<float>(size)));
+
+  float* out = task.out.row<float>(row);
+  std::fill_n(out, size, 0.0f);
+  for (int start = 0; start < length; start += 8) {
+    const uint16_t* values = stored_halves(task, task.values, start);
+    const int count = std::min(8, length - start);
+    for (int i = 0; i < size; i += kLanes) {
+      Floats sum = load(out + i);
+      for (int key = 0; key < count; ++key) {
+        __builtin_prefetch(values + key * size + i + kPrefetchBytes);
+        sum = multiply_add(load_halves(values + key * size + i), splat(weights[start + key]), sum);
+      }
+      store(out + i, sum);
+    }
+  }
+}
+
+constexpr int kScanVectors = 2;
+
+// Columns of the state never meet, so one strip stays in the L1 cache for all tokens.
+inline void scan_strip(const ScanTask& task, int column) {
+  const int depth = task.keys.width, stride = task.values.width;
+  auto* strip = static_cast<Floats*>(thread_scratch(depth * kScanVectors * sizeof(Floats)));
+  const auto home = [&](int i) { return task.state + i / kScanVectors * stride + column + i % kScanVectors * kLanes; };
+  for (int i = 0; i < depth * kScanVectors; ++i) strip[i] = load(home(i));
+
+  for (int row = 0; row < task.keys.count; ++row) {
+    const float *query = task.queries.row<float>(row), *key = task.keys.row<float>(row);
+    const float decay = task.decays[row];
+    Floats recalled[1][kScanVectors] = {}, corrections[kScanVectors], outs[kScanVectors] = {};
+    add_outer_products(strip, depth, {key}, 1, recalled);
+    PFLASH_UNROLL for (int v = 0; v < kScanVectors; ++v) {
+      const Floats value = load(task.values.row<float>(row) + column + v * kLanes);
+      corrections[v] = (value - recalled[0][v] * decay) * task.strengths[row];
+    }
+    for (int k = 0; k < depth; ++k) {
+      PFLASH_UNROLL for (int v = 0; v < kScanVectors; ++v) {
+        Floats& state = strip[k * kScanVectors + v];
+        state = multiply_add(corrections[v], splat(key[k]), state * decay);
+        outs[v] = multiply_add(state, splat(query[k]), outs[v]);
+      }
+    }
+    PFLASH_UNROLL for (int v = 0; v < kScanVectors; ++v) store(task.out.row<float>(row) + column + v * kLanes, outs[v]);
+  }
+  for (int i = 0; i < depth * kScanVectors; ++i) store(home(i), strip[i]);
+}

@@ -1,0 +1,60 @@
+// The SIMD kernel set, written once. Each instruction set's file defines its vector primitives and then includes this.
+#pragma once
+
+#include "cpu/x86/vector_math.h"
+// The rest build on it, in this order.
+#include "cpu/x86/unpack.h"
+
+#include "cpu/x86/gemm.h"
+#include "cpu/x86/gemv.h"
+#include "cpu/x86/sequence_mixing.h"
+
+template <class Format>
+void matmul_as(const MatmulTask& task) {
+  if constexpr (Format::kQuantised) {
+    task.phase == Phase::Decode ? integer_gemv<Format>(task) : integer_gemm<Format>(task);
+  } else {
+    task.phase == Phase::Decode ? float_gemv<Format>(task) : float_gemm<Format>(task);
+  }
+}
+
+// Shapes that do not fill whole vectors go to the reference.
+class SimdKernels final : public Kernels {
+ public:
+  const char* name() const override { return kName; }
+  bool multiplies_integers() const override { return true; }
+
+  void quantize(const float* in, int count, QuantGroup* out) const override {
+    for (int at = 0; at < count; at += kGroup) quantize_group(in + at, *out++);
+  }
+
+  void matmul(const MatmulTask& task) const override {
+    if (task.weights.columns % 8 != 0) return Kernels::matmul(task);
+    with_format(task.weights.type, [&](auto format) { matmul_as<decltype(format)>(task); });
+  }
+
+  void attend(const AttendTask& task) const override {
+    if (task.queries.width % kLanes != 0) return Kernels::attend(task);
+    if (task.phase == Phase::Decode) {
+      for (int row = 0; row < task.queries.count; ++row) attend_row(task, row);
+    } else {
+      for (int row = 0; row < task.queries.count; row += kPanel) attend_tile(task, row);
+    }
+  }
+
+  void scan(const ScanTask& task) const override {
+    if (task.values.width % (kScanVectors * kLanes) != 0) return Kernels::scan(task);
+    for (int column = 0; column < task.values.width; column += kScanVectors * kLanes) scan_strip(task, column);
+  }
+
+  void silu(const float* in, const float* factor, int count, float* out) const override {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      const Floats x = load(in + i), y = x / (1.0f + exponential(-x));
+      store(out + i, factor ? y * load(factor + i) : y);
+    }
+    Kernels::silu(in + i, factor ? factor + i : nullptr, count - i, out + i);
+  }
+
+  void softmax(float* values, int count, float scale) const override { softmax_in_place(values, count, scale); }
+};

@@ -1,0 +1,49 @@
+// The vendor's side of the shared kernels: launching, lanes and byte arithmetic.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "gpu/cuda/runtime.h"
+
+namespace pflash::gpu {
+
+constexpr int kWarp = 32;
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, Stream stream,
+            Arguments... arguments) {
+  if (shared_bytes > 48 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
+          "reserve shared memory");
+  }
+  kernel<<<grid, threads, shared_bytes, stream>>>(arguments...);
+  check(cudaGetLastError(), "launch a kernel");
+}
+
+template <class T>
+__device__ inline T from_lane_xor(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+
+__device__ inline float from_lane(float value, int lane) { return __shfl_sync(~0u, value, lane); }
+__device__ inline void sync_warp() { __syncwarp(); }
+__device__ inline bool any_lane(bool condition) { return __any_sync(~0u, condition); }
+__device__ inline int dot_bytes(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
+// Byte i of the result is byte (selector >> 4i) & 7 of {low, high}.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
+}
+
+__device__ inline float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+}  // namespace pflash::gpu

@@ -1,0 +1,134 @@
+// Tensor-core primitives for sm_80 and later: 16 x 16 x 16 products per warp, fed from tiles in shared memory.
+#pragma once
+
+#include "gpu/lanes.cuh"
+
+namespace pflash::gpu {
+
+constexpr int kTileRows = 64;
+constexpr int kFragment = 16;
+
+struct OperandA {
+  uint32_t pairs[4];
+  __device__ float operator[](int element) const { return unpack_pair(pairs[element / 2], element % 2); }
+};
+
+struct OperandB {
+  uint32_t pairs[4];
+};
+
+// A lane holds 8 elements, in two rows. Elements 2i and 2i + 1 are neighbours in a row, and `kRowLanes` adjacent lanes
+// share each row. OperandA numbers its elements alike.
+struct Accumulator {
+  static constexpr int kElements = 8, kRowLanes = 4;
+  float values[kElements];
+
+  __device__ float& operator[](int element) { return values[element]; }
+  __device__ static constexpr int side(int element) { return element / 2 % 2; }
+  __device__ static int row(int element) { return lane_index() / 4 + side(element) * 8; }
+  __device__ static int column(int element) { return element / 4 * 8 + lane_index() % 4 * 2 + element % 2; }
+
+  __device__ OperandA operand() const {
+    return {{pack_pair(values[0], values[1]), pack_pair(values[2], values[3]), pack_pair(values[4], values[5]),
+             pack_pair(values[6], values[7])}};
+  }
+
+  __device__ void add_product(const OperandA& a, const OperandB& b) {
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      float* sums = values + 4 * part;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[2 * part]),
+            "r"(b.pairs[2 * part + 1]));
+    }
+  }
+
+  // Element (r, c) goes to out[c * stride + r], for c in [first_column, end_column).
+  __device__ void store_transposed(half* out, ptrdiff_t stride, int first_column, int end_column) const {
+    const OperandA rounded = operand();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t pair;
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(rounded.pairs[i]));
+      const int line = i / 2 * 8 + lane_index() / 4;
+      if (line < first_column || line >= end_column) continue;
+      *reinterpret_cast<uint32_t*>(out + line * stride + i % 2 * 8 + lane_index() % 4 * 2) = pair;
+    }
+  }
+};
+
+// Copies 16 bytes to shared memory in the background, or writes zeros.
+__device__ inline void copy_async(uint32_t shared_address, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Waits for this thread's copies, then for the whole block.
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// kTileRows x Width halves, as panels of 64 columns. The 16-byte pieces of a row are permuted by the row number, so
+// that a column of pieces covers all banks.
+template <int Width>
+struct SharedTile {
+  static constexpr int kBytes = kTileRows * Width * sizeof(half), kPanelBytes = kTileRows * 128;
+  uint32_t base;
+
+  // `row` and `column` are multiples of 16 (`column` of 8 will do when `piece` is 0); the rest differs by lane.
+  __device__ uint32_t address(int row, int column, int lane_row, int piece) const {
+    return base + column / 64 * kPanelBytes + (row + lane_row) * 128 + ((column / 8 % 8 + piece) ^ lane_row % 8) * 16;
+  }
+
+  // Row r is `from + r * stride` for r in [first, end), and zero otherwise. The range must not be empty.
+  template <int Threads>
+  __device__ void fill(const half* from, ptrdiff_t stride, int first, int end) const {
+    constexpr int kPieces = Width / 8;
+    const int column = threadIdx.x % Threads % kPieces * 8;
+#pragma unroll
+    for (int step = 0; step < kTileRows; step += Threads / kPieces) {
+      const int row = step + threadIdx.x % Threads / kPieces;
+      const bool valid = row >= first && row < end;
+      copy_async(address(0, column, row, 0), from + (valid ? row : first) * stride + column, valid);
+    }
+  }
+
+  // The 16 x 16 block at (row, column), as [m][k] or, transposed, as [k][m].
+  __device__ OperandA a(int row, int column) const { return load<OperandA, false>(down(row, column)); }
+  __device__ OperandA a_transposed(int row, int column) const { return load<OperandA, true>(across(row, column)); }
+  // The same as [n][k] or, transposed, as [k][n].
+  __device__ OperandB b(int row, int column) const { return load<OperandB, false>(across(row, column)); }
+  __device__ OperandB b_transposed(int row, int column) const { return load<OperandB, true>(down(row, column)); }
+
+ private:
+  // The order in which a block's four 8 x 8 quarters are read.
+  __device__ uint32_t down(int row, int column) const {
+    return address(row, column, lane_index() % 16, lane_index() / 16);
+  }
+  __device__ uint32_t across(int row, int column) const {
+    return address(row, column, lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
+  }
+
+  template <class Fragment, bool Transposed>
+  __device__ static Fragment load(uint32_t address) {
+    Fragment out;
+    if (Transposed) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(out.pairs[0]), "=r"(out.pairs[1]), "=r"(out.pairs[2]), "=r"(out.pairs[3])
+                   : "r"(address));
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(out.pairs[0]), "=r"(out.pairs[1]), "=r"(out.pairs[2]), "=r"(out.pairs[3])
+                   : "r"(address));
+    }
+    return out;
+  }
+};
+
+}  // namespace pflash::gpu

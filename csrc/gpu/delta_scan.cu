@@ -1,0 +1,265 @@
+// The gated delta rule on tensor cores, 64 tokens at a time. Chunks start at absolute multiples of 64.
+// With S the state before a chunk, b the write strengths, d_i the decay from the chunk's start through token i, and
+// D_ij = d_i / d_j:
+//
+//   solve = (I + strictly_lower(b_i D_ij k_i.k_j))^-1 diag(b)      mix = lower(D_ij q_i.k_j)
+//   U = solve (V - diag(d) K S)      out = diag(d) Q S + mix U      S' = d_last S + K^T diag(d_last / d) U
+//
+// `solve` and `mix` do not involve S, so one kernel finds them for all chunks at once. The second walks the chunks in
+// order and works on the transposes, which keeps 16 rows of S^T in the registers of each warp from start to end.
+#include "gpu/cuda/tiles.cuh"
+#include "gpu/delta_gates.cuh"
+
+namespace pflash::gpu {
+namespace {
+
+constexpr int kChunk = kTileRows, kTokenFragments = kChunk / kFragment, kKeyFragments = kDeltaHead / kFragment;
+constexpr int kThreads = kTokenFragments * kWarp;
+constexpr int kBlockValues = kThreads / kWarp * kFragment;  // rows of S^T per block
+using HeadTile = SharedTile<kDeltaHead>;
+using SquareTile = SharedTile<kChunk>;
+
+struct Decays {
+  float from_start[kChunk], to_end[kChunk];
+};
+
+struct alignas(16) ChunkFactors {
+  half solve[kChunk][kChunk], mix[kChunk][kChunk];
+  Decays decays;
+};
+
+// Token i of a chunk is batch row `origin + i`. Only tokens in [first, end) belong to the span; the others act as
+// zeros.
+struct ChunkRows {
+  int origin, first, end;
+
+  __device__ ChunkRows(const Span& span, int chunk) {
+    const int offset = chunk * kChunk - span.position % kChunk;
+    origin = span.first_row + offset;
+    first = max(0, -offset);
+    end = min(kChunk, span.rows - offset);
+  }
+  __device__ half* start(Rows rows, int column) const {
+    return static_cast<half*>(rows.data) + ptrdiff_t{origin} * rows.stride + column;
+  }
+  template <class Tile>
+  __device__ void fill(const Tile& tile, Rows rows, int column) const {
+    tile.template fill<kThreads>(start(rows, column), rows.stride, first, end);
+  }
+};
+
+int chunk_count(const Span& span) { return ceil_div(span.position % kChunk + span.rows, kChunk); }
+
+struct FactorMemory {
+  uint8_t keys[HeadTile::kBytes], queries[HeadTile::kBytes];
+  float system[kChunk][kChunk + 4];
+  float log_decays[kChunk], running_log_decays[kChunk], strengths[kChunk];
+};
+
+// Forward substitution; thread c finds column c.
+__device__ void invert_system(const FactorMemory& memory, ChunkFactors& out) {
+  float column[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    float sums[4] = {i == threadIdx.x ? 1.0f : 0.0f};
+#pragma unroll
+    for (int j = 0; j < i; j += 4) {
+      float factors[4];
+      load_values(&memory.system[i][j], factors);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if (j + k < i) sums[k] = fmaf(-factors[k], column[j + k], sums[k]);
+      }
+    }
+    column[i] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    out.solve[i][threadIdx.x] = __float2half(column[i] * memory.strengths[threadIdx.x]);
+  }
+}
+
+// Grid: value heads x chunks.
+__global__ void __launch_bounds__(kThreads)
+    factor_kernel(DeltaLayer layer, Span span, Rows projected, Rows convolved, ChunkFactors* all_factors) {
+  extern __shared__ uint4 shared[];
+  auto& memory = *reinterpret_cast<FactorMemory*>(shared);
+  const int head = blockIdx.x, token = threadIdx.x;
+  ChunkFactors& out = all_factors[blockIdx.y * gridDim.x + head];
+  const ChunkRows chunk(span, blockIdx.y);
+  const HeadTile keys{shared_address(memory.keys)}, queries{shared_address(memory.queries)};
+  chunk.fill(keys, convolved, layer.shape.key_at(head));
+  chunk.fill(queries, convolved, layer.shape.query_at(head));
+
+  if (token < kChunk) {
+    const bool inside = token >= chunk.first && token < chunk.end;
+    const DeltaGates gates =
+        inside ? delta_gates(layer, projected.row<half>(chunk.origin + token), head) : DeltaGates{};
+    memory.log_decays[token] = gates.log_decay;
+    memory.strengths[token] = gates.strength;
+  }
+  __syncthreads();
+  if (token < kChunk) {
+    float before = 0, after = 0;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      before += i <= token ? memory.log_decays[i] : 0;
+      after += i > token ? memory.log_decays[i] : 0;
+    }
+    memory.running_log_decays[token] = before;
+    out.decays.from_start[token] = expf(before);
+    out.decays.to_end[token] = expf(after);
+  }
+  await_copies();
+
+  const int first_token = warp_index() * kFragment;
+  for (int block = 0; block < kChunk; block += kFragment) {
+    Accumulator key_dots = {}, query_dots = {};
+    if (block <= first_token) {
+#pragma unroll
+      for (int column = 0; column < kDeltaHead; column += kFragment) {
+        const OperandB earlier = keys.b(block, column);
+        key_dots.add_product(keys.a(first_token, column), earlier);
+        query_dots.add_product(queries.a(first_token, column), earlier);
+      }
+    }
+#pragma unroll
+    for (int e = 0; e < Accumulator::kElements; ++e) {
+      const int i = first_token + Accumulator::row(e), j = block + Accumulator::column(e);
+      const float decay = j <= i ? __expf(memory.running_log_decays[i] - memory.running_log_decays[j]) : 0;
+      memory.system[i][j] = memory.strengths[i] * decay * key_dots[e];
+      query_dots[e] *= decay;
+      if (e % 2 == 1) store_values(&out.mix[i][j - 1], {query_dots[e - 1], query_dots[e]});
+    }
+  }
+  __syncthreads();
+  if (token < kChunk) invert_system(memory, out);
+}
+
+// 97 KB. What is needed to the end of a chunk is held twice, so that the next chunk can arrive meanwhile.
+struct ScanMemory {
+  uint8_t keys[2][HeadTile::kBytes], queries[2][HeadTile::kBytes], mix[2][SquareTile::kBytes];
+  uint8_t values[SquareTile::kBytes], solve[SquareTile::kBytes];
+  Decays decays[2];
+};
+static_assert(kBlockValues == kChunk, "a block's values fill one square tile");
+
+// out^T = state^T rows^T
+__device__ void read_state(const OperandA (&state)[kKeyFragments], HeadTile rows, Accumulator (&out)[kTokenFragments]) {
+#pragma unroll
+  for (int k = 0; k < kKeyFragments; ++k) {
+#pragma unroll
+    for (int t = 0; t < kTokenFragments; ++t) out[t].add_product(state[k], rows.b(t * kFragment, k * kFragment));
+  }
+}
+
+// out^T += in^T lower^T
+__device__ void apply_lower(Accumulator (&in)[kTokenFragments], SquareTile lower, Accumulator (&out)[kTokenFragments]) {
+#pragma unroll
+  for (int j = 0; j < kTokenFragments; ++j) {
+    const OperandA rounded = in[j].operand();
+#pragma unroll
+    for (int i = j; i < kTokenFragments; ++i) out[i].add_product(rounded, lower.b(i * kFragment, j * kFragment));
+  }
+}
+
+__device__ void scale_tokens(Accumulator (&values)[kTokenFragments], const float* factors) {
+#pragma unroll
+  for (int i = 0; i < kTokenFragments * 8; ++i)
+    values[i / 8][i % 8] *= factors[i / 8 * kFragment + Accumulator::column(i % 8)];
+}
+
+// Grid: value heads x sets of values.
+__global__ void __launch_bounds__(kThreads)
+    scan_kernel(DeltaLayer layer, Span span, int chunks, Rows convolved, const ChunkFactors* all_factors, Rows out) {
+  extern __shared__ uint4 shared[];
+  auto& memory = *reinterpret_cast<ScanMemory*>(shared);
+  const DeltaShape shape = layer.shape;
+  const int head = blockIdx.x, warp_value = warp_index() * kFragment,
+            first_value = blockIdx.y * kBlockValues + warp_value;
+  const SquareTile values{shared_address(memory.values)}, solve{shared_address(memory.solve)};
+  const auto fetch = [&](int index) {
+    const ChunkRows chunk(span, index);
+    const ChunkFactors& factors = all_factors[index * gridDim.x + head];
+    chunk.fill(HeadTile{shared_address(memory.keys[index % 2])}, convolved, shape.key_at(head));
+    chunk.fill(HeadTile{shared_address(memory.queries[index % 2])}, convolved, shape.query_at(head));
+    chunk.fill(values, convolved, shape.value_at(head) + blockIdx.y * kBlockValues);
+    solve.fill<kThreads>(factors.solve[0], kChunk, 0, kChunk);
+    SquareTile{shared_address(memory.mix[index % 2])}.fill<kThreads>(factors.mix[0], kChunk, 0, kChunk);
+    if (threadIdx.x < sizeof(Decays) / 16) {
+      copy_async(shared_address(&memory.decays[index % 2]) + 16 * threadIdx.x,
+                 reinterpret_cast<const uint4*>(&factors.decays) + threadIdx.x);
+    }
+  };
+  fetch(0);
+
+  float* home = span.recurrent + layer.state_offset + shape.matrix_at(head) + first_value * kDeltaHead;
+  const auto stored = [&](int i) -> float& {
+    return home[Accumulator::row(i % 8) * kDeltaHead + i / 8 * kFragment + Accumulator::column(i % 8)];
+  };
+  Accumulator state[kKeyFragments];
+#pragma unroll
+  for (int i = 0; i < kKeyFragments * 8; ++i) state[i / 8][i % 8] = stored(i);
+
+  for (int index = 0; index < chunks; ++index) {
+    const HeadTile keys{shared_address(memory.keys[index % 2])}, queries{shared_address(memory.queries[index % 2])};
+    const Decays& decays = memory.decays[index % 2];
+    OperandA rounded_state[kKeyFragments];
+#pragma unroll
+    for (int k = 0; k < kKeyFragments; ++k) rounded_state[k] = state[k].operand();
+    await_copies();
+
+    Accumulator errors[kTokenFragments] = {}, updates[kTokenFragments] = {}, outs[kTokenFragments] = {};
+    read_state(rounded_state, keys, errors);
+    scale_tokens(errors, decays.from_start);
+#pragma unroll
+    for (int t = 0; t < kTokenFragments; ++t) {
+      const OperandA wanted = values.a_transposed(t * kFragment, warp_value);
+#pragma unroll
+      for (int e = 0; e < Accumulator::kElements; ++e) errors[t][e] = wanted[e] - errors[t][e];
+    }
+    apply_lower(errors, solve, updates);
+    __syncthreads();
+    if (index + 1 < chunks) fetch(index + 1);
+
+    read_state(rounded_state, queries, outs);
+    scale_tokens(outs, decays.from_start);
+    apply_lower(updates, SquareTile{shared_address(memory.mix[index % 2])}, outs);
+    const ChunkRows chunk(span, index);
+#pragma unroll
+    for (int t = 0; t < kTokenFragments; ++t) {
+      const int token = t * kFragment;
+      outs[t].store_transposed(chunk.start(out, head * kDeltaHead + first_value) + token * out.stride, out.stride,
+                               chunk.first - token, chunk.end - token);
+    }
+
+    scale_tokens(updates, decays.to_end);
+    const float chunk_decay = decays.from_start[kChunk - 1];
+#pragma unroll
+    for (int i = 0; i < kKeyFragments * 8; ++i) state[i / 8][i % 8] *= chunk_decay;
+#pragma unroll
+    for (int t = 0; t < kTokenFragments; ++t) {
+      const OperandA rounded = updates[t].operand();
+#pragma unroll
+      for (int k = 0; k < kKeyFragments; ++k)
+        state[k].add_product(rounded, keys.b_transposed(t * kFragment, k * kFragment));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kKeyFragments * 8; ++i) stored(i) = state[i / 8][i % 8];
+}
+
+}  // namespace
+
+size_t delta_scan_bytes(const DeltaShape& shape, const Span& span) {
+  return sizeof(ChunkFactors) * chunk_count(span) * shape.value_heads;
+}
+
+void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
+                Stream stream) {
+  auto* factors = static_cast<ChunkFactors*>(workspace);
+  const int chunks = chunk_count(span), heads = layer.shape.value_heads;
+  launch(factor_kernel, dim3(heads, chunks), kThreads, sizeof(FactorMemory), stream, layer, span, projected, convolved,
+         factors);
+  launch(scan_kernel, dim3(heads, kDeltaHead / kBlockValues), kThreads, sizeof(ScanMemory), stream, layer, span, chunks,
+         convolved, factors, out);
+}
+
+}  // namespace pflash::gpu

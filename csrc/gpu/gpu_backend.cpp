@@ -1,0 +1,199 @@
+#include "gpu/gpu_backend.h"
+
+#include <algorithm>
+#include <map>
+
+#include "gpu/device.h"
+#include "gpu/kernels.h"
+
+namespace pflash::gpu {
+namespace {
+
+constexpr size_t kUploadBytes = 32 << 20;
+constexpr size_t kExpandedBytes = 384 << 20;  // taller matrices, such as the output head, are multiplied in slabs
+constexpr size_t kMaxRecordings = 64;
+
+// Neighbouring parts of one type are joined, so that decode multiplies them in one launch.
+struct DeviceMatrix final : Matrix {
+  using Matrix::Matrix;
+  std::vector<DeviceTensor> runs;
+  std::vector<Buffer> storage;
+};
+
+const std::vector<DeviceTensor>& runs_of(const Matrix& matrix) { return static_cast<const DeviceMatrix&>(matrix).runs; }
+
+size_t code_bytes(TensorType type, size_t values) {
+  return with_format(type, [values](auto format) -> size_t {
+    using Format = decltype(format);
+    if constexpr (Format::kQuantised) return values / Format::kValues * Format::kCodeBytes;
+    return values * Format::kBytes;
+  });
+}
+
+Rows columns_of(Rows rows, int first, int width) {
+  return {static_cast<uint8_t*>(rows.data) + row_bytes(rows.type, first), rows.type, rows.count, width, rows.stride};
+}
+
+class GpuBackend final : public Backend {
+ public:
+  explicit GpuBackend(int index) : device_(index) {}
+
+  std::string description() const override { return device_.description(); }
+  TensorType activation_type() const override { return TensorType::F16; }
+  size_t free_bytes() const override { return device_.free_bytes(); }
+
+  void upload(void* to, const void* from, size_t bytes) override { device_.copy(to, from, bytes); }
+  void download(void* to, const void* from, size_t bytes) override {
+    device_.copy(to, from, bytes);
+    device_.synchronize();
+  }
+  void copy(void* to, const void* from, size_t bytes) override { device_.copy(to, from, bytes); }
+  void zero(void* data, size_t bytes) override { device_.zero(data, bytes); }
+  void synchronize() override { device_.synchronize(); }
+
+  std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) override {
+    auto matrix = std::make_unique<DeviceMatrix>(parts);
+    require(matrix->columns() % kGroup == 0, "on a GPU, the width of every matrix must be a multiple of 32");
+    for (auto part = parts.begin(); part != parts.end();) {
+      const auto end = std::find_if(part, parts.end(), [&](const Tensor& other) { return other.type != part->type; });
+      DeviceTensor run{part->type, 0, part->columns, nullptr, nullptr};
+      for (auto member = part; member != end; ++member) run.rows += member->rows;
+      run.codes = matrix->storage.emplace_back(allocate(run.rows * row_bytes(run.type, run.columns))).get();
+      run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
+      for (int first_row = 0; part != end; first_row += part++->rows) upload_rows(*part, first_row, run);
+      matrix->runs.push_back(run);
+    }
+    return matrix;
+  }
+
+  void check(const AttentionShape& shape) const override {
+    require(shape.head_size == 64 || shape.head_size == 128 || shape.head_size == 256,
+            "on a GPU, the attention head size must be 64, 128 or 256");
+    require(shape.group() <= kMaxGroup, "on a GPU, at most 64 query heads can share a KV head");
+  }
+
+  void check(const DeltaShape& shape) const override {
+    require(shape.key_size == kDeltaHead && shape.value_size == kDeltaHead && shape.taps == kDeltaTaps,
+            "on a GPU, the delta net needs heads of size 128 and a convolution of width 4");
+  }
+
+  void embed(const Matrix& table, const Batch& batch, Rows out) override {
+    require(runs_of(table).size() == 1, "an embedding is a single tensor");
+    gpu::embed(runs_of(table)[0], batch.tables.rows, out, device_.stream());
+  }
+
+  void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override {
+    const std::vector<DeviceTensor>& runs = runs_of(weights);
+    const int count = in.rows.count, width = weights.columns();
+    QuantRows quantised{};
+    if (phase == Phase::Decode &&
+        std::any_of(runs.begin(), runs.end(), [](auto& run) { return is_quantised(run.type); })) {
+      const size_t values = size_t{1} * count * width;
+      quantised = {codes_.reserve<int8_t>(*this, values), group_scales_.reserve<float2>(*this, values / kGroup)};
+    }
+    const bool stepped = in.step != Operand::Step::None;
+    const Rows staged =
+        stepped ? staged_.activations(*this, count, width) : Rows{nullptr, TensorType::F16, count, width, 0};
+    if (stepped || quantised.codes) stage(in, staged, quantised, phase, device_.stream());
+    const Rows halves = stepped ? staged : in.rows;
+
+    if (phase == Phase::Prefill) return multiply_expanded(weights, halves, out, write);
+    int first = 0;
+    for (const DeviceTensor& run : runs) {
+      gemv(run, halves, quantised, columns_of(out, first, run.rows), write, device_.stream());
+      first += run.rows;
+    }
+  }
+
+  void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override {
+    prepare_attention(layer, batch.tables, projected, device_.stream());
+    if (batch.phase == Phase::Decode) {
+      float* partials = workspace_.reserve<float>(*this, decode_attention_floats(layer.shape, out.count));
+      return attend_decode(layer, batch.tables, projected, partials, out, device_.stream());
+    }
+    for (const Span& span : batch.spans) attend_prefill(layer, span, batch.tables, projected, out, device_.stream());
+  }
+
+  void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override {
+    const Rows convolved = staged_.activations(*this, out.count, layer.shape.channels());
+    convolve(layer, batch, projected, convolved, device_.stream());
+    if (batch.phase == Phase::Decode) {
+      delta_steps(layer, batch, projected, convolved, out, device_.stream());
+    } else {
+      for (const Span& span : batch.spans) {
+        void* factors = workspace_.reserve<uint8_t>(*this, delta_scan_bytes(layer.shape, span));
+        delta_scan(layer, span, projected, convolved, factors, out, device_.stream());
+      }
+    }
+    gate_delta_output(layer, projected, out, device_.stream());
+  }
+
+  void store_heads(const HeadStore& store, Rows projected) override {
+    gpu::store_heads(store, projected, device_.stream());
+  }
+
+  void add_attention_mass(const MassTask& task) override {
+    require(task.head_size % 32 == 0, "on a GPU, the scoring head size must be a multiple of 32");
+    gpu::add_attention_mass(task, workspace_.reserve<float>(*this, attention_mass_floats(task)), device_.stream());
+  }
+
+  // The first call with a key runs as usual, which sizes all scratch memory. The second is recorded.
+  void replay(const std::vector<uintptr_t>& key, const std::function<void()>& work) override {
+    if (memory_moved_.exchange(false) || recordings_.size() > kMaxRecordings) recordings_.clear();
+    const auto found = recordings_.find(key);
+    if (found == recordings_.end()) {
+      work();
+      recordings_[key] = nullptr;
+      return;
+    }
+    if (!found->second) found->second = device_.record(work);
+    found->second();
+  }
+
+ private:
+  uint8_t* acquire(size_t bytes) override { return device_.acquire(bytes); }
+  void release(uint8_t* data) noexcept override {
+    memory_moved_ = true;  // a recording may hold this address
+    device_.release(data);
+  }
+
+  void upload_rows(const Tensor& part, int first_row, const DeviceTensor& run) {
+    const size_t bytes = row_bytes(part.type, part.columns);
+    const int step = std::max<int>(1, kUploadBytes / bytes);
+    for (int row = 0; row < part.rows; row += step) {
+      const int rows = std::min(step, part.rows - row);
+      uint8_t* staging = workspace_.reserve<uint8_t>(*this, rows * bytes);
+      device_.copy(staging, part.row(row), rows * bytes);
+      split_planes(staging, first_row + row, rows, run, device_.stream());
+    }
+  }
+
+  // Prefill expands one matrix at a time to F16 for the vendor's GEMM, so the weights themselves stay quantised.
+  void multiply_expanded(const Matrix& weights, Rows in, Rows out, Write write) {
+    const size_t width = weights.columns();
+    const int slab = std::max<int>(256, kExpandedBytes / (width * sizeof(uint16_t)) / 256 * 256);
+    void* gemm_workspace = gemm_workspace_.reserve<uint8_t>(*this, Device::kGemmWorkspaceBytes);
+    for (int begin = 0; begin < weights.rows(); begin += slab) {
+      const int end = std::min(begin + slab, weights.rows());
+      uint16_t* expanded = workspace_.reserve<uint16_t>(*this, (end - begin) * width);
+      int run_begin = 0;
+      for (const DeviceTensor& run : runs_of(weights)) {
+        const int from = std::max(begin, run_begin), to = std::min(end, run_begin + run.rows);
+        if (from < to) expand(run, from - run_begin, to - from, expanded + (from - begin) * width, device_.stream());
+        run_begin += run.rows;
+      }
+      device_.gemm(expanded, in, columns_of(out, begin, end - begin), write, gemm_workspace);
+    }
+  }
+
+  Device device_;
+  std::atomic<bool> memory_moved_{false};
+  std::map<std::vector<uintptr_t>, std::function<void()>> recordings_;
+  Scratch staged_, codes_, group_scales_, workspace_, gemm_workspace_;  // each is dead between operations
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> open_backend(int device_index) { return std::make_shared<GpuBackend>(device_index); }
+
+}  // namespace pflash::gpu

@@ -1,0 +1,89 @@
+// Per-head work on projected rows, one warp to a head: bias, norm, RoPE, and storing keys and values.
+#include "gpu/kernels.h"
+#include "gpu/lanes.cuh"
+
+namespace pflash::gpu {
+namespace {
+
+constexpr int kWarps = 8, kMaxHead = 256;
+
+// Leaves the biased and normed head in `out`, which is shared by the warp.
+__device__ void load_head(const half* row, int column, int size, const float* bias, const float* norm, float epsilon,
+                          float* out) {
+  float squares = 0;
+  for (int i = lane_index(); i < size; i += kWarp) {
+    out[i] = __half2float(row[column + i]) + (bias ? bias[column + i] : 0);
+    squares = fmaf(out[i], out[i], squares);
+  }
+  if (norm) {
+    const float scale = rsqrtf(reduce_lanes(squares, Sum{}) / size + epsilon);
+    for (int i = lane_index(); i < size; i += kWarp) out[i] *= scale * norm[i];
+  }
+  sync_warp();
+}
+
+// Grid: rows x sets of heads, counting query heads, then key heads, then value heads. Queries are rewritten in place.
+__global__ void __launch_bounds__(kWarps* kWarp)
+    prepare_attention_kernel(AttentionLayer layer, BatchTables tables, Rows projected) {
+  __shared__ float heads[kWarps][kMaxHead], sines[kMaxHead / 2], cosines[kMaxHead / 2];
+  const AttentionShape shape = layer.shape;
+  const RowInfo info = tables.rows[blockIdx.x];
+  const int pairs = shape.rotary_size / 2;
+  if (threadIdx.x < pairs)
+    sincosf(info.position * layer.frequencies[threadIdx.x], &sines[threadIdx.x], &cosines[threadIdx.x]);
+  __syncthreads();
+
+  const int index = blockIdx.y * kWarps + warp_index(), kv_index = index - shape.heads;
+  if (kv_index >= 2 * shape.kv_heads) return;
+  const bool is_query = kv_index < 0, is_value = kv_index >= shape.kv_heads;
+  half* row = projected.row<half>(blockIdx.x);
+  const int column = is_query ? shape.query_at(index) : shape.key_at(kv_index);
+  const float* norm = is_query ? layer.query_norm : is_value ? nullptr : layer.key_norm;
+  float* head = heads[warp_index()];
+  load_head(row, column, shape.head_size, layer.bias, norm, layer.epsilon, head);
+
+  const int step = shape.adjacent_pairs ? 2 : 1, partner = shape.adjacent_pairs ? 1 : pairs;
+  for (int pair = lane_index(); !is_value && pair < pairs; pair += kWarp) {
+    const float x = head[pair * step], y = head[pair * step + partner];
+    head[pair * step] = x * cosines[pair] - y * sines[pair];
+    head[pair * step + partner] = x * sines[pair] + y * cosines[pair];
+  }
+  sync_warp();
+
+  half* out = row + column;
+  if (!is_query) {
+    const KvPlane plane = is_value ? layer.values : layer.keys;
+    uint8_t* const* pages = tables.pages + tables.spans[info.span].first_page;
+    out = reinterpret_cast<half*>(plane.at(pages, kv_index % shape.kv_heads, info.position));
+  }
+  for (int i = 2 * lane_index(); i < shape.head_size; i += 2 * kWarp) {
+    store_values(out + i, {saturate_half(head[i]), saturate_half(head[i + 1])});
+  }
+  if (is_query && shape.gated && layer.bias) {
+    for (int i = column + shape.head_size + lane_index(); i < column + 2 * shape.head_size; i += kWarp) {
+      row[i] = __float2half(__half2float(row[i]) + layer.bias[i]);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp) store_heads_kernel(HeadStore store, Rows projected) {
+  const int slot = store.slots[blockIdx.x], size = store.head_size;
+  if (slot < 0) return;
+  for (int head = warp_index(); head < store.heads; head += kWarps) {
+    load_head(projected.row<half>(blockIdx.x), store.first_column + head * size, size, store.bias, store.norm,
+              store.epsilon, store.vectors + (size_t{1} * head * store.capacity + slot) * size);
+  }
+}
+
+}  // namespace
+
+void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream) {
+  const dim3 grid(projected.count, ceil_div(layer.shape.heads + 2 * layer.shape.kv_heads, kWarps));
+  launch(prepare_attention_kernel, grid, kWarps * kWarp, 0, stream, layer, tables, projected);
+}
+
+void store_heads(const HeadStore& store, Rows projected, Stream stream) {
+  launch(store_heads_kernel, projected.count, kWarps * kWarp, 0, stream, store, projected);
+}
+
+}  // namespace pflash::gpu

@@ -1,0 +1,61 @@
+// Kernel launchers. Activations are F16, the residual and the logits F32. Each has its twin in cpu/kernels.h.
+#pragma once
+
+#include "core/backend.h"
+#include "gpu/cuda/runtime.h"
+
+namespace pflash::gpu {
+
+// Weights on the device. They take as many bytes as in the file, but codes and block headers lie in separate planes,
+// so that codes can be read 16 bytes at a time. Float types have no headers.
+struct DeviceTensor {
+  TensorType type;
+  int rows, columns;
+  uint8_t *codes, *headers;
+};
+
+// 8-bit activations for decode.
+struct QuantRows {
+  int8_t* codes;   // [row][column]
+  float2* groups;  // [row][group]: the scale, and the scale times the sum of the codes
+};
+
+// weights.cu
+void split_planes(const uint8_t* file_rows, int first_row, int rows, const DeviceTensor& to, Stream stream);
+void expand(const DeviceTensor& weights, int first_row, int rows, uint16_t* out, Stream stream);
+void embed(const DeviceTensor& table, const RowInfo* rows, Rows out, Stream stream);
+
+// stage.cu: applies the operand's step, and writes whichever outputs have memory.
+void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream);
+
+// gemv.cu
+void gemv(const DeviceTensor& weights, Rows halves, QuantRows quantised, Rows out, Write write, Stream stream);
+
+// heads.cu
+void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream);
+void store_heads(const HeadStore& store, Rows projected, Stream stream);
+
+// attention.cu
+constexpr int kMaxGroup = 64;  // query heads per KV head
+void attend_prefill(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected, Rows out,
+                    Stream stream);
+size_t decode_attention_floats(const AttentionShape& shape, int rows);
+void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows projected, float* workspace, Rows out,
+                   Stream stream);
+
+// delta_net.cu. A head's state is [value][key].
+constexpr int kDeltaHead = 128, kDeltaTaps = 4;
+void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Stream stream);
+void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out, Stream stream);
+void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream stream);
+
+// delta_scan.cu
+size_t delta_scan_bytes(const DeltaShape& shape, const Span& span);
+void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
+                Stream stream);
+
+// mass.cu
+size_t attention_mass_floats(const MassTask& task);
+void add_attention_mass(const MassTask& task, float* workspace, Stream stream);
+
+}  // namespace pflash::gpu

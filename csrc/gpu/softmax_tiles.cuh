@@ -1,0 +1,85 @@
+// The state of flash attention for a warp's 16 queries.
+#pragma once
+
+#include "gpu/cuda/tiles.cuh"
+#include "gpu/kernels.h"
+
+namespace pflash::gpu {
+
+constexpr int kKeyFragments = kTileRows / kFragment;
+static_assert(kPageTokens % kTileRows == 0, "a tile of keys must lie in one page");
+
+template <int HeadSize>
+struct RunningSoftmax {
+  static constexpr int kFragments = HeadSize / kFragment;
+  Accumulator mixed[kFragments] = {};
+  float peaks[2] = {-INFINITY, -INFINITY};  // of the scaled logits, in base 2, per side of an accumulator
+  float totals[2] = {};                     // this lane's share
+
+  // Hides the keys of a tile past `last_visible[side]`, counted from the tile's start.
+  __device__ static void mask(Accumulator (&logits)[kKeyFragments], const int (&last_visible)[2]) {
+#pragma unroll
+    for (int i = 0; i < kKeyFragments * 8; ++i) {
+      const int key = i / 8 * kFragment + Accumulator::column(i % 8);
+      if (key > last_visible[Accumulator::side(i % 8)]) logits[i / 8][i % 8] = -INFINITY;
+    }
+  }
+
+  // Turns a tile's logits into weights, and rescales what came before.
+  __device__ void absorb(Accumulator (&logits)[kKeyFragments], OperandA (&weights)[kKeyFragments]) {
+    const float scale = kLog2E * rsqrtf(HeadSize);
+    float tile_peaks[2] = {-INFINITY, -INFINITY}, shrink[2];
+#pragma unroll
+    for (int i = 0; i < kKeyFragments * 8; ++i) {
+      float& peak = tile_peaks[Accumulator::side(i % 8)];
+      peak = fmaxf(peak, logits[i / 8][i % 8]);
+    }
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float peak = fmaxf(peaks[side], scale * reduce_lanes<Accumulator::kRowLanes>(tile_peaks[side], Largest{}));
+      shrink[side] = fast_exp2(peaks[side] - peak);
+      totals[side] *= shrink[side];
+      peaks[side] = peak;
+    }
+#pragma unroll
+    for (int i = 0; i < kKeyFragments * 8; ++i) {
+      const int side = Accumulator::side(i % 8);
+      totals[side] += logits[i / 8][i % 8] = fast_exp2(fmaf(logits[i / 8][i % 8], scale, -peaks[side]));
+    }
+#pragma unroll
+    for (int i = 0; i < kKeyFragments; ++i) weights[i] = logits[i].operand();
+    if (!any_lane(shrink[0] != 1 || shrink[1] != 1)) return;  // the peak soon stops moving
+#pragma unroll
+    for (int i = 0; i < kFragments * 8; ++i) mixed[i / 8][i % 8] *= shrink[Accumulator::side(i % 8)];
+  }
+
+  __device__ float total(int side) const { return reduce_lanes<Accumulator::kRowLanes>(totals[side], Sum{}); }
+
+  // Normalises, gates and writes the rows from `first_row` that lie before `end_row`.
+  __device__ void write(const AttentionShape& shape, int head, Rows projected, Rows out, int first_row, int end_row) {
+    const float inverses[2] = {1 / total(0), 1 / total(1)};
+#pragma unroll
+    for (int i = 0; i < kFragments * 8; i += 2) {
+      const int row = first_row + Accumulator::row(i % 8), column = i / 8 * kFragment + Accumulator::column(i % 8);
+      if (row >= end_row) continue;
+      const float inverse = inverses[Accumulator::side(i % 8)];
+      float values[2] = {mixed[i / 8][i % 8] * inverse, mixed[i / 8][i % 8 + 1] * inverse};
+      if (shape.gated) {
+        const uint32_t gates = __ldg(
+            reinterpret_cast<const uint32_t*>(projected.row<half>(row) + shape.query_at(head) + HeadSize + column));
+        values[0] *= sigmoid(unpack_pair(gates, 0));
+        values[1] *= sigmoid(unpack_pair(gates, 1));
+      }
+      store_values(out.row<half>(row) + head * HeadSize + column, values);
+    }
+  }
+};
+
+template <class Visitor>
+void with_head_size(int size, Visitor visit) {
+  if (size == 64) return visit(std::integral_constant<int, 64>{});
+  if (size == 128) return visit(std::integral_constant<int, 128>{});
+  return visit(std::integral_constant<int, 256>{});
+}
+
+}  // namespace pflash::gpu

@@ -1,0 +1,87 @@
+// Prepares the input of a matrix product: norm or SwiGLU, then F16 or 8 bits.
+#include "gpu/kernels.h"
+#include "gpu/lanes.cuh"
+
+namespace pflash::gpu {
+namespace {
+
+constexpr int kThreads = 256, kPerThread = 8, kSweep = kThreads * kPerThread;
+constexpr int kGroupLanes = kGroup / kPerThread;
+
+// Every lane of the warp must call this; lanes past the row pass `inside` = false.
+__device__ void quantize(const float (&values)[kPerThread], QuantRows out, size_t index, bool inside) {
+  float peak = 0;
+#pragma unroll
+  for (const float value : values) peak = fmaxf(peak, fabsf(value));
+  peak = reduce_lanes<kGroupLanes>(peak, Largest{});
+  const float inverse = peak > 1e-30f ? 127 / peak : 0;
+
+  Packed<int8_t, kPerThread> codes;
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    const float code = rintf(values[i] * inverse);
+    codes.values[i] = static_cast<int8_t>(code);
+    sum += code;
+  }
+  sum = reduce_lanes<kGroupLanes>(sum, Sum{});
+  if (!inside) return;
+  *reinterpret_cast<Packed<int8_t, kPerThread>*>(out.codes + index) = codes;
+  const float scale = isnan(sum) ? sum : peak / 127;  // rounding must not hide a NaN
+  if (index % kGroup == 0) out.groups[index / kGroup] = {scale, scale * sum};
+}
+
+// Grid: rows x column slices.
+template <Operand::Step Step>
+__global__ void __launch_bounds__(kThreads) stage_kernel(Operand in, Rows halves, QuantRows quantised) {
+  const int row = blockIdx.x, width = halves.width;
+  float scale = 1;
+  if constexpr (Step == Operand::Step::RmsNorm) {
+    float squares = 0;
+#pragma unroll 3
+    for (int column = threadIdx.x * kPerThread; column < width; column += kSweep) {
+      float values[kPerThread];
+      load_values(in.rows.row<float>(row) + column, values);
+      squares += sum_of_squares(values);
+    }
+    scale = rsqrtf(reduce_block(squares, Sum{}) / width + in.epsilon);
+  }
+
+  for (int start = blockIdx.y * kSweep; start < width; start += gridDim.y * kSweep) {
+    const int column = start + threadIdx.x * kPerThread;
+    const bool inside = column < width;
+    float values[kPerThread] = {}, factors[kPerThread];
+    if (inside) {
+      if constexpr (Step == Operand::Step::RmsNorm) {
+        load_values(in.rows.row<float>(row) + column, values);
+        load_values(in.weight + column, factors);
+#pragma unroll
+        for (int i = 0; i < kPerThread; ++i) values[i] *= scale * factors[i];
+      } else {
+        load_values(in.rows.row<half>(row) + column, values);
+      }
+      if constexpr (Step == Operand::Step::SwiGlu) {
+        load_values(in.rows.row<half>(row) + width + column, factors);
+#pragma unroll
+        for (int i = 0; i < kPerThread; ++i) values[i] = saturate_half(silu(values[i]) * factors[i]);
+      }
+      if (halves.data) store_values(halves.row<half>(row) + column, values);
+    }
+    if (quantised.codes) quantize(values, quantised, size_t{1} * row * width + column, inside);
+  }
+}
+
+}  // namespace
+
+void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream) {
+  using Step = Operand::Step;
+  // Each slice of a normed row reads the whole row, which only pays when there are too few rows to fill the card.
+  const bool sliced = phase == Phase::Decode || in.step != Step::RmsNorm;
+  const dim3 grid(in.rows.count, sliced ? ceil_div(halves.width, kSweep) : 1);
+  const auto kernel = in.step == Step::RmsNorm  ? stage_kernel<Step::RmsNorm>
+                      : in.step == Step::SwiGlu ? stage_kernel<Step::SwiGlu>
+                                                : stage_kernel<Step::None>;
+  launch(kernel, grid, kThreads, 0, stream, in, halves, quantised);
+}
+
+}  // namespace pflash::gpu

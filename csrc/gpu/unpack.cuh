@@ -1,0 +1,142 @@
+// Reads weights from their planes, four codes to a word.
+#pragma once
+
+#include "gpu/kernels.h"
+#include "gpu/lanes.cuh"
+
+namespace pflash::gpu {
+
+struct WeightGroup {
+  uint32_t words[kGroup / 4];   // signed codes, in order
+  float first, second, offset;  // value = (first or second, by half) * code + offset
+};
+
+template <int Count>
+using Words = Packed<uint32_t, Count>;
+
+template <int Count>
+__device__ inline Words<Count> load_words(const uint8_t* from) {
+  Words<Count> words;
+#pragma unroll
+  for (int i = 0; i < Count / 4; ++i) {
+    reinterpret_cast<uint4*>(words.values)[i] = __ldg(reinterpret_cast<const uint4*>(from) + i);
+  }
+  return words;
+}
+
+template <int Bits>
+__device__ inline uint32_t bit_field(uint32_t bytes, int shift) {
+  return bytes >> shift & 0x01010101u * ((1 << Bits) - 1);
+}
+
+constexpr uint32_t iq4_level_word(int index) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= uint32_t{static_cast<uint8_t>(kIq4Levels[4 * index + i])} << 8 * i;
+  return word;
+}
+template <int Index>
+constexpr uint32_t kIq4Word = iq4_level_word(Index);
+
+// The levels of a word's eight nibbles: the low nibbles' in `low`, the high ones' in `high`.
+__device__ inline void look_up_iq4(uint32_t nibbles, uint32_t& low, uint32_t& high) {
+  const uint32_t index = nibbles & 0x77777777, side = (nibbles >> 1 & 0x44444444) | 0x32103210;
+  uint32_t levels[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    levels[i] = pick_bytes(pick_bytes(kIq4Word<0>, kIq4Word<1>, index >> 16 * i),
+                           pick_bytes(kIq4Word<2>, kIq4Word<3>, index >> 16 * i), side >> 16 * i);
+  }
+  low = pick_bytes(levels[0], levels[1], 0x6420);
+  high = pick_bytes(levels[0], levels[1], 0x7531);
+}
+
+// `index` counts groups from the start of the tensor.
+template <class Format>
+__device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t index) {
+  using namespace format;
+  const uint32_t block = index / Format::kGroups, group = index % Format::kGroups;
+  const uint8_t* packed = tensor.codes + size_t{block} * Format::kCodeBytes;
+  const auto& header = reinterpret_cast<const typename Format::Header*>(tensor.headers)[block];
+  WeightGroup out;
+  if constexpr (kIsOneOf<Format, Q8_0>) {
+    const auto codes = load_words<8>(packed);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out.words[i] = codes.values[i];
+  } else if constexpr (kIsOneOf<Format, Q4_K, Q5_K>) {
+    const auto low = load_words<8>(packed + Format::kCodeBytes - 128 + group / 2 * 32);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out.words[i] = bit_field<4>(low.values[i], group % 2 * 4);
+    if constexpr (kIsOneOf<Format, Q5_K>) {
+      const auto high = load_words<8>(packed);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) out.words[i] |= bit_field<1>(high.values[i], group) << 4;
+    }
+  } else if constexpr (kIsOneOf<Format, Q6_K>) {
+    const int side = group / 4, quarter = group % 4;
+    const auto low = load_words<8>(packed + side * 64 + quarter % 2 * 32);
+    const auto high = load_words<8>(packed + 128 + side * 32);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t codes = bit_field<4>(low.values[i], quarter / 2 * 4) | bit_field<2>(high.values[i], quarter * 2)
+                                                                                << 4;
+      out.words[i] = (codes + 0x60606060) ^ 0x80808080;  // each byte minus 32, with no borrow between bytes
+    }
+  } else {
+    const auto nibbles = load_words<4>(packed + group * 16);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kIsOneOf<Format, IQ4_NL, IQ4_XS>) {
+        look_up_iq4(nibbles.values[i], out.words[i], out.words[i + 4]);
+      } else {
+        out.words[i] = bit_field<4>(nibbles.values[i], 0);
+        out.words[i + 4] = bit_field<4>(nibbles.values[i], 4);
+      }
+    }
+    if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) {
+      const uint32_t bits = header.fifth_bits();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) out.words[i] |= (bits >> 4 * i & 15) * 0x02040810 & 0x10101010;  // a bit to each byte
+    }
+  }
+  const GroupScales scales = header.group(group);
+  const float scale = half_bits_to_float(scales.scale);
+  out.first = scale * scales.first;
+  out.second = scale * scales.second;
+  out.offset = half_bits_to_float(scales.base) * scales.shift;
+  return out;
+}
+
+// Eight values of a float type. `index` counts values from the start of the tensor.
+template <class Format>
+__device__ inline void load_eight(const DeviceTensor& tensor, size_t index, float (&out)[8]) {
+  const auto words = load_words<2 * Format::kBytes>(tensor.codes + index * Format::kBytes);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if constexpr (kIsOneOf<Format, format::F32>) {
+      out[i] = __uint_as_float(words.values[i]);
+    } else if constexpr (kIsOneOf<Format, format::F16>) {
+      out[i] = unpack_pair(words.values[i / 2], i % 2);
+    } else {
+      out[i] = __uint_as_float(words.values[i / 2] >> 16 * (i % 2) << 16);
+    }
+  }
+}
+
+template <class Format>
+__device__ inline void dequantize_group(const DeviceTensor& tensor, uint32_t index, float (&out)[4][8]) {
+  if constexpr (Format::kQuantised) {
+    const WeightGroup group = load_group<Format>(tensor, index);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      // Planting code + 128 in the mantissa of 2^23 is several times faster than an integer conversion.
+      const uint32_t planted = pick_bytes(group.words[i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
+      const float value = (i < kGroup / 2 ? group.first : group.second) * (__uint_as_float(planted) - 8388736.f);
+      out[i / 8][i % 8] = Format::kShifted ? value + group.offset : value;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) load_eight<Format>(tensor, size_t{index} * kGroup + 8 * i, out[i]);
+  }
+}
+
+}  // namespace pflash::gpu

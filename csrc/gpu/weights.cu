@@ -1,0 +1,81 @@
+// Laying weights out on the device, and turning them back into floats.
+#include "gpu/unpack.cuh"
+
+namespace pflash::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+
+// One thread per two bytes, the finest alignment that any block has.
+template <class Format>
+__global__ void split_planes_kernel(const uint16_t* in, uint32_t count, size_t first_block, DeviceTensor to) {
+  const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
+  if (index >= count) return;
+  const size_t block = first_block + index / (Format::kBytes / 2);
+  const int at = index % (Format::kBytes / 2) * 2;
+  uint8_t* target = to.codes + block * Format::kBytes + at;
+  if constexpr (Format::kQuantised) {
+    const bool is_code = at >= Format::kCodesAt && at < Format::kCodesAt + Format::kCodeBytes;
+    target = is_code ? to.codes + block * Format::kCodeBytes + (at - Format::kCodesAt)
+                     : to.headers + block * sizeof(typename Format::Header) + (at - Format::kHeaderAt);
+  }
+  *reinterpret_cast<uint16_t*>(target) = in[index];
+}
+
+// One thread per group. The results pass through shared memory so that a warp writes whole lines.
+template <class Format>
+__global__ void expand_kernel(DeviceTensor weights, uint32_t first_group, uint32_t groups, uint4* out) {
+  __shared__ uint4 pieces[kThreads][5];  // four of eight halves each; the fifth spreads the banks
+  const uint32_t block_start = blockIdx.x * kThreads;
+  if (block_start + threadIdx.x < groups) {
+    float values[4][8];
+    dequantize_group<Format>(weights, first_group + block_start + threadIdx.x, values);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_values(reinterpret_cast<half*>(&pieces[threadIdx.x][i]), values[i]);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t piece = i * kThreads + threadIdx.x;
+    if (block_start + piece / 4 < groups) out[size_t{block_start} * 4 + piece] = pieces[piece / 4][piece % 4];
+  }
+}
+
+template <class Format>
+__global__ void embed_kernel(DeviceTensor table, const RowInfo* rows, Rows out) {
+  const uint32_t groups = table.columns / kGroup, first_group = rows[blockIdx.x].token * groups;
+  for (uint32_t group = threadIdx.x; group < groups; group += kThreads) {
+    float values[4][8];
+    dequantize_group<Format>(table, first_group + group, values);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_values(out.row<float>(blockIdx.x) + group * kGroup + 8 * i, values[i]);
+  }
+}
+
+}  // namespace
+
+void split_planes(const uint8_t* file_rows, int first_row, int rows, const DeviceTensor& to, Stream stream) {
+  const auto count = static_cast<uint32_t>(rows * row_bytes(to.type, to.columns) / 2);
+  with_format(to.type, [&](auto format) {
+    using Format = decltype(format);
+    launch(split_planes_kernel<Format>, ceil_div<uint32_t>(count, kThreads), kThreads, 0, stream,
+           reinterpret_cast<const uint16_t*>(file_rows), count, size_t{1} * first_row * (to.columns / Format::kValues),
+           to);
+  });
+}
+
+void expand(const DeviceTensor& weights, int first_row, int rows, uint16_t* out, Stream stream) {
+  const uint32_t per_row = weights.columns / kGroup, groups = rows * per_row;
+  with_format(weights.type, [&](auto format) {
+    launch(expand_kernel<decltype(format)>, ceil_div<uint32_t>(groups, kThreads), kThreads, 0, stream, weights,
+           first_row * per_row, groups, reinterpret_cast<uint4*>(out));
+  });
+}
+
+void embed(const DeviceTensor& table, const RowInfo* rows, Rows out, Stream stream) {
+  with_format(table.type, [&](auto format) {
+    launch(embed_kernel<decltype(format)>, out.count, kThreads, 0, stream, table, rows, out);
+  });
+}
+
+}  // namespace pflash::gpu

@@ -1,0 +1,98 @@
+#include "model/decoder.h"
+
+namespace pflash {
+
+Decoder::Decoder(std::shared_ptr<Backend> backend, DecoderShape shape, const TensorMap& tensors)
+    : backend_(std::move(backend)), shape_(std::move(shape)), weights_(backend_) {
+  const int width = shape_.width;
+  embedding_ = weights_.matrix(tensors, "embedding", shape_.vocabulary, width);
+  frequencies_ = weights_.vector(tensors, "frequencies", shape_.attention.rotary_size / 2);
+  output_norm_ = weights_.optional_vector(tensors, "output_norm", width);
+  if (output_norm_) {
+    output_ = tensors.count("output") ? weights_.matrix(tensors, "output", shape_.vocabulary, width) : embedding_;
+  }
+
+  size_t page_bytes = 0, state_floats = 0;
+  for (const bool recurrent : shape_.recurrent) {
+    const std::string prefix = std::to_string(blocks_.size()) + ".";
+    Block& block = blocks_.emplace_back();
+    int projected_width, mixed_width;
+    if (recurrent) {
+      block.mixer = load_delta_net(tensors, prefix, state_floats);
+      projected_width = shape_.delta.projected_width();
+      mixed_width = shape_.delta.value_heads * shape_.delta.value_size;
+    } else {
+      block.mixer = load_attention(tensors, prefix, page_bytes);
+      projected_width = shape_.attention.projected_width();
+      mixed_width = shape_.attention.heads * shape_.attention.head_size;
+    }
+    block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
+    block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width);
+    block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width);
+    block.ffn_norm = weights_.vector(tensors, prefix + "ffn_norm", width);
+    block.ffn_in = weights_.matrix(tensors, prefix + "ffn_in", 2 * shape_.ffn_width, width);
+    block.ffn_out = weights_.matrix(tensors, prefix + "ffn_out", width, shape_.ffn_width);
+  }
+  page_pool_ = std::make_shared<BlockPool>(backend_, page_bytes);
+  state_pool_ = std::make_shared<BlockPool>(backend_, state_floats * sizeof(float));
+}
+
+AttentionLayer Decoder::load_attention(const TensorMap& tensors, const std::string& prefix, size_t& page_bytes) {
+  const AttentionShape& shape = shape_.attention;
+  backend_->check(shape);
+  const auto add_plane = [&](TensorType type) {
+    const KvPlane plane{type, page_bytes, row_bytes(type, shape.head_size)};
+    page_bytes += plane.token_bytes * shape.kv_heads * kPageTokens;
+    return plane;
+  };
+  return {shape,
+          weights_.optional_vector(tensors, prefix + "bias", shape.projected_width()),
+          weights_.optional_vector(tensors, prefix + "query_norm", shape.head_size),
+          weights_.optional_vector(tensors, prefix + "key_norm", shape.head_size),
+          frequencies_,
+          shape_.epsilon,
+          add_plane(TensorType::F16),
+          add_plane(TensorType::F16)};
+}
+
+DeltaLayer Decoder::load_delta_net(const TensorMap& tensors, const std::string& prefix, size_t& state_floats) {
+  const DeltaShape& shape = shape_.delta;
+  backend_->check(shape);
+  const size_t offset = state_floats;
+  state_floats += shape.state_floats();
+  return {shape,
+          weights_.vector(tensors, prefix + "convolution", shape.taps * shape.channels()),
+          weights_.vector(tensors, prefix + "decay_rate", shape.value_heads),
+          weights_.vector(tensors, prefix + "decay_bias", shape.value_heads),
+          weights_.vector(tensors, prefix + "state_norm", shape.value_size),
+          shape_.epsilon,
+          offset};
+}
+
+void Decoder::run_block(const Block& block, const Batch& batch, Rows residual) {
+  Backend& backend = *backend_;
+  const auto project = [&](const Matrix& weights, const float* norm) {
+    const Rows out = projected_.activations(backend, residual.count, weights.rows());
+    backend.matmul(weights, Operand::normed(residual, norm, shape_.epsilon), out, Write::Replace, batch.phase);
+    return out;
+  };
+
+  const Rows projected = project(*block.mixer_in, block.mixer_norm);
+  const Rows mixed = mixed_.activations(backend, residual.count, block.mixer_out->columns());
+  if (const auto* attention = std::get_if<AttentionLayer>(&block.mixer)) {
+    backend.attention(*attention, batch, projected, mixed);
+  } else {
+    backend.delta_net(std::get<DeltaLayer>(block.mixer), batch, projected, mixed);
+  }
+  backend.matmul(*block.mixer_out, Operand::plain(mixed), residual, Write::Add, batch.phase);
+
+  const Rows gate_then_up = project(*block.ffn_in, block.ffn_norm);
+  backend.matmul(*block.ffn_out, Operand::swiglu(gate_then_up), residual, Write::Add, batch.phase);
+}
+
+size_t Decoder::state_bytes_in_use() const {
+  return page_pool_->blocks_in_use() * page_pool_->block_bytes() +
+         state_pool_->blocks_in_use() * state_pool_->block_bytes();
+}
+
+}  // namespace pflash

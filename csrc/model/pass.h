@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "model/decoder.h"
+
+namespace pflash {
+
+struct Feed {
+  std::shared_ptr<Sequence> sequence;
+  std::vector<int> tokens;
+  int logit_rows;  // logits are returned for this many of the last tokens
+};
+
+// One forward pass over a ragged batch. It can stop between blocks while other passes run. Its sequences can be used
+// again once it has finished; if it is abandoned, continue from a fork taken before it.
+class Pass {
+ public:
+  Pass(std::shared_ptr<Decoder> decoder, std::vector<Feed> feeds, Phase phase);
+
+  // Runs the blocks before `block` that have not run yet, and returns the input of `block`.
+  Rows run_until(int block);
+  // Runs the rest and fills `logits`, which is [logit_rows()][vocabulary] on the host.
+  void finish(float* logits);
+
+  int logit_rows() const { return logit_rows_; }
+  const Decoder& decoder() const { return *decoder_; }
+
+ private:
+  void validate() const;
+  void upload_tables();
+  void compute_logits(Rows last_rows, Rows logits);
+
+  std::shared_ptr<Decoder> decoder_;
+  std::vector<Feed> feeds_;
+  std::shared_ptr<Decoder::PassMemory> memory_;  // null once finished
+  Batch batch_{};
+  Rows residual_{};
+  int logit_rows_ = 0;
+  int next_block_ = -1;  // -1 is the embedding
+};
+
+}  // namespace pflash

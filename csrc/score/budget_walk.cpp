@@ -1,0 +1,36 @@
+#include "score/budget_walk.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+
+namespace pflash {
+
+Walk walk_budget(const std::vector<Candidate>& candidates, int64_t budget, bool skip_misfits) {
+  Walk walk{{}, WalkEnd::CandidatesExhausted};
+  std::vector<int> optional;
+  for (int index = 0; index < static_cast<int>(candidates.size()); ++index) {
+    const Candidate& candidate = candidates[index];
+    require(std::isfinite(candidate.score), "a candidate's score is not finite");
+    (candidate.mandatory ? walk.kept : optional).push_back(index);
+    if (candidate.mandatory) budget -= candidate.tokens;
+  }
+  if (budget < 0) return {{}, WalkEnd::MandatoryExceedsBudget};
+
+  const auto score = [&](int index) { return std::max(0.0, candidates[index].score); };
+  std::stable_sort(optional.begin(), optional.end(), [&](int left, int right) { return score(left) > score(right); });
+  for (const int index : optional) {
+    if (candidates[index].tokens > budget) {
+      walk.end = WalkEnd::BudgetReached;
+      if (skip_misfits) continue;
+      break;
+    }
+    budget -= candidates[index].tokens;
+    walk.kept.push_back(index);
+  }
+  std::sort(walk.kept.begin(), walk.kept.end());
+  return walk;
+}
+
+}  // namespace pflash

@@ -1,0 +1,113 @@
+#include <algorithm>
+
+#include "twins.h"
+
+namespace pflash::test {
+namespace {
+
+using Type = TensorType;
+using Step = Operand::Step;
+constexpr Type kTypes[] = {Type::F32,  Type::F16,  Type::BF16, Type::Q8_0, Type::Q4_0,   Type::Q4_1,  Type::Q5_0,
+                           Type::Q5_1, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_NL, Type::IQ4_XS};
+
+// Random bytes, drawn again until a block's scales are of an ordinary size.
+template <class Format>
+void randomize_block(std::mt19937& random, uint8_t* block) {
+  const auto fill = [&](int at, int count) { std::generate_n(block + at, count, [&] { return uint8_t(random()); }); };
+  if constexpr (Format::kQuantised) {
+    const auto ordinary = [](uint16_t bits) { return (bits & 0x7fff) >= 0x0400 && (bits & 0x7fff) < 0x1400; };
+    const auto& header = *reinterpret_cast<const typename Format::Header*>(block + Format::kHeaderAt);
+    fill(Format::kCodesAt, Format::kCodeBytes);
+    do {
+      fill(Format::kHeaderAt, sizeof(header));
+    } while (!ordinary(header.group(0).scale) || (Format::kShifted && !ordinary(header.group(0).base)));
+  } else {
+    const float value = std::uniform_real_distribution<float>(-0.1f, 0.1f)(random);
+    auto& stored = *reinterpret_cast<typename Format::Value*>(block);
+    if constexpr (kIsOneOf<Format, format::F32>) stored = value;
+    if constexpr (kIsOneOf<Format, format::F16>) stored = float_to_half(value);
+    if constexpr (kIsOneOf<Format, format::BF16>) stored = bit_cast<uint32_t>(value) >> 16;
+  }
+}
+
+struct RandomMatrix {
+  std::vector<std::vector<uint8_t>> storage;
+  std::unique_ptr<Matrix> matrix;
+
+  RandomMatrix(Bench& bench, const std::vector<Type>& types, int rows_each, int columns) {
+    std::vector<Tensor> parts;
+    for (const Type type : types) {
+      auto& bytes = storage.emplace_back(rows_each * row_bytes(type, columns));
+      with_format(type, [&](auto format) {
+        using Format = decltype(format);
+        for (size_t at = 0; at < bytes.size(); at += Format::kBytes) randomize_block<Format>(bench.random, &bytes[at]);
+      });
+      parts.push_back({bytes.data(), type, rows_each, columns});
+    }
+    matrix = bench.backend.load(parts);
+  }
+};
+
+// As in the decoder: a normed operand gives activations, and the others are added to the residual.
+Work product(std::vector<Type> types, int rows_each, int columns, int tokens, Step step, Phase phase) {
+  return [=](Bench& bench) {
+    const RandomMatrix weights(bench, types, rows_each, columns);
+    const Type activations = bench.backend.activation_type();
+    const int outputs = weights.matrix->rows(), width = step == Step::SwiGlu ? 2 * columns : columns;
+    const bool normed = step == Step::RmsNorm;
+    const float* norm = bench.upload(bench.normal(columns, 0.2f, 1));
+    const Rows in = bench.rows(bench.normal(tokens * width), width, normed ? Type::F32 : activations);
+    const Rows out = normed ? bench.blank_rows(tokens, outputs, activations)
+                            : bench.rows(bench.normal(tokens * outputs, 0.1f), outputs, Type::F32);
+    bench.backend.matmul(*weights.matrix, {in, step, norm, 1e-5f}, out, normed ? Write::Replace : Write::Add, phase);
+    return bench.download(out);
+  };
+}
+
+Work first_row_of(Work work, int width) {
+  return [=](Bench& bench) {
+    Floats values = work(bench);
+    values.resize(width);
+    return values;
+  };
+}
+
+Work embedding(Type type) {
+  return [=](Bench& bench) {
+    const RandomMatrix table(bench, {type}, 11, 512);
+    const Batch batch{
+        Phase::Prefill, {}, {nullptr, bench.upload<RowInfo>({{10, 0, 0}, {0, 1, 0}, {7, 2, 0}}), nullptr}};
+    const Rows out = bench.blank_rows(3, 512, Type::F32);
+    bench.backend.embed(*table.matrix, batch, out);
+    return bench.download(out);
+  };
+}
+
+}  // namespace
+
+void matmul_cases(Twins& twins) {
+  constexpr int kRows = 77;
+  constexpr double kFloatTolerance = 1e-3, kEightBitTolerance = 2e-2;
+  for (const Type type : kTypes) {
+    const std::string name = "type " + std::to_string(static_cast<int>(type));
+    const double tolerance = is_quantised(type) ? kEightBitTolerance : kFloatTolerance;
+    twins.compare("embed, " + name, 512, 1e-6, embedding(type));
+    for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {
+      const std::string label = name + ", step " + std::to_string(static_cast<int>(step));
+      twins.compare("prefill, " + label, kRows, tolerance, product({type}, kRows, 768, 37, step, Phase::Prefill));
+      twins.compare("decode, " + label, kRows, tolerance, product({type}, kRows, 4352, 1, step, Phase::Decode));
+      twins.compare("batch, " + label, kRows, tolerance, product({type}, kRows, 256, 6, step, Phase::Decode));
+    }
+    twins.expect_identical("a decoded row alone and in a batch, " + name,
+                           product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
+                           first_row_of(product({type}, kRows, 1280, 5, Step::RmsNorm, Phase::Decode), kRows));
+  }
+  for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
+    twins.compare("mixed types", 4 * 35, kEightBitTolerance,
+                  product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));
+    twins.compare("an odd number of groups", 40, kEightBitTolerance,
+                  product({Type::Q8_0}, 40, 96, 3, Step::SwiGlu, phase));
+  }
+}
+
+}  // namespace pflash::test

@@ -1,0 +1,114 @@
+#include "twins.h"
+
+namespace pflash::test {
+namespace {
+
+// How many rows each of two sequences gets in one call.
+struct Call {
+  Phase phase;
+  int rows[2];
+};
+
+// Crosses tiles, chunks and pages at odd places, and ends with prefill on top of decode.
+const std::vector<Call> kSchedule = {{Phase::Prefill, {150, 2}}, {Phase::Prefill, {1, 70}}, {Phase::Prefill, {131, 0}},
+                                     {Phase::Decode, {1, 1}},    {Phase::Decode, {3, 0}},   {Phase::Prefill, {19, 64}}};
+
+using Mixer = std::function<void(const Batch&, Rows projected, Rows out)>;
+
+Floats run_schedule(Bench& bench, const std::vector<Call>& calls, size_t page_bytes, int state_floats, int in_width,
+                    int out_width, const Mixer& mix) {
+  constexpr int kPages = 3;
+  std::vector<uint8_t*> pages;
+  for (int page = 0; page < 2 * kPages; ++page) pages.push_back(bench.poisoned(page_bytes));
+  float* states[2] = {bench.upload(Floats(state_floats)), bench.upload(Floats(state_floats))};
+  const Floats inputs[2] = {bench.normal(kPages * kPageTokens * in_width), bench.normal(kPageTokens * in_width)};
+
+  int lengths[2] = {};
+  Floats results;
+  for (const Call& call : calls) {
+    Batch batch{call.phase, {}, {}};
+    std::vector<RowInfo> rows;
+    Floats values;
+    for (int s = 0; s < 2; ++s) {
+      if (call.rows[s] == 0) continue;
+      const int span = static_cast<int>(batch.spans.size());
+      batch.spans.push_back({static_cast<int>(rows.size()), call.rows[s], lengths[s], s * kPages, states[s]});
+      const float* first = &inputs[s][lengths[s] * in_width];
+      values.insert(values.end(), first, first + call.rows[s] * in_width);
+      for (int row = 0; row < call.rows[s]; ++row) rows.push_back({0, lengths[s]++, span});
+    }
+    batch.tables = {bench.upload(batch.spans), bench.upload(rows), bench.upload(pages)};
+    const Rows out = bench.blank_rows(static_cast<int>(rows.size()), out_width, bench.backend.activation_type());
+    mix(batch, bench.rows(values, in_width, out.type), out);
+    for (const float value : bench.download(out)) results.push_back(value);
+  }
+  return results;
+}
+
+Work attention(AttentionShape shape, bool bias_and_norms, std::vector<Call> calls) {
+  return [=](Bench& bench) {
+    Floats frequencies;
+    for (int pair = 0; pair < shape.rotary_size / 2; ++pair)
+      frequencies.push_back(std::pow(1e4f, -2.0f * pair / shape.rotary_size));
+    const auto optional = [&](int size, float mean) {
+      return bias_and_norms ? bench.upload(bench.normal(size, 0.3f, mean)) : nullptr;
+    };
+    const size_t token_bytes = 2 * shape.head_size, plane_bytes = token_bytes * shape.kv_heads * kPageTokens;
+    const AttentionLayer layer{shape,
+                               optional(shape.projected_width(), 0),
+                               optional(shape.head_size, 1.5f),
+                               optional(shape.head_size, 1.5f),
+                               bench.upload(frequencies),
+                               1e-6f,
+                               {TensorType::F16, plane_bytes, token_bytes},
+                               {TensorType::F16, 2 * plane_bytes, token_bytes}};
+    return run_schedule(
+        bench, calls, 3 * plane_bytes, 1, shape.projected_width(), shape.heads * shape.head_size,
+        [&](const Batch& batch, Rows projected, Rows out) { bench.backend.attention(layer, batch, projected, out); });
+  };
+}
+
+Work delta_net(DeltaShape shape, std::vector<Call> calls) {
+  return [=](Bench& bench) {
+    Floats rates;  // from a memory of hundreds of tokens to none at all
+    for (int head = 0; head < shape.value_heads; ++head) rates.push_back(-std::pow(8.0f, head - 3.0f));
+    const DeltaLayer layer{shape,
+                           bench.upload(bench.normal(shape.taps * shape.channels(), 0.5f)),
+                           bench.upload(rates),
+                           bench.upload(bench.normal(shape.value_heads)),
+                           bench.upload(bench.normal(shape.value_size, 0.2f, 1)),
+                           1e-6f,
+                           64};
+    return run_schedule(
+        bench, calls, 1, 64 + shape.state_floats(), shape.projected_width(), shape.value_heads * shape.value_size,
+        [&](const Batch& batch, Rows projected, Rows out) { bench.backend.delta_net(layer, batch, projected, out); });
+  };
+}
+
+}  // namespace
+
+void mixer_cases(Twins& twins) {
+  const bool halves = twins.fast.activation_type() == TensorType::F16;
+  const std::vector<Call> whole = {{Phase::Prefill, {600, 0}}};
+  const auto in_two = [](int first) {
+    return std::vector<Call>{{Phase::Prefill, {first, 0}}, {Phase::Prefill, {600 - first, 0}}};
+  };
+
+  const AttentionShape shapes[] = {{9, 3, 64, 64, true, false},
+                                   {2, 2, 128, 128, false, false},
+                                   {6, 1, 256, 64, false, true},
+                                   {20, 1, 64, 32, false, true}};
+  for (const AttentionShape& shape : shapes) {
+    const std::string name =
+        "attention, " + std::to_string(shape.heads) + " heads of " + std::to_string(shape.head_size);
+    twins.compare(name, shape.head_size, halves ? 6e-3 : 1e-4, attention(shape, !shape.adjacent_pairs, kSchedule));
+    twins.expect_identical(name + ", whole and in chunks", attention(shape, true, whole),
+                           attention(shape, true, in_two(213)));
+  }
+
+  const DeltaShape delta{2, 6, 128, 128, 4};
+  twins.compare("delta net", 6 * 128, halves ? 2e-2 : 1e-3, delta_net(delta, kSchedule));
+  twins.expect_identical("delta net, whole and in chunks", delta_net(delta, whole), delta_net(delta, in_two(192)));
+}
+
+}  // namespace pflash::test

@@ -1,0 +1,112 @@
+// Runs the same seeded work on a fast back end and on the reference, and compares the results.
+#pragma once
+
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "core/backend.h"
+#include "core/half.h"
+
+namespace pflash::test {
+
+using Floats = std::vector<float>;
+
+// One side's memory and random numbers. Both sides draw the same numbers.
+class Bench {
+ public:
+  explicit Bench(Backend& device) : backend(device) {}
+
+  Backend& backend;
+  std::mt19937 random{7};
+
+  // Exact in F16, so that both sides start from the same values.
+  Floats normal(size_t count, float deviation = 1, float mean = 0) {
+    std::normal_distribution<float> distribution(mean, deviation);
+    Floats values(count);
+    for (float& value : values) value = half_to_float(float_to_half(distribution(random)));
+    return values;
+  }
+
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    uint8_t* data = buffers_.emplace_back(backend.allocate(values.size() * sizeof(T))).get();
+    backend.upload(data, values.data(), values.size() * sizeof(T));
+    return reinterpret_cast<T*>(data);
+  }
+
+  // All ones is NaN in F16 and F32, so whatever is read before it is written shows.
+  uint8_t* poisoned(size_t bytes) { return upload(std::vector<uint8_t>(bytes, 0xff)); }
+
+  Rows blank_rows(int count, int width, TensorType type) {
+    const int stride = round_up(width, 64);
+    return {poisoned(count * row_bytes(type, stride)), type, count, width, stride};
+  }
+
+  Rows rows(const Floats& values, int width, TensorType type) {
+    const Rows rows = blank_rows(static_cast<int>(values.size()) / width, width, type);
+    std::vector<uint16_t> halves;
+    for (const float value : values) halves.push_back(float_to_half(value));
+    for (int row = 0; row < rows.count; ++row) {
+      if (type == TensorType::F32) backend.upload(rows.row<float>(row), &values[row * width], 4 * width);
+      if (type == TensorType::F16) backend.upload(rows.row<uint16_t>(row), &halves[row * width], 2 * width);
+    }
+    return rows;
+  }
+
+  Floats download(Rows rows) {
+    std::vector<uint8_t> bytes(rows.count * row_bytes(rows.type, rows.stride));
+    backend.download(bytes.data(), rows.data, bytes.size());
+    Floats values(rows.count * rows.width);
+    for (int row = 0; row < rows.count; ++row) {
+      dequantize_row({&bytes[row * row_bytes(rows.type, rows.stride)], rows.type, 1, rows.width}, 0,
+                     &values[row * rows.width]);
+    }
+    return values;
+  }
+
+ private:
+  std::vector<Buffer> buffers_;
+};
+
+using Work = std::function<Floats(Bench&)>;
+
+struct Twins {
+  Backend &fast, &reference;
+  int passed = 0, failed = 0;
+
+  // The error is relative, and taken over each row of `width` values, so that one bad row cannot hide among many.
+  void compare(const std::string& name, int width, double tolerance, const Work& work) {
+    Bench fast_side(fast), reference_side(reference);
+    const Floats got = work(fast_side), wanted = work(reference_side);
+    double worst = got.size() == wanted.size() && !got.empty() ? 0 : NAN;
+    for (size_t start = 0; start < got.size() && !std::isnan(worst); start += width) {
+      double error = 0, size = 0;
+      for (size_t i = start; i < start + width; ++i) {
+        error += std::pow(double{got[i]} - wanted[i], 2);
+        size += std::pow(double{wanted[i]}, 2);
+      }
+      if (!(std::sqrt(error / size) <= worst)) worst = std::sqrt(error / size);
+    }
+    report(name + ": error " + std::to_string(worst), worst <= tolerance);
+  }
+
+  void expect_identical(const std::string& name, const Work& one, const Work& other) {
+    Bench first(fast), second(fast);
+    report(name + ": results differ", one(first) == other(second));
+  }
+
+  void report(const std::string& failure, bool ok) {
+    ++(ok ? passed : failed);
+    if (!ok) std::printf("FAILED %s\n", failure.c_str());
+  }
+};
+
+void matmul_cases(Twins& twins);
+void mixer_cases(Twins& twins);
+void scoring_cases(Twins& twins);
+
+}  // namespace pflash::test
