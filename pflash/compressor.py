@@ -1,0 +1,64 @@
+"""Compression without a target model."""
+
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pflash.cancellation import Cancellation
+from pflash.config.resolve import parse_value, resolve_settings
+from pflash.models.devices import open_device
+from pflash.models.hub import locate_model
+from pflash.models.model_file import ModelFile
+from pflash.pipeline import Pipeline
+from pflash.prompt.chat import parse_chat
+from pflash.prompt.renderer import Renderer
+from pflash.prompt.template import ChatTemplate
+from pflash.scoring.heads import default_drafter
+from pflash.views.admission import Room
+
+
+class Compressor:
+    """Shortens chats to what matters for their question. Tokens are counted with the drafter's tokenizer and template.
+
+    `drafter` is a GGUF path or hf:owner/repo[:type]; `device` is auto, cpu or cuda:N.
+    """
+
+    def __init__(self, drafter: str | os.PathLike[str] | None = None, *, device: str | None = None) -> None:
+        name = default_drafter(None) if drafter is None else os.fspath(drafter)
+        self._settings = resolve_settings({"threshold": "0"} | ({"device": device} if device else {}), drafter=name)
+        opened = open_device(self._settings.device)
+        model = ModelFile(locate_model(name, self._settings.cache_dir))
+        self._pipeline = Pipeline(Renderer(ChatTemplate.of(model), model.tokenizer), model, opened)
+        self._one_at_a_time = threading.Lock()
+
+    def compress(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        keep_ratio: float | None = None,
+        *,
+        threshold: int = 0,
+        tools: list[dict[str, Any]] | None = None,
+    ) -> dict[str, Any]:
+        """Returns {"messages": [...], "prompt_tokens": n, "served_tokens": m}.
+
+        `keep_ratio` is the share of the unpinned tokens to keep; by default it follows the prompt's length.
+        A chat with fewer than `threshold` droppable tokens comes back unchanged.
+        """
+        settings = replace(self._settings, threshold=parse_value("threshold", str(threshold), "threshold"))
+        if keep_ratio is not None:
+            settings = replace(
+                settings, keep_ratio=parse_value("keep_ratio", str(keep_ratio), "keep_ratio"), curve=None
+            )
+        chat = parse_chat(messages, tools)
+        with self._one_at_a_time:
+            prepared = self._pipeline.prepare(
+                chat, replace(settings, max_raw_tokens=sys.maxsize), Room(sys.maxsize, None), Cancellation()
+            )
+        return {
+            "messages": [dict(message.original) for message in prepared.served.chat.messages],
+            "prompt_tokens": prepared.raw_tokens,
+            "served_tokens": len(prepared.served.prompt),
+        }

@@ -1,0 +1,1 @@
+"""Settings. Nothing outside this package reads the environment."""

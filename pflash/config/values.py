@@ -1,0 +1,62 @@
+"""The kinds of value that a setting can have."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+Curve = tuple[tuple[int, float], ...]  # (prompt tokens, keep ratio), ascending
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T]):
+    allowed: str
+    parse: Callable[[str], T]  # raises ValueError or KeyError
+
+
+def _checked(value: T, acceptable: bool) -> T:
+    if not acceptable:
+        raise ValueError(value)
+    return value
+
+
+def integer(lowest: int, highest: int | None = None, *, cap: int | None = None) -> Kind[int]:
+    """A value above `highest` is refused; one above `cap` is lowered to it."""
+
+    def parse(text: str) -> int:
+        value = int(text)
+        return _checked(min(value, cap or value), lowest <= value <= (highest or math.inf))
+
+    allowed = f"an integer from {lowest} to {highest}" if highest else f"an integer, {lowest} or more"
+    return Kind(allowed + (f" (capped at {cap})" if cap else ""), parse)
+
+
+def choice(*names: str) -> Kind[str]:
+    return Kind(" or ".join(names), lambda text: _checked(text, text in names))
+
+
+def _ratio(text: str) -> float:
+    return _checked(float(text), 0 < float(text) <= 1)
+
+
+def _curve(text: str) -> Curve:
+    points = (point.split(":") for point in text.replace(",", " ").split())
+    curve = tuple(sorted((int(tokens), _ratio(ratio)) for tokens, ratio in points))
+    return _checked(curve, bool(curve) and curve[0][0] >= 0 and all(a[0] < b[0] for a, b in pairwise(curve)))
+
+
+TEXT = Kind("text", lambda text: _checked(text, bool(text)))
+PATH = Kind("a path", lambda text: Path(TEXT.parse(text)).expanduser())
+MODEL = Kind("a GGUF path or hf:owner/repo[:type]", TEXT.parse)
+BOOLEAN = Kind("0 or 1", {"0": False, "1": True}.__getitem__)
+ON_OFF = Kind("on or off", {"off": False, "on": True}.__getitem__)
+RATIO = Kind("a number above 0 and at most 1", _ratio)
+CURVE = Kind("TOKENS:RATIO points, each length once, ratios in (0, 1]", _curve)
+DEVICE = Kind(
+    "auto, cpu, cuda:N or hip:N",
+    lambda text: _checked(text, bool(re.fullmatch(r"cpu|(auto|cuda|hip)(:\d{1,3})?", text))),
+)

@@ -1,0 +1,1 @@
+"""Running the target on token ids."""

@@ -1,0 +1,1 @@
+"""Model files: reading, checking, loading, downloading and writing them."""

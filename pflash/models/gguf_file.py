@@ -1,0 +1,145 @@
+"""Reads GGUF files, checking every length against the file's.
+
+The `gguf` package's reader takes seconds over a large vocabulary and does not say where a file is damaged.
+"""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from numpy.typing import NDArray
+
+from pflash.errors import ModelError
+
+T = TypeVar("T")
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LENGTH = struct.Struct("<Q")
+
+
+def row_bytes(kind: GGMLQuantizationType, columns: int) -> int:
+    block_values, block_bytes = GGML_QUANT_SIZES[kind]
+    return columns // block_values * block_bytes
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # NumPy order: a matrix is (outputs, inputs)
+    data: NDArray[np.uint8]  # [rows, bytes per row]
+
+    @classmethod
+    def from_floats(cls, values: NDArray[Any]) -> "StoredTensor":
+        floats = np.ascontiguousarray(values, np.float32)
+        return cls(GGMLQuantizationType.F32, floats.shape, floats.reshape(-1, floats.shape[-1]).view(np.uint8))
+
+    def rows(self, begin: int, end: int) -> "StoredTensor":
+        return StoredTensor(self.type, (end - begin, self.shape[-1]), self.data[begin:end])
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._position = 0
+        self._bytes = self._map()
+        if self._bytes[:4] != b"GGUF":
+            raise self.error("not a GGUF file (`pflash convert` makes one from safetensors)")
+        _, version = self._unpack("4sI")
+        if version not in (2, 3):
+            raise self.error(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
+        tensor_count, key_count = self._unpack("QQ")
+        self.metadata: dict[str, Any] = {self._string(): self._value(*self._unpack("I")) for _ in range(key_count)}
+        self.tensors = self._read_tensors(tensor_count)
+
+    def error(self, problem: str) -> ModelError:
+        return ModelError(f"{self.path}: {problem}")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """A metadata value, which is required unless there is a default."""
+        value = self.metadata.get(key, default)
+        if value is None:
+            raise self.error(f"the metadata has no {key}")
+        if not isinstance(value, kind):
+            raise self.error(f"{key} must be of type {kind.__name__}, not {type(value).__name__}")
+        return value
+
+    def _map(self) -> mmap.mmap:
+        try:
+            with self.path.open("rb") as file:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except FileNotFoundError:
+            raise self.error("model file not found (a hub model is written hf:owner/repo)") from None
+        except IsADirectoryError:
+            raise self.error("is a folder, not a GGUF file (`pflash convert` makes one from a checkpoint)") from None
+        except OSError as error:
+            raise self.error(f"cannot be read: {error.strerror}") from None
+        except ValueError:
+            raise self.error("the file is empty") from None
+
+    def _advance(self, count: int) -> int:
+        start = self._position
+        self._position += count
+        if self._position > len(self._bytes):
+            raise self.error(f"truncated or damaged: the header runs past the file's {len(self._bytes):,} bytes")
+        return start
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack_from("<" + layout, self._bytes, self._advance(struct.calcsize("<" + layout)))
+
+    def _string(self) -> str:
+        (length,) = _LENGTH.unpack_from(self._bytes, self._advance(8))
+        start = self._advance(length)
+        return self._bytes[start : start + length].decode(errors="replace")
+
+    def _value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self._unpack(_SCALARS[kind])[0]
+        if kind == GGUFValueType.STRING:
+            return self._string()
+        if kind != GGUFValueType.ARRAY or depth > 4:
+            raise self.error(f"damaged: unknown kind of metadata value ({kind}) at byte {self._position:,}")
+        item_kind, count = self._unpack("IQ")
+        if item_kind in _SCALARS:
+            item = np.dtype("<" + _SCALARS[item_kind])
+            return np.frombuffer(self._bytes, item, count, self._advance(count * item.itemsize)).tolist()
+        return [self._value(item_kind, depth + 1) for _ in range(count)]
+
+    def _read_tensors(self, count: int) -> dict[str, StoredTensor]:
+        entries: list[tuple[Any, ...]] = []
+        for _ in range(count):
+            name = self._string()
+            (rank,) = self._unpack("I")
+            if not 1 <= rank <= 4:
+                raise self.error(f"damaged: tensor {name[:80]} has {rank} dimensions")
+            entries.append((name, self._unpack(f"{rank}Q")[::-1], *self._unpack("IQ")))
+        alignment = self.get("general.alignment", int, 32)
+        if alignment <= 0 or alignment % 8:
+            raise self.error(f"general.alignment must be a multiple of 8, not {alignment}")
+        data_start = -(-self._position // alignment) * alignment
+
+        tensors = {}
+        for name, shape, type_number, offset in entries:
+            if name in tensors:
+                raise self.error(f"damaged: tensor {name} appears twice")
+            if offset % alignment:
+                raise self.error(f"damaged: tensor {name} is not aligned to {alignment} bytes")
+            tensors[name] = self._locate(name, shape, type_number, data_start + offset)
+        return tensors
+
+    def _locate(self, name: str, shape: tuple[int, ...], type_number: int, start: int) -> StoredTensor:
+        if type_number not in GGML_QUANT_SIZES:
+            raise self.error(f"tensor {name} has the unsupported type number {type_number}")
+        kind = GGMLQuantizationType(type_number)
+        if 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+            raise self.error(f"damaged: tensor {name} of shape {shape} does not hold whole {kind.name} blocks")
+        rows, width = math.prod(shape[:-1]), row_bytes(kind, shape[-1])
+        if start + rows * width > len(self._bytes):
+            raise self.error(
+                f"truncated: tensor {name} ends at byte {start + rows * width:,}, but the file has {len(self._bytes):,}"
+            )
+        return StoredTensor(kind, shape, np.frombuffer(self._bytes, np.uint8, rows * width, start).reshape(rows, width))

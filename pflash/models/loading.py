@@ -1,0 +1,86 @@
+"""Hands a model file's tensors to the native decoder, under the names in csrc/model/decoder.h."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+from pflash import _native
+from pflash.models.gguf_file import StoredTensor
+from pflash.models.model_file import ModelFile
+from pflash.models.shape import DeltaShape, ModelShape
+
+_FEED_FORWARD = {"ffn_in": ("ffn_gate.weight", "ffn_up.weight"), "ffn_out": ("ffn_down.weight",)}
+_ATTENTION = {
+    "mixer_in": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+    "mixer_out": ("attn_output.weight",),
+    "bias": ("attn_q.bias", "attn_k.bias", "attn_v.bias"),
+    "query_norm": ("attn_q_norm.weight",),
+    "key_norm": ("attn_k_norm.weight",),
+}
+_DELTA_NET = {
+    "mixer_in": ("attn_qkv.weight", "attn_gate.weight", "ssm_beta.weight", "ssm_alpha.weight"),
+    "mixer_out": ("ssm_out.weight",),
+    "decay_rate": ("ssm_a",),
+    "decay_bias": ("ssm_dt.bias",),
+    "state_norm": ("ssm_norm.weight",),
+}
+
+
+def load_decoder(model: ModelFile, backend: _native.Backend, stop_at: int | None = None) -> _native.Decoder:
+    """With `stop_at`, only the blocks before that one are loaded, and no output head."""
+    shape, stored = model.shape, model.tensors
+    recurrent = shape.recurrent[:stop_at]
+    weights = {"embedding": [stored["token_embd.weight"]], "frequencies": [_rope_frequencies(model)]}
+    if stop_at is None:
+        weights |= {
+            name: [stored[f"{name}.weight"]] for name in ("output_norm", "output") if f"{name}.weight" in stored
+        }
+    norms = {"mixer_norm": ("attn_norm.weight",), "ffn_norm": (f"{shape.ffn_norm_name}.weight",)}
+    for block, is_recurrent in enumerate(recurrent):
+        for role, names in (norms | _FEED_FORWARD | (_DELTA_NET if is_recurrent else _ATTENTION)).items():
+            if f"blk.{block}.{names[0]}" in stored:
+                weights[f"{block}.{role}"] = [stored[f"blk.{block}.{name}"] for name in names]
+        if is_recurrent:
+            taps_first = as_floats(stored[f"blk.{block}.ssm_conv1d.weight"]).T
+            weights[f"{block}.convolution"] = [StoredTensor.from_floats(taps_first)]
+    try:
+        return _native.Decoder(backend, _native_shape(shape, recurrent), native_tensors(weights))
+    except _native.NativeError as error:
+        raise model.file.error(f"cannot be loaded on {backend.description}: {error}") from None
+
+
+def native_tensors(weights: Mapping[str, list[StoredTensor]]) -> dict[str, list[_native.Tensor]]:
+    return {
+        name: [_native.Tensor(part.data, part.type, len(part.data), part.shape[-1]) for part in parts]
+        for name, parts in weights.items()
+    }
+
+
+def as_floats(tensor: StoredTensor) -> NDArray[np.float32]:
+    return dequantize(tensor.data, tensor.type).reshape(tensor.shape)
+
+
+def _rope_frequencies(model: ModelFile) -> StoredTensor:
+    size = model.shape.rotary_size
+    frequencies = 1 / (model.shape.rope_base ** (np.arange(0, size, 2) / size)).astype(np.float32)
+    if "rope_freqs.weight" in model.tensors:
+        frequencies /= as_floats(model.tensors["rope_freqs.weight"])
+    return StoredTensor.from_floats(frequencies)
+
+
+def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...]) -> _native.DecoderShape:
+    delta = shape.delta or DeltaShape(0, 0)
+    adjacent_pairs = shape.architecture == "llama"
+    return _native.DecoderShape(
+        shape.vocabulary,
+        shape.width,
+        shape.ffn_width,
+        shape.epsilon,
+        _native.AttentionShape(
+            shape.heads, shape.kv_heads, shape.head_size, shape.rotary_size, adjacent_pairs, shape.gated
+        ),
+        _native.DeltaShape(delta.key_heads, delta.value_heads, delta.key_size, delta.value_size, delta.taps),
+        recurrent,
+    )

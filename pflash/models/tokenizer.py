@@ -1,0 +1,110 @@
+"""Text to token ids with byte offsets, and back. Text is always plain: the caller says where reserved tokens stand."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tokenizers
+from gguf import TokenType
+from numpy.typing import NDArray
+from tokenizers import pre_tokenizers
+
+from pflash.models.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS, Vocabulary
+
+Tokens = NDArray[np.int32]
+Offsets = NDArray[np.int64]  # token i covers the bytes from offsets[i] to offsets[i + 1]
+
+_END_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
+
+# Every supported pre-tokenizer ends a word here, so long text can be cut and encoded on all cores.
+_WORD_END = re.compile(r"(?<=[A-Za-z])[ \n]")
+_PIECE_CHARACTERS = 4096
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        plain: dict[str, int] = {}
+        self.reserved: dict[str, int] = {}  # control tokens, and markup such as <think>
+        for token, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
+            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN) and text:
+                self.reserved[text] = token
+            elif kind != TokenType.UNUSED:
+                plain[text] = token
+        self.controls = {
+            text for text, token in self.reserved.items() if vocabulary.types[token] != TokenType.USER_DEFINED
+        }
+        self.stop_tokens = {token for role, token in vocabulary.roles.items() if role != "bos"}
+        self.stop_tokens |= {self.reserved[text] for text in _END_OF_TURN if text in self.reserved}
+        self._byte_counts = np.array([len(text) for text in vocabulary.tokens], np.int64)
+        self._composes = PRE_TOKENIZERS[vocabulary.pre].composes
+        self._bpe = _build_bpe(vocabulary, plain)
+
+    def encode(self, text: str) -> tuple[Tokens, Offsets]:
+        return self.encode_parts([text])
+
+    def encode_parts(self, parts: Sequence[str | int]) -> tuple[Tokens, Offsets]:
+        """Encodes plain texts and reserved token ids, one after another."""
+        pieces = [piece for part in parts for piece in (_cut(part) if isinstance(part, str) else [part])]
+        encodings = iter(self._bpe.encode_batch_fast([piece for piece in pieces if isinstance(piece, str)]))
+        all_tokens, all_lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
+        for piece in pieces:
+            if isinstance(piece, str):
+                tokens = np.array(next(encodings).ids, np.int32)
+                lengths = self._source_lengths(piece, tokens)
+            else:
+                tokens, lengths = np.array([piece], np.int32), np.array([len(self.vocabulary.tokens[piece].encode())])
+            if len(tokens):
+                all_tokens.append(tokens)
+                all_lengths.append(lengths)
+            elif isinstance(piece, str):
+                all_lengths[-1][-1] += len(piece.encode())
+        return np.concatenate(all_tokens), np.cumsum(np.concatenate(all_lengths))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a generated token adds to the reply. Control tokens and padding add nothing."""
+        kind = self.vocabulary.types[token] if token < len(self.vocabulary.types) else TokenType.UNUSED
+        if kind == TokenType.USER_DEFINED:
+            return self.vocabulary.tokens[token].encode()
+        if kind != TokenType.NORMAL:
+            return b""
+        return self.vocabulary.tokens[token].translate(_SPELLED_BYTES).encode("latin-1", errors="ignore")
+
+    def _source_lengths(self, text: str, tokens: Tokens) -> NDArray[np.int64]:
+        source = np.frombuffer(text.encode(), np.uint8)
+        lengths = self._byte_counts[tokens]
+        if lengths.sum() == len(source) and (not self._composes or unicodedata.is_normalized("NFC", text)):
+            return lengths
+        # Composed characters, or bytes that have no token: only the library's slower character offsets can tell.
+        character_starts = np.flatnonzero(source & 0xC0 != 0x80)
+        starts = np.maximum.accumulate(character_starts[[start for start, _ in self._bpe.encode(text).offsets]])
+        return np.diff(starts[1:], prepend=0, append=len(source))
+
+
+def _cut(text: str) -> Iterator[str]:
+    start = 0
+    while end := _WORD_END.search(text, start + _PIECE_CHARACTERS):
+        yield text[start : end.start()]
+        start = end.start()
+    yield text[start:]
+
+
+def _build_bpe(vocabulary: Vocabulary, plain: dict[str, int]) -> "tokenizers.Tokenizer":
+    rules = PRE_TOKENIZERS[vocabulary.pre]
+    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.merges)]
+    for left, right in merges:
+        if left not in plain or right not in plain or left + right not in plain:
+            raise ValueError(f"the merge of {left!r} and {right!r} uses a token that the vocabulary lacks")
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(plain, merges, ignore_merges=rules.whole_words_first))
+    steps: list[pre_tokenizers.PreTokenizer] = (
+        [pre_tokenizers.Digits(individual_digits=True)] if rules.single_digits else []
+    )
+    if rules.pattern:
+        steps.append(pre_tokenizers.Split(tokenizers.Regex(rules.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rules.pattern))
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    if rules.composes:
+        bpe.normalizer = tokenizers.normalizers.NFC()
+    return bpe

@@ -1,0 +1,1 @@
+"""From messages to tokens, with byte offsets and roles."""

@@ -1,0 +1,127 @@
+"""Renders a chat and works out, for any template, which text came from where.
+
+Marker characters that the chat does not contain go through the template with the client's strings, and are taken out
+again. One breaks up every reserved-token string that a client typed, so that it stays plain text. Two more bracket
+each message's content.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from pflash.errors import RequestError
+from pflash.models.tokenizer import Tokenizer
+from pflash.prompt.chat import Chat, Message
+from pflash.prompt.prompt import Prompt, Rendering, Span, Turn
+from pflash.prompt.template import ChatTemplate
+
+_MARKER_CODES = (range(0xFDD0, 0xFDF0), range(0xF0000, 0xFFFFE))  # noncharacters, then private use
+
+
+@dataclass(frozen=True)
+class _Markers:
+    shield: str
+    opening: str  # stands on both sides of the message's number
+    closing: str
+
+    @classmethod
+    def absent_from(cls, client_data: object) -> "_Markers":
+        try:
+            text = json.dumps(client_data, ensure_ascii=False)
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the request contains a lone surrogate, which is not valid Unicode text") from None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"the messages and tools must be JSON data: {error}") from None
+        used = set() if text.isascii() else set(text)
+        free = list(islice((chr(code) for code in chain(*_MARKER_CODES) if chr(code) not in used), 3))
+        if len(free) < 3:
+            raise RequestError("the request contains every private-use character, which cannot be rendered")
+        return cls(*free)
+
+    def remove(self, text: str) -> str:
+        return re.sub(f"{self.opening}\\d+{self.opening}|{self.closing}", "", text)
+
+
+class Renderer:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._template = template
+        self._reserved = _any_of(tokenizer.reserved)
+        self._controls = _any_of(tokenizer.controls)
+
+    def prompt(self, chat: Chat) -> Prompt:
+        return Prompt.encode(self.render(chat), self.tokenizer)
+
+    def render(self, chat: Chat) -> Rendering:
+        fields = [message.for_template() for message in chat.messages]
+        markers = _Markers.absent_from([fields, chat.tools, dict(chat.template_options)])
+        tools, options = _shield([chat.tools, dict(chat.template_options)], self._reserved, markers)
+        # The model itself writes markup such as <think>, so in its own turns that stays a token.
+        messages = [
+            _shield(item, self._controls if item["role"] == "assistant" else self._reserved, markers) for item in fields
+        ]
+
+        plain = self._template.render(messages, tools, options)
+        bracketed = self._template.render(
+            [_bracket(item, n, markers) for n, item in enumerate(messages)], tools, options
+        )
+        # If the brackets changed what the template does, no turn is located, and so nothing can be dropped.
+        return self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
+
+    def _scan(self, marked: str, messages: tuple[Message, ...], markers: _Markers) -> Rendering:
+        opening = f"{markers.opening}(?P<message>\\d+){markers.opening}"
+        pattern = f"{opening}|(?P<closing>{markers.closing})|{markers.shield}|(?P<reserved>{self._reserved.pattern})"
+        text = bytearray()
+        reserved, turns = [], []
+        position, opened = 0, None
+        for match in re.finditer(pattern, marked):
+            text += marked[position : match.start()].encode()
+            position = match.end()
+            if match["message"]:
+                opened = int(match["message"]), len(text)
+            elif match["closing"] and opened:
+                (index, begin), opened = opened, None
+                message = messages[index]
+                content = _content_range(message.role, message.text)
+                if text[begin:] == message.text[content].encode():
+                    offset = len(message.text[: content.start].encode())
+                    turns.append(Turn(index, message.role, Span(begin, len(text)), offset))
+            elif match["reserved"]:
+                reserved.append(Span(len(text), len(text) + len(match[0].encode())))
+                text += match[0].encode()
+        return Rendering(bytes(text + marked[position:].encode()), tuple(reserved), tuple(turns))
+
+
+def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(strings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _shield(value: Any, reserved: re.Pattern[str], markers: _Markers) -> Any:
+    if isinstance(value, str):
+        return reserved.sub(lambda match: markers.shield.join(match[0]), value)
+    if isinstance(value, dict):
+        return {_shield(key, reserved, markers): _shield(item, reserved, markers) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_shield(item, reserved, markers) for item in value]
+    return value
+
+
+def _content_range(role: str, text: str) -> slice:
+    """The part of a message that templates pass through as it is: they trim it, and move or drop reasoning."""
+    tail = text.rpartition("</think>")[2] if role == "assistant" else text
+    begin = len(text) - len(tail.lstrip())
+    return slice(begin, begin + len(tail.strip()))
+
+
+def _bracket(message: dict[str, Any], index: int, markers: _Markers) -> dict[str, Any]:
+    text = message["content"]
+    content = _content_range(message["role"], text)
+    if not text[content]:
+        return message
+    inner = f"{markers.opening}{index}{markers.opening}{text[content]}{markers.closing}"
+    return message | {"content": text[: content.start] + inner + text[content.stop :]}

@@ -1,0 +1,1 @@
+"""How much each token of a prompt matters to its question."""

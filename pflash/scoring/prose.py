@@ -1,0 +1,45 @@
+"""Finds what the user wrote around pasted material. Spans are bytes of the message."""
+
+import re
+
+from pflash.prompt.prompt import Span
+
+_PASTED_LINE = re.compile(
+    rb"""^(?:
+        (?:[ ]{4}|[ ]*\t)[ \t]*\S                                     # indented
+      | [ ]*(?:
+            ```|~~~|\#{1,6}[ ]|[-=*_~]{3,}[ \r]*$                     # fence, heading, rule
+          | [{\[|@]|</?[A-Za-z!?]|//|/\*|\$[ ]|>>>[ ]|\#(?:include|define|!|\[)
+          | (?:File|Path|Source|Repository|Package):|(?:import|package|func|fn)\b
+          | (?:async[ ])?def[ ]\w+[ ]*\(|class[ ]\w+[ ]*[(:]
+          | [A-Z][A-Za-z]*(?:[ ][A-Z][A-Za-z]*)?[ ]\d+(?:[:.)\]-]|[ \r]*$)  # record header
+        )
+      | .*[{};][ \t\r]*$
+    )""",
+    re.MULTILINE | re.VERBOSE,
+)
+_PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t\r]*\n)+")
+
+
+def edge_paragraphs(text: bytes) -> tuple[Span, Span]:
+    """The first paragraph and the last, which are the same if there is only one."""
+    breaks = list(_PARAGRAPH_BREAK.finditer(text))
+    if not breaks:
+        return Span(0, len(text)), Span(0, len(text))
+    return Span(0, len(text[: breaks[0].start()].rstrip())), Span(breaks[-1].end(), len(text))
+
+
+def prose_blocks(text: bytes) -> tuple[Span | None, Span | None]:
+    """The head, before the first pasted line, and the tail: a final paragraph that has none."""
+    first, last = edge_paragraphs(text)
+    pasted = _PASTED_LINE.search(text)
+    if pasted is None:
+        asks = text[: first.end].endswith(b"?") and first.size * 9 <= len(text)
+        return (first if asks else None), None
+    head = Span(0, len(text[: pasted.start()].rstrip()))
+    tail = None if _PASTED_LINE.search(text, last.begin) else last
+    return _if_minor(head, text), _if_minor(tail, text)
+
+
+def _if_minor(block: Span | None, text: bytes) -> Span | None:
+    return block if block and 0 < block.size * 2 <= len(text) else None

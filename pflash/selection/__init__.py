@@ -1,0 +1,1 @@
+"""From scores to the spans that are kept."""

@@ -1,0 +1,1 @@
+"""The HTTP server. Its command and routes are public; its modules are private."""

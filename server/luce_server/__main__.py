@@ -1,0 +1,5 @@
+import sys
+
+from luce_server.main import main
+
+sys.exit(main())

@@ -1,0 +1,40 @@
+"""The luce_server command."""
+
+import argparse
+import asyncio
+import logging
+import signal
+
+from luce_server.app import listening
+from luce_server.service import Service
+from pflash.config.command_line import add_flags, describe_variables, given_flags, run_command
+from pflash.config.resolve import resolve_settings
+
+log = logging.getLogger(__name__)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="luce_server",
+        description="Serves a GGUF model over OpenAI's chat API, and compresses long prompts with --pflash on.",
+        epilog=describe_variables(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a GGUF path, or hf:owner/repo[:type]")
+    add_flags(parser)
+    arguments = parser.parse_args()
+
+    def serve() -> None:
+        asyncio.run(_serve_until_signalled(Service(arguments.model, resolve_settings(given_flags(arguments)))))
+
+    return run_command(parser.prog, serve)
+
+
+async def _serve_until_signalled(service: Service) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    async with listening(service) as url:
+        log.info("listening on %s", url)
+        await stopping.wait()

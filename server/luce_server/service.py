@@ -1,0 +1,145 @@
+"""The one request path. All model work runs on a single thread, a request at a time, in order of arrival."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Any
+
+from luce_server.exchange import Accepted, Event, Finished, Request, Text
+from pflash.cancellation import Cancellation, CancelledError
+from pflash.config.settings import Settings
+from pflash.engine.engine import Engine
+from pflash.engine.reply_text import ReplyText
+from pflash.engine.sampling import Sampling
+from pflash.errors import ModelError, RequestError
+from pflash.models.devices import open_device
+from pflash.models.hub import locate_model
+from pflash.models.model_file import ModelFile
+from pflash.pipeline import Pipeline, Prepared
+from pflash.prompt.renderer import Renderer
+from pflash.prompt.template import ChatTemplate
+from pflash.scoring.heads import default_drafter
+from pflash.views.admission import Room, threshold
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, model: str, settings: Settings) -> None:
+        self.settings = settings
+        self.device = open_device(settings.device, settings.threads)
+        target = ModelFile(locate_model(model, settings.cache_dir))
+        self.renderer = Renderer(ChatTemplate.of(target, settings.chat_template_file), target.tokenizer)
+        drafter = _open_drafter(target, settings) if settings.enabled else None
+        self._recommended = Sampling.recommended_by(target.file)
+        self._pipeline = Pipeline(self.renderer, drafter, self.device)
+        self._engine = Engine(target, self.device, settings.chunk)
+        self._engine.warm_up()
+        self.context = self._engine.usable_context(settings.max_context)
+        self._worker = ThreadPoolExecutor(1, "inference")
+
+        log.info("%s on %s, context %d", target.file.path.name, self.device.backend.description, self.context)
+        if drafter:
+            log.info(
+                "compressing from %d droppable tokens on, with %s",
+                threshold(settings, self.context),
+                drafter.file.path.name,
+            )
+            if self.device.is_gpu and not settings.skip_park:
+                log.warning(
+                    "this version cannot park the target: both models stay on the GPU, as with --prefill-skip-park"
+                )
+
+    async def events(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Closing the generator stops the work."""
+        loop = asyncio.get_running_loop()
+        queue: asyncio.Queue[Event | Exception] = asyncio.Queue()
+        cancellation = Cancellation()
+
+        def work() -> None:
+            try:
+                for event in self._answer(request, cancellation):
+                    loop.call_soon_threadsafe(queue.put_nowait, event)
+            except CancelledError:
+                log.info("a client left, and its request was stopped")
+            except Exception as error:
+                loop.call_soon_threadsafe(queue.put_nowait, error)
+
+        self._worker.submit(work)
+        try:
+            while True:
+                event = await queue.get()
+                if isinstance(event, Exception):
+                    raise event
+                yield event
+                if isinstance(event, Finished):
+                    return
+        finally:
+            cancellation.set()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._worker.shutdown, cancel_futures=True)
+
+    def _answer(self, request: Request, cancellation: Cancellation) -> Iterator[Event]:
+        cancellation.check()
+        prepared = self._pipeline.prepare(
+            request.chat, self.settings, Room(self.context, request.max_tokens), cancellation
+        )
+        prompt = prepared.served.prompt.tokens
+        if len(prompt) == 0:
+            raise RequestError("the messages make an empty prompt")
+        yield Accepted()
+
+        tokenizer, text = self.renderer.tokenizer, ReplyText(request.stops)
+        limit = request.max_tokens or min(self.settings.default_max_tokens, self.context - len(prompt))
+        times = [time.perf_counter()]  # the start of prefill, then one per token
+        ended = False
+        for token in self._engine.generate(prompt, replace(self._recommended, **request.sampling), limit, cancellation):
+            times.append(time.perf_counter())
+            ended = token in tokenizer.stop_tokens and not request.ignore_eos
+            yield Text(text.add(b"" if ended else tokenizer.token_bytes(token), final=ended or len(times) > limit))
+            if ended or text.stopped:
+                break
+
+        timings = _timings(prepared, request.received, times)
+        log.info(
+            "%d prompt tokens, %d served; first token after %.2f s; %d generated",
+            prepared.raw_tokens,
+            len(prompt),
+            timings["ttft_ms"] / 1000,
+            len(times) - 1,
+        )
+        yield Finished("stop" if ended or text.stopped else "length", prepared.raw_tokens, len(times) - 1, timings)
+
+
+def _open_drafter(target: ModelFile, settings: Settings) -> ModelFile:
+    if settings.drafter:
+        return ModelFile(locate_model(settings.drafter, settings.cache_dir))
+    try:
+        return ModelFile(locate_model(default_drafter(target), settings.cache_dir))
+    except ModelError as error:
+        raise ModelError(f"{error}. That is the default drafter; name another with --prefill-drafter") from None
+
+
+def _timings(prepared: Prepared, received: float, times: list[float]) -> dict[str, Any]:
+    decode_seconds, served = times[-1] - times[1], len(prepared.served.prompt)
+    timings: dict[str, Any] = {
+        "ttft_ms": 1000 * (times[1] - received),
+        "prefill_ms": 1000 * (times[1] - times[0]),
+        "decode_ms": 1000 * decode_seconds,
+        "decode_tokens_per_sec": (len(times) - 2) / decode_seconds if decode_seconds else 0.0,
+        "effective_prompt_tokens": served,
+        # No state outlives its request, so all that is served is prefilled.
+        "prefilled_tokens": served,
+        "cached_prefix_tokens": 0,
+        "cache_hit": False,
+        "agent_turn_cache_hit": False,
+    }
+    if prepared.compression:
+        timings["pflash"] = asdict(prepared.compression)
+    if prepared.fallback_reason:
+        timings["pflash"] = {"pflash_fallback": {"reason": prepared.fallback_reason}}
+    return timings

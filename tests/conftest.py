@@ -1,0 +1,78 @@
+import os
+from functools import cache
+
+import pytest
+from gguf import GGMLQuantizationType
+from hypothesis import settings
+
+from pflash import _native
+from pflash.config.resolve import resolve_settings
+from pflash.errors import ModelError
+from pflash.models.devices import Device, open_device, physical_cores
+from pflash.models.hub import locate_model
+from pflash_tools.synth import PRESETS, synthesize
+from support.seeded_models import save_seeded_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plain_environment():
+    """Tests see no settings from outside, and run on the CPU unless they ask for a card."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("PFLASH_") and name != "PFLASH_CACHE_DIR"]:
+            patch.delenv(name)
+        patch.setenv("LUCE_TARGET_DEVICE", "cpu")
+        yield
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return open_device("cpu")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    try:
+        return open_device("cuda:0")
+    except ModelError:
+        pytest.skip("needs a CUDA build and a card")
+
+
+@pytest.fixture(scope="session", params=["reference", "avx2", "avx512", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "gpu":
+        return request.getfixturevalue("gpu")
+    if request.param not in _native.cpu_kernel_sets():
+        pytest.skip(f"this CPU has no {request.param}")
+    return Device(_native.open_cpu(physical_cores(), request.param), is_gpu=False)
+
+
+@pytest.fixture(scope="session")
+def synthetic(tmp_path_factory):
+    """synthetic(preset, type) is the path of a model from `pflash synth`."""
+    folder = tmp_path_factory.mktemp("synthetic")
+
+    @cache
+    def make(preset, type_name="f16"):
+        path = folder / f"{preset}.{type_name}.gguf"
+        synthesize(PRESETS[preset], path, GGMLQuantizationType[type_name.upper()])
+        return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def seeded(tmp_path_factory):
+    """seeded(name) is a small `transformers` model with random weights, and its conversion."""
+    return cache(lambda name: save_seeded_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """smollm(size, type) is the path of a real SmolLM2, converted once into the user's cache."""
+    cache_dir = resolve_settings({}).cache_dir
+    return lambda size, type_name="q8_0": locate_model(
+        f"hf:HuggingFaceTB/SmolLM2-{size}-Instruct:{type_name}", cache_dir
+    )

@@ -1,0 +1,31 @@
+import numpy as np
+
+from pflash import _native
+from pflash.models.loading import load_decoder
+from pflash.models.model_file import ModelFile
+
+PREFILL, DECODE = _native.Phase.PREFILL, _native.Phase.DECODE
+
+
+def load(path, device):
+    return load_decoder(ModelFile(path), device.backend)
+
+
+def feed(decoder, sequence, tokens, phase=PREFILL):
+    """The logits of every token."""
+    return _native.Pass(decoder, [_native.Feed(sequence, tokens, len(tokens))], phase).finish()
+
+
+def all_logits(decoder, tokens, cuts=(), decoded=0):
+    """Prefills in the chunks that `cuts` make, then decodes the last `decoded` tokens one by one."""
+    sequence, prefilled = decoder.new_sequence(), len(tokens) - decoded
+    logits = [feed(decoder, sequence, chunk) for chunk in np.split(np.array(tokens[:prefilled]), list(cuts))]
+    return np.concatenate(logits + [feed(decoder, sequence, [token], DECODE) for token in tokens[prefilled:]])
+
+
+def random_tokens(count, vocabulary=512, seed=0):
+    return np.random.default_rng(seed).integers(0, vocabulary, count)
+
+
+def worst_row_error(got, wanted):
+    return float(np.max(np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)))

@@ -1,0 +1,22 @@
+import gguf
+import numpy as np
+
+from pflash.models.gguf_file import GgufFile
+
+
+def rewrite(source, target, metadata=None, tensors=None):
+    """Copies a GGUF with the `gguf` package's writer. A value of None removes a key or a tensor."""
+    file = GgufFile(source)
+    keys = file.metadata | (metadata or {})
+    writer = gguf.GGUFWriter(target, keys.pop("general.architecture"))
+    for key, value in keys.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in (file.tensors | (tensors or {})).items():
+        if tensor is not None:
+            writer.add_tensor(name, np.array(tensor.data).reshape(*tensor.shape[:-1], -1), raw_dtype=tensor.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

@@ -1,0 +1,81 @@
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import pre_tokenizers
+
+from pflash.models.conversion import convert
+from pflash_tools.synth import CHAT_TEMPLATE, PRESETS, synthetic_vocabulary
+
+VOCABULARY = 512
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+}
+_HYBRID = {"num_hidden_layers": 5, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**_COMMON, tie_word_embeddings=True),
+    "qwen2": lambda: transformers.Qwen2Config(**_COMMON),
+    "qwen3": lambda: transformers.Qwen3Config(**_COMMON, head_dim=128),
+    "qwen35": lambda: transformers.Qwen3_5TextConfig(**_COMMON | _HYBRID),
+    # Sizes that fill no vector, which only the CPU runs.
+    "odd": lambda: transformers.Qwen3_5TextConfig(
+        **_COMMON | _HYBRID | {"hidden_size": 52, "intermediate_size": 72, "head_dim": 24},
+        linear_key_head_dim=12,
+        linear_value_head_dim=20,
+        linear_conv_kernel_dim=3,
+    ),
+}
+
+
+@dataclass
+class SeededModel:
+    reference: transformers.PreTrainedModel
+    folder: Path
+    gguf: Path
+
+    def logits(self, tokens):
+        with torch.no_grad():
+            return self.reference(torch.tensor(tokens, dtype=torch.long)[None]).logits[0].numpy()
+
+
+def save_seeded_model(name, folder):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name](), dtype=torch.float32).eval()
+    with torch.no_grad():
+        # The usual initialisation leaves norms and biases neutral and attention flat, which would hide mistakes.
+        for key, parameter in model.named_parameters():
+            if key.endswith("A_log"):
+                parameter.uniform_(-6, 1)
+            elif parameter.ndim == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+            else:
+                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+            parameter.copy_(parameter.half())
+    model.save_pretrained(folder)
+    _save_tokenizer(folder)
+    convert(folder, folder / "model.gguf", "f16", name)
+    return SeededModel(model, folder, folder / "model.gguf")
+
+
+def _save_tokenizer(folder):
+    vocabulary = synthetic_vocabulary(replace(PRESETS["tiny-llama"], vocabulary=VOCABULARY))
+    first_reserved = vocabulary.roles["bos"]
+    plain = {text: token for token, text in enumerate(vocabulary.tokens[:first_reserved])}
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(plain, [tuple(merge.split()) for merge in vocabulary.merges])
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(vocabulary.tokens[first_reserved:])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE})
+    )

@@ -1,0 +1,1 @@
+"""The pflash command. Its subcommands are public; its modules are private."""

@@ -1,0 +1,5 @@
+import sys
+
+from pflash_tools.main import main
+
+sys.exit(main())

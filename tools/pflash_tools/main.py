@@ -1,0 +1,17 @@
+"""The pflash command."""
+
+import argparse
+
+from pflash.config.command_line import run_command
+from pflash_tools import bench, compress, convert, synth
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="pflash", description="Tools around luce_server.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"convert": convert, "compress": compress, "synth": synth, "bench": bench}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args()
+    return run_command(parser.prog, lambda: arguments.run(arguments))

@@ -1,0 +1,59 @@
+"""Random tensors that keep a network's activations at a realistic size."""
+
+import math
+import zlib
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+_FLOATS = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
+
+# A block's 16-bit float fields: which 16-bit word, and its value relative to the scale. The default is {0: 1}.
+_SCALE_FIELDS: dict[Type, dict[int, float]] = {
+    Type.Q4_1: {0: 1, 1: -7.5},
+    Type.Q5_1: {0: 1, 1: -15.5},
+    Type.Q4_K: {0: 1, 1: 7.5},
+    Type.Q5_K: {0: 1, 1: 15.5},
+    Type.Q6_K: {104: 1},
+}
+
+
+def random_tensor(seed: int, name: str, shape: tuple[int, ...], kind: Type) -> NDArray[Any]:
+    random = np.random.Generator(np.random.SFC64([seed % 2**64, zlib.crc32(name.encode())]))
+    if name.endswith("norm.weight"):
+        return random.uniform(0.8, 1.2, shape).astype(np.float32)
+    if name.endswith("ssm_a"):  # some heads forget within a few tokens, others remember thousands
+        return -np.exp(random.uniform(-7, 0, shape)).astype(np.float32)
+    deviation = 0.1 if len(shape) == 1 else shape[-1] ** -0.5
+    if kind in _FLOATS:
+        values = random.random(shape, np.float32)
+        values -= 0.5
+        values *= deviation * math.sqrt(12)
+        return values.astype(_FLOATS[kind], copy=False)
+    # Random codes are written as they are: quantising 27 billion floats would take far longer.
+    return _random_blocks(
+        random, kind, math.prod(shape) // GGML_QUANT_SIZES[kind][0], deviation / _unit_deviation(kind)
+    )
+
+
+def _random_blocks(random: np.random.Generator, kind: Type, count: int, scale: float) -> NDArray[np.uint8]:
+    words = GGML_QUANT_SIZES[kind][1] // 2
+    blocks = (
+        random.bit_generator.random_raw(count * words // 4 + 1).view(np.uint16)[: count * words].reshape(count, words)
+    )
+    fields = _SCALE_FIELDS.get(kind, {0: 1})
+    signs = blocks[:, min(fields)] & 0x8000  # a random sign per block centres the values
+    for word, relative in fields.items():
+        blocks[:, word] = signs ^ np.float16(scale * relative).view(np.uint16)
+    return blocks.view(np.uint8)
+
+
+@cache
+def _unit_deviation(kind: Type) -> float:
+    return float(dequantize(_random_blocks(np.random.default_rng(0), kind, 512, 1.0), kind).std())

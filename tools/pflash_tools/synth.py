@@ -1,0 +1,119 @@
+"""Writes a model with a real shape and seeded random weights, for benchmarks and tests."""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice, product
+from pathlib import Path
+from string import ascii_letters, ascii_lowercase
+
+from gguf import GGMLQuantizationType, TokenType
+
+from pflash.models.model_file import TENSOR_TYPES
+from pflash.models.shape import DeltaShape, ModelShape, hybrid_blocks
+from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
+from pflash.models.writing import write_model
+from pflash_tools.random_weights import random_tensor
+
+_QWEN_27B = ModelShape(
+    architecture="qwen35",
+    vocabulary=248320,
+    width=5120,
+    ffn_width=17408,
+    recurrent=hybrid_blocks(64, 4),
+    heads=24,
+    kv_heads=4,
+    head_size=256,
+    rotary_size=64,
+    rope_base=1e7,
+    epsilon=1e-6,
+    context=262144,
+    tied=False,
+    delta=DeltaShape(16, 48),
+)
+_TINY_HYBRID = replace(
+    _QWEN_27B,
+    vocabulary=2048,
+    width=256,
+    ffn_width=512,
+    recurrent=hybrid_blocks(8, 4),
+    heads=2,
+    kv_heads=1,
+    context=32768,
+    delta=DeltaShape(2, 4),
+)
+_TINY = replace(
+    _TINY_HYBRID, recurrent=(False,) * 4, heads=4, kv_heads=2, head_size=64, rotary_size=64, rope_base=1e6, delta=None
+)
+
+PRESETS = {
+    "qwen3.8-27b": _QWEN_27B,
+    "qwen3.5-0.8b": replace(
+        _QWEN_27B,
+        width=1024,
+        ffn_width=3584,
+        recurrent=hybrid_blocks(24, 4),
+        heads=8,
+        kv_heads=2,
+        tied=True,
+        delta=DeltaShape(16, 16),
+    ),
+    "tiny-llama": replace(_TINY, architecture="llama", tied=True),
+    "tiny-qwen2": replace(_TINY, architecture="qwen2"),
+    "tiny-qwen3": replace(_TINY, architecture="qwen3", head_size=128, rotary_size=128),
+    "tiny-qwen35": _TINY_HYBRID,
+}
+
+_PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen2": "qwen2", "qwen3": "qwen2", "qwen35": "qwen35"}
+_CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+CHAT_TEMPLATE = (
+    "{% if tools %}{{ '<|im_start|>system\\nTools: ' + tools | tojson + '<|im_end|>\\n' }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}"
+    "{{ '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    types = [kind.name.lower() for kind in TENSOR_TYPES]
+    parser.add_argument("preset", type=str.lower, choices=PRESETS)
+    parser.add_argument("output", metavar="OUT.gguf", type=Path)
+    parser.add_argument("--type", type=str.lower, choices=types, default="q8_0", help="of the matrices; default: q8_0")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    synthesize(
+        PRESETS[arguments.preset], arguments.output, GGMLQuantizationType[arguments.type.upper()], arguments.seed
+    )
+
+
+def synthesize(shape: ModelShape, path: Path, kind: GGMLQuantizationType, seed: int = 0) -> None:
+    metadata = {"general.name": "random weights", "tokenizer.chat_template": CHAT_TEMPLATE}
+    write_model(path, shape, metadata | synthetic_vocabulary(shape).metadata(), kind, partial(random_tensor, seed))
+
+
+def synthetic_vocabulary(shape: ModelShape) -> Vocabulary:
+    """All bytes, then runs of two, three and four letters until the vocabulary is full."""
+    space = BYTE_SPELLINGS[ord(" ")]
+    openings = [first + second for first, second in product(space + ascii_letters, ascii_lowercase)]
+    inner_pairs = [first + second for first, second in product(ascii_lowercase, repeat=2)]
+    candidates = chain(
+        (tuple(pair) for pair in openings), product(openings, ascii_lowercase), product(openings, inner_pairs)
+    )
+    merges = list(islice(candidates, shape.vocabulary - 256 - len(_CONTROLS) - len(_MARKUP)))
+    plain = [BYTE_SPELLINGS[byte] for byte in range(256)] + ["".join(merge) for merge in merges]
+    kinds = (
+        [TokenType.NORMAL] * len(plain) + [TokenType.CONTROL] * len(_CONTROLS) + [TokenType.USER_DEFINED] * len(_MARKUP)
+    )
+    return Vocabulary(
+        pre=_PRE_TOKENIZERS[shape.architecture],
+        tokens=plain + _CONTROLS + _MARKUP,
+        types=[int(kind) for kind in kinds],
+        merges=[" ".join(merge) for merge in merges],
+        roles={"bos": len(plain), "eos": len(plain) + _CONTROLS.index("<|im_end|>")},
+    )
