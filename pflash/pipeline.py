@@ -16,7 +16,7 @@ from pflash.prompt.prompt import Prompt, Span
 from pflash.prompt.renderer import Renderer
 from pflash.scoring.query import find_query
 from pflash.scoring.scorer import Scorer
-from pflash.selection.budget import keep_ratio, kept_share, segment_tokens
+from pflash.selection.budget import keep_ratio, kept_share
 from pflash.selection.candidates import Candidates
 from pflash.views.admission import Room, should_compress
 from pflash.views.fitting import Served, fit_under_ceiling
@@ -70,12 +70,12 @@ class Pipeline:
     ) -> Prepared:
         started = time.perf_counter()
         prompt = raw if self._same_tokens else Prompt.encode(raw.rendering, scorer.tokenizer)
-        query = find_query(prompt, settings)
+        query = find_query(prompt, scorer.spec.tuned(settings))
         droppable = droppable_turns(prompt, settings.skeleton_tokens)
         pinned = pinned_tokens(prompt, droppable, query.pins)
 
         ratio = keep_ratio(settings, len(raw))
-        share = kept_share(pinned, ratio, segment_tokens(settings, len(prompt)))
+        share = kept_share(pinned, ratio, settings)
         limit = len(raw) if room.fits(len(raw)) else room.comfortable_prompt_tokens
         lowered = math.floor(share * len(raw)) > limit
         if lowered:

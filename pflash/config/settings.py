@@ -141,7 +141,7 @@ class Settings:
         "PFLASH_SELECT_QUERY_PARSER",
         choice("arbitrary_tail", "latest_user"),
         "arbitrary_tail",
-        "The main query: the prompt's last token, or the end of the latest user turn.",
+        "The main query: the prompt's last token, or the end of the latest user turn. A head may prefer one.",
     )
     query_head: bool = _entry(
         "PFLASH_SELECT_QUERY_HEAD",

@@ -10,8 +10,8 @@ from pflash import _native
 from pflash.errors import ModelError
 
 _REBUILD = (
-    "install the CUDA toolkit, then run `PFLASH_BACKEND=cuda pip install --force-reinstall --no-deps --no-cache-dir -v .` "
-    "in the source folder"
+    "install the CUDA toolkit, then run "
+    "`PFLASH_BACKEND=cuda pip install --force-reinstall --no-deps --no-cache-dir -v .` in the source folder"
 )
 
 

@@ -1,9 +1,10 @@
 """Which of a drafter's attention heads score a prompt, and how the drafter reads it."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pflash import _native
+from pflash.config.settings import Settings
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.loading import as_floats, load_decoder, native_tensors
 from pflash.models.model_file import ModelFile
@@ -19,11 +20,19 @@ _USUAL_DEPTH = 15 / 24
 class HeadSpec:
     taps: dict[int, tuple[int, ...]]  # block -> its query heads that are used
     in_windows: bool
+    sharpness: float = 1.0  # mass is raised to this power, so that a few strong tokens outweigh a diffuse background
+    query_parser: str | None = None  # the main query that suits these heads, if not the usual one
+
+    def tuned(self, settings: Settings) -> Settings:
+        if self.query_parser and settings.self_configured and "query_parser" not in settings.user_set:
+            return replace(settings, query_parser=self.query_parser)
+        return settings
 
 
 # By architecture, width, blocks and vocabulary, so that a head holds however the model was converted or quantised.
 _KNOWN_HEADS = {
-    ("llama", 576, 30, 49152): HeadSpec({17: (3, 4, 5), 18: (6, 7)}, in_windows=True),  # SmolLM2-135M
+    # SmolLM2-135M. Its retrieval heads match the question's words; from the last token they are near chance.
+    ("llama", 576, 30, 49152): HeadSpec({17: (3, 4, 5), 18: (6, 7)}, True, sharpness=1.5, query_parser="latest_user"),
     ("qwen35", 1024, 24, 248320): HeadSpec({15: tuple(range(8))}, in_windows=False),  # Qwen3.5-0.8B
 }
 

@@ -19,6 +19,23 @@ _PASTED_LINE = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t\r]*\n)+")
+_QUESTION_MARK = re.compile(r"\?(?!\w)|？".encode())
+_SENTENCE_END = re.compile(r"[.!?](?= )|。|！|？".encode())
+
+
+def asks(text: bytes) -> bool:
+    return _QUESTION_MARK.search(text) is not None
+
+
+def closing_request_start(ending: bytes) -> int:
+    """Where the request begins in the end of a long message: at the paragraph, else the line, else the sentence before
+    the one, that holds the last question mark or, without one, the last word."""
+    marks = [match.start() for match in _QUESTION_MARK.finditer(ending)]
+    before = ending[: marks[-1] if marks else -1]
+    for boundary, back in ((_PARAGRAPH_BREAK, 1), (re.compile(rb"\n"), 1), (_SENTENCE_END, 2)):
+        if starts := [match.end() for match in boundary.finditer(before)][-back:]:
+            return starts[0]
+    return 0
 
 
 def edge_paragraphs(text: bytes) -> tuple[Span, Span]:
@@ -34,8 +51,8 @@ def prose_blocks(text: bytes) -> tuple[Span | None, Span | None]:
     first, last = edge_paragraphs(text)
     pasted = _PASTED_LINE.search(text)
     if pasted is None:
-        asks = text[: first.end].endswith(b"?") and first.size * 9 <= len(text)
-        return (first if asks else None), None
+        is_question = text[: first.end].endswith(b"?") and first.size * 9 <= len(text)
+        return (first if is_question else None), None
     head = Span(0, len(text[: pasted.start()].rstrip()))
     tail = None if _PASTED_LINE.search(text, last.begin) else last
     return _if_minor(head, text), _if_minor(tail, text)

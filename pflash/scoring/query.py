@@ -1,15 +1,12 @@
 """Chooses the rows whose attention scores the prompt. Spans are drafter tokens."""
 
-import re
 from dataclasses import dataclass
 
 from pflash.config.settings import Settings
 from pflash.prompt.prompt import Prompt, Span, Turn
-from pflash.scoring.prose import edge_paragraphs, prose_blocks
+from pflash.scoring.prose import asks, closing_request_start, edge_paragraphs, prose_blocks
 
 _SHORTEST_BLOCK = 16  # tokens
-_LINE_START = re.compile(rb"\n+")
-_SENTENCE_START = re.compile(rb"[.!?](?= )|" + "。".encode())
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,9 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
     latest = questions[-1]
     head, tail = _prose_windows(prompt, latest, settings)
     endings = tail or [_turn_ending(prompt, latest, settings)]
+    edges = _short_edge_paragraphs(prompt, latest, settings)
+    if settings.self_configured and settings.query_head and not head:
+        head = _opening_request(prompt, latest, edges, endings[-1])
     windows = [QueryWindow(rows, 1) for rows in (endings[-1], *endings[:-1], *head)]
     is_answered = latest != prompt.rendering.turns[-1]
     from_last_token = settings.query_parser == "arbitrary_tail"
@@ -43,7 +43,7 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
         windows.insert(0, QueryWindow(last_token, 1, lead_in))
     for age, earlier in enumerate(questions[-2::-1][: settings.history_queries], start=1):
         windows.append(_history_window(prompt, earlier, 0.5**age, from_last_token, settings))
-    pins = (*head, *endings, *_short_edge_paragraphs(prompt, latest, settings))
+    pins = (*head, *endings, *edges)
     return Query(tuple(windows), pins, open_suffix=is_answered and not from_last_token)
 
 
@@ -57,27 +57,20 @@ def _turn_ending(prompt: Prompt, turn: Turn, settings: Settings) -> Span:
     if not settings.self_configured or ending == content:
         return ending
     # A short question after a long document: the document's last lines would outvote it.
-    ending_bytes = Span(prompt.byte_span(ending).begin, turn.content.end)
-    text = prompt.text_of(ending_bytes)
-    starts = (
-        [edge_paragraphs(text)[1].begin],
-        [match.end() for match in _LINE_START.finditer(text)][-1:],
-        [match.end() for match in _SENTENCE_START.finditer(text.rstrip("。".encode()))][-2:],
-    )
-    start = next((found[0] for found in starts if found and found[0]), 0)
-    return prompt.token_span(Span(ending_bytes.begin + start, ending_bytes.end))
+    begin = prompt.byte_span(ending).begin
+    start = closing_request_start(prompt.text_of(Span(begin, turn.content.end)))
+    return prompt.token_span(Span(begin + start, turn.content.end))
 
 
 def _prose_windows(prompt: Prompt, turn: Turn, settings: Settings) -> tuple[list[Span], list[Span]]:
     if not settings.query_head:
         return [], []
-    shortest = 1 if settings.self_configured else _SHORTEST_BLOCK
 
     def windows(block: Span | None, cap: int) -> list[Span]:
         rows = _tokens_of(prompt, turn, block) if block else Span(0, 0)
         if rows.size > cap:
             return [Span(rows.begin, rows.begin + cap // 2), Span(rows.end - cap // 2, rows.end)]
-        return [rows] if rows.size >= shortest else []
+        return [rows] if rows.size >= _SHORTEST_BLOCK else []
 
     head, tail = prose_blocks(prompt.text_of(turn.content))
     return windows(head, settings.query_head_tokens), windows(tail, settings.query_tail_tokens)
@@ -88,6 +81,13 @@ def _short_edge_paragraphs(prompt: Prompt, turn: Turn, settings: Settings) -> li
     first, last = (_tokens_of(prompt, turn, part) for part in edge_paragraphs(prompt.text_of(turn.content)))
     caps = ((first, settings.query_head_tokens), (last, settings.query_tail_tokens))
     return [rows for rows, cap in caps if rows.size <= cap]
+
+
+def _opening_request(prompt: Prompt, turn: Turn, edges: list[Span], ending: Span) -> list[Span]:
+    """A short first paragraph may be the request, unless only the ending asks anything."""
+    opening = [rows for rows in edges[:1] if rows.begin == prompt.token_span(turn.content).begin < ending.begin]
+    ending_asks = asks(prompt.text_of(prompt.byte_span(ending)))
+    return [rows for rows in opening if asks(prompt.text_of(prompt.byte_span(rows))) or not ending_asks]
 
 
 def _history_window(

@@ -20,6 +20,8 @@ from pflash.scoring.query import Query
 Scores = NDArray[np.float64]  # per drafter token; sums to 1
 _Slots = NDArray[np.int32]  # per row: where its key or query is kept, or -1
 
+_OVERLAP = 16  # a window's first few tokens attract attention for being first, so they are read but not scored
+
 
 @dataclass(frozen=True)
 class _Piece:
@@ -34,10 +36,10 @@ class _Piece:
 class Scorer:
     def __init__(self, drafter: ModelFile, device: Device, spec: HeadSpec | None = None) -> None:
         self.tokenizer = drafter.tokenizer
-        self._spec = spec or choose_head(drafter)
+        self.spec = spec or choose_head(drafter)
         self._context = drafter.shape.context
         self._batch_tokens = device.chunk_tokens
-        self._decoder, self._head = load_head(drafter, self._spec, device.backend)
+        self._decoder, self._head = load_head(drafter, self.spec, device.backend)
 
     def score(self, prompt: Prompt, query: Query, cancellation: Cancellation) -> Scores:
         try:
@@ -50,7 +52,7 @@ class Scorer:
         raise CompressionError("nonfinite_scores", "the drafter's attention is not finite")
 
     def _mixed_mass(self, prompt: Prompt, query: Query, cancellation: Cancellation) -> Scores:
-        in_windows = self._spec.in_windows or len(prompt) > self._context
+        in_windows = self.spec.in_windows or len(prompt) > self._context
         slots, batches = (self._windows if in_windows else self._whole_prompt)(prompt, query)
         reading = _native.Reading(self._head, len(prompt), max(span.end for span in slots))
         for batch in batches:
@@ -70,7 +72,8 @@ class Scorer:
             visible = keys.copy()
             visible[window.rows.begin : window.rows.end] = False
             scores += window.weight * reading.mass(*span, visible)
-        return scores / sum(window.weight for window in query.windows)
+        scores **= self.spec.sharpness
+        return scores / float(scores.sum())
 
     def _whole_prompt(self, prompt: Prompt, query: Query) -> tuple[list[Span], Iterator[list[_Piece]]]:
         is_query = np.zeros(len(prompt), np.bool_)
@@ -87,29 +90,31 @@ class Scorer:
         slots = [
             Span(*ends) for ends in pairwise(accumulate((window.rows.size for window in query.windows), initial=0))
         ]
-        size = min(WINDOW_TOKENS, self._context - 1)
+        size = max(1, min(WINDOW_TOKENS, self._context - 1 - _OVERLAP))
 
         def pieces() -> Iterator[_Piece]:
             for start in range(0, len(prompt), size):
-                positions = np.arange(start, min(start + size, len(prompt)), dtype=np.int32)
-                yield self._read_apart(prompt, start, positions, np.full_like(positions, -1))
+                rows = Span(start, min(start + size, len(prompt)))
+                yield self._read_apart(prompt, rows, _OVERLAP, first_key=start)
             for window, span in zip(query.windows, slots, strict=True):
-                lead_in = min(window.lead_in, size - 1)
-                query_slots = np.concatenate([np.full(lead_in, -1), np.arange(*span)]).astype(np.int32)
-                yield self._read_apart(prompt, window.rows.begin - lead_in, np.full_like(query_slots, -1), query_slots)
+                yield self._read_apart(prompt, window.rows, min(window.lead_in, size), first_query=span.begin)
 
         return slots, _in_batches(pieces(), self._batch_tokens)
 
-    def _read_apart(self, prompt: Prompt, start: int, key_slots: _Slots, query_slots: _Slots) -> _Piece:
-        """A sequence's first token soaks up attention whatever it is, so the prompt's own goes first and is not kept."""
-        tokens = prompt.tokens[start : start + len(key_slots)]
-        if start > 0:
-            tokens, key_slots, query_slots = (
-                np.insert(tokens, 0, prompt.tokens[0]),
-                np.insert(key_slots, 0, -1),
-                np.insert(query_slots, 0, -1),
-            )
-        return _Piece(self._decoder.new_sequence(), tokens, key_slots, query_slots)
+    def _read_apart(
+        self, prompt: Prompt, rows: Span, lead_in: int, first_key: int | None = None, first_query: int | None = None
+    ) -> _Piece:
+        """A sequence's first token soaks up attention, whatever it is, so the prompt's own first token leads."""
+        start = max(0, rows.begin - lead_in)
+        tokens = np.concatenate([prompt.tokens[: min(start, 1)], prompt.tokens[start : rows.end]])
+
+        def slots(first: int | None) -> _Slots:
+            numbers = np.full(len(tokens), -1, np.int32)
+            if first is not None:
+                numbers[-rows.size :] = np.arange(first, first + rows.size)
+            return numbers
+
+        return _Piece(self._decoder.new_sequence(), tokens, slots(first_key), slots(first_query))
 
 
 def _in_batches(pieces: Iterator[_Piece], batch_tokens: int) -> Iterator[list[_Piece]]:

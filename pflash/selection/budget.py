@@ -18,8 +18,14 @@ def segment_tokens(settings: Settings, length: int) -> int:
     return settings.segment_tokens or (128 if length < 500 else 512 if length < 3000 else 1024)
 
 
-def kept_share(pinned: Mask, ratio: float, grid_size: int) -> float:
-    """Pins are free, and so is the rest of each grid chunk that they touch; the ratio applies to what is left."""
-    cuts = grid_cuts(len(pinned), grid_size)
-    mandatory = int(np.diff(cuts)[np.logical_or.reduceat(pinned, cuts[:-1])].sum())
+def cuts_follow_text(settings: Settings) -> bool:
+    return settings.self_configured and settings.segments == "auto"
+
+
+def kept_share(pinned: Mask, ratio: float, settings: Settings) -> float:
+    """Pins are free and the ratio applies to the rest. On a grid, a segment that touches a pin is pinned whole."""
+    mandatory = int(pinned.sum())
+    if not cuts_follow_text(settings):
+        cuts = grid_cuts(len(pinned), segment_tokens(settings, len(pinned)))
+        mandatory = int(np.diff(cuts)[np.logical_or.reduceat(pinned, cuts[:-1])].sum())
     return min(1.0, (mandatory + ratio * (len(pinned) - mandatory) + 1) / len(pinned))

@@ -10,7 +10,7 @@ from pflash.config.settings import Settings
 from pflash.errors import CompressionError
 from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Prompt, Span
-from pflash.selection.budget import segment_tokens
+from pflash.selection.budget import cuts_follow_text, segment_tokens
 from pflash.selection.segments import Cuts, grid_cuts, text_cuts
 
 
@@ -24,7 +24,7 @@ class Candidates:
     @classmethod
     def of(cls, prompt: Prompt, mass: NDArray[np.float64], pinned: Mask, settings: Settings) -> "Candidates":
         size = segment_tokens(settings, len(prompt))
-        uneven = settings.self_configured and settings.segments == "auto"
+        uneven = cuts_follow_text(settings)
         cuts = text_cuts(prompt, pinned, size) if uneven else grid_cuts(len(prompt), size)
         scores = np.add.reduceat(mass, cuts[:-1])
         if settings.segment_score == "density" or (settings.segment_score == "auto" and uneven):

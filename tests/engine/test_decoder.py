@@ -7,10 +7,9 @@ import transformers
 
 from pflash.errors import ModelError
 from pflash.models.gguf_file import GgufFile, StoredTensor
-from pflash.models.loading import as_floats
 from pflash.models.model_file import TENSOR_TYPES
 from support.decoding import all_logits, load, random_tokens, worst_row_error
-from support.gguf_editing import rewrite
+from support.gguf_editing import dequantized, rewrite
 from support.seeded_models import CONFIGS
 
 CHUNKS = (1, 3, 70, 256, 257)
@@ -47,8 +46,7 @@ def test_real_smollm_agrees_with_transformers(smollm, cpu, cuts):
 @pytest.mark.parametrize("kind", TENSOR_TYPES, ids=lambda kind: kind.name)
 def test_every_type_means_what_gguf_says(synthetic, cpu, device, kind, tmp_path):
     path, tokens = synthetic("tiny-qwen2", kind.name), random_tokens(24)
-    as_f32 = {name: StoredTensor.from_floats(as_floats(tensor)) for name, tensor in GgufFile(path).tensors.items()}
-    wanted = all_logits(load(rewrite(path, tmp_path / "f32.gguf", tensors=as_f32), cpu), tokens)
+    wanted = all_logits(load(dequantized(path, tmp_path / "f32.gguf"), cpu), tokens)
     logits = all_logits(load(path, device), tokens, decoded=3)
     # The fast kernels round activations to 8 bits.
     assert worst_row_error(logits, wanted) < (2e-3 if "reference" in device.backend.description else 5e-2)

@@ -14,6 +14,7 @@ from pflash.scoring.query import Query, QueryWindow
 from pflash.scoring.scorer import Scorer
 from support.decoding import random_tokens
 from support.gguf_editing import rewrite
+from support.prompts import self_configured, with_drafter
 
 
 def prompt_of(tokens):
@@ -63,13 +64,15 @@ def test_whole_prompt_mass_follows_the_formula(seeded, device, name, taps, open_
 def test_windows_are_read_apart_behind_the_first_token(seeded, device):
     model, tokens, taps = seeded("llama"), random_tokens(1100), {1: (0, 3), 2: (2,)}
     query = Query((QueryWindow(Span(1095, 1100), 1, lead_in=15),), (), False)
-    scores = Scorer(ModelFile(model.gguf), device, HeadSpec(taps, True)).score(prompt_of(tokens), query, Cancellation())
+    scores = Scorer(ModelFile(model.gguf), device, HeadSpec(taps, True, sharpness=1.5)).score(
+        prompt_of(tokens), query, Cancellation()
+    )
 
     _, first_keys = queries_and_keys(model, tokens[:1024], taps)
-    _, second_keys = queries_and_keys(model, [tokens[0], *tokens[1024:]], taps)
+    _, second_keys = queries_and_keys(model, [tokens[0], *tokens[1008:]], taps)
     queries, _ = queries_and_keys(model, [tokens[0], *tokens[1080:]], taps)
-    wanted = mass(queries[:, -5:], torch.cat([first_keys, second_keys[:, 1:]], 1), list(range(1095, 1100)))
-    np.testing.assert_allclose(scores, wanted, rtol=2e-2)
+    wanted = mass(queries[:, -5:], torch.cat([first_keys, second_keys[:, 17:]], 1), list(range(1095, 1100)))
+    np.testing.assert_allclose(scores, wanted**1.5 / (wanted**1.5).sum(), rtol=2e-2)
 
 
 LAST_OF_300 = Query((QueryWindow(Span(299, 300), 1, lead_in=8),), (), False)
@@ -115,4 +118,8 @@ def test_the_qwen_drafter_is_read_whole_at_block_15(synthetic):
 
 @pytest.mark.hub
 def test_smollm_is_read_in_windows_with_its_retrieval_heads(smollm):
-    assert choose_head(ModelFile(smollm("135M"))) == HeadSpec({17: (3, 4, 5), 18: (6, 7)}, in_windows=True)
+    spec = choose_head(ModelFile(smollm("135M")))
+    assert (spec.taps, spec.in_windows) == ({17: (3, 4, 5), 18: (6, 7)}, True)
+    assert spec.tuned(self_configured()).query_parser == "latest_user"
+    for chosen in (with_drafter(), self_configured(PFLASH_SELECT_QUERY_PARSER="arbitrary_tail")):
+        assert spec.tuned(chosen).query_parser == "arbitrary_tail"

@@ -1,7 +1,7 @@
 import gguf
 import numpy as np
 
-from pflash.models.gguf_file import GgufFile
+from pflash.models.gguf_file import GgufFile, StoredTensor
 
 
 def rewrite(source, target, metadata=None, tensors=None):
@@ -20,3 +20,10 @@ def rewrite(source, target, metadata=None, tensors=None):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def dequantized(source, target):
+    """The same model in F32, as the `gguf` package decodes it."""
+    stored = GgufFile(source).tensors
+    floats = {name: gguf.dequantize(tensor.data, tensor.type).reshape(tensor.shape) for name, tensor in stored.items()}
+    return rewrite(source, target, tensors={name: StoredTensor.from_floats(values) for name, values in floats.items()})

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+PIP := $(VENV)/bin/pip install --quiet
+NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+BUILD_FILES := pyproject.toml CMakeLists.txt cmake/ChooseBackend.cmake tests/native/CMakeLists.txt
+EDITABLE := -C build-dir=build/venv -C cmake.define.PFLASH_TESTS=ON -e
+
+.PHONY: demo test lint format settings-page
+
+demo: $(VENV)/.pflash
+	$(VENV)/bin/python -m pflash_tools.demo
+
+test: $(VENV)/.pflash $(VENV)/.test
+	$(VENV)/bin/ctest --test-dir build/venv --output-on-failure --no-tests=error
+	$(VENV)/bin/pytest -q
+
+lint: $(VENV)/.pflash $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.lint
+	$(VENV)/bin/ruff format .
+	@$(VENV)/bin/clang-format -i $(NATIVE)
+
+# Rewrites what follows the last heading of docs/settings.md.
+settings-page: $(VENV)/.pflash
+	{ sed '/^## Reference/q' docs/settings.md; echo; \
+	  $(VENV)/bin/python -c 'from pflash.config.command_line import reference_table; print(reference_table())'; \
+	} > build/settings.md && mv build/settings.md docs/settings.md
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	touch $@
+
+$(VENV)/.pflash: $(VENV)/.created $(BUILD_FILES) $(NATIVE)
+	@echo "Building pflash; this takes a minute or two."
+	$(PIP) $(EDITABLE) .
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.created pyproject.toml
+	$(PIP) --group lint
+	touch $@
+
+# Only trl's copies of published chat templates are used, so its dependencies are left out.
+$(VENV)/.test: $(VENV)/.created pyproject.toml
+	$(PIP) --group test
+	$(PIP) --no-deps trl==1.20.0
+	touch $@

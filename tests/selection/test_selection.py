@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pflash import _native
+from pflash.prompt.prompt import Span
+from pflash.selection.budget import keep_ratio, kept_share, segment_tokens
+from pflash.selection.candidates import Candidates
+from pflash.selection.segments import text_cuts
+from support.prompts import prompt_of, self_configured, text_at, with_drafter
+
+END = _native.WalkEnd
+
+
+@pytest.mark.parametrize(("tokens", "ratio"), [(8000, 0.315), (24576, 0.2925), (50000, 0.27), (200000, 0.225)])
+def test_the_release_curve(tokens, ratio):
+    assert keep_ratio(self_configured(), tokens) == pytest.approx(ratio)
+
+
+def test_pins_are_free_and_on_a_grid_so_are_their_chunks():
+    pinned = np.zeros(1000, bool)
+    pinned[[0, 199, 200, 999]] = True  # four chunks of 100
+    grid = with_drafter(PFLASH_SELECT_CHUNK_SIZE="100")
+    assert kept_share(pinned, 0.05, grid) == pytest.approx(0.431)
+    assert kept_share(pinned, 1, grid) == 1
+    assert kept_share(pinned, 0.5, self_configured()) == pytest.approx((4 + 498 + 1) / 1000)
+
+
+def test_built_in_segments_grow_with_the_prompt():
+    assert [segment_tokens(with_drafter(), length) for length in (499, 500, 2999, 3000)] == [128, 512, 512, 1024]
+
+
+@pytest.mark.parametrize(
+    ("budget", "skip_misfits", "kept", "end"),
+    [
+        (9, False, [], END.MANDATORY_EXCEEDS_BUDGET),
+        (20, False, [0, 2], END.BUDGET_REACHED),  # of two equal scores, the earlier
+        (34, False, [0, 2, 4], END.BUDGET_REACHED),
+        (34, True, [0, 1, 2, 4], END.BUDGET_REACHED),  # a negative score counts as 0, so 1 comes before 5
+        (56, False, [0, 1, 2, 3, 4, 5], END.CANDIDATES_EXHAUSTED),
+    ],
+)
+def test_the_budget_walk(budget, skip_misfits, kept, end):
+    lengths, scores, mandatory = [10, 3, 10, 20, 10, 3], [0, -1, 0.4, 0.1, 0.4, 0], [True] + [False] * 5
+    assert _native.walk_budget(lengths, scores, mandatory, budget, skip_misfits) == (kept, end)
+
+
+@pytest.mark.parametrize(("score", "kept"), [("auto", Span(0, 20)), ("sum", Span(0, 20)), ("density", Span(20, 24))])
+def test_segments_rank_by_sum_or_density(score, kept):
+    prompt = prompt_of("user", "1234567890")
+    assert len(prompt) == 24
+    mass = np.array([0.04] * 20 + [0.05] * 4)
+    settings = with_drafter(PFLASH_SELECT_CHUNK_SIZE="20", PFLASH_SELECT_SCORE=score)
+    assert Candidates.of(prompt, mass, np.zeros(24, bool), settings).select(20) == [kept]
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [
+        ("One two. Three\nfour.\n\n" * 40, "\n\n"),
+        ("One two. Three\nfour. " * 40, "\n"),
+        ("One two three. " * 60, "."),
+        ("日本語です。" * 40, "。"),
+    ],
+)
+def test_cuts_fall_at_the_best_kind_of_end(text, ending):
+    prompt = prompt_of("user", text)
+    cuts = text_cuts(prompt, np.zeros(len(prompt), bool), 50)[1:-2]
+    assert len(cuts) > 5
+    assert all(text_at(prompt, Span(0, cut)).endswith(ending) for cut in cuts)
+
+
+def test_fixed_segments_can_be_asked_for():
+    prompt = prompt_of("user", "One two three. " * 200)
+    flat, unpinned = np.ones(len(prompt)), np.zeros(len(prompt), bool)
+    fixed, by_text = (
+        Candidates.of(prompt, flat, unpinned, self_configured(PFLASH_SELECT_SEGMENTS=how)).cuts
+        for how in ("fixed", "auto")
+    )
+    assert fixed[:4].tolist() == [0, 256, 512, 768] != by_text[:4].tolist()
+
+
+@given(text=st.text("ab .\n語", max_size=300), size=st.integers(1, 40), pin=st.integers(0, 9))
+def test_cuts_cover_the_prompt_respect_the_size_and_isolate_pins(text, size, pin):
+    prompt = prompt_of("user", text)
+    pinned = np.arange(len(prompt)) < pin
+    cuts = text_cuts(prompt, pinned, size)
+    assert (cuts[0], cuts[-1]) == (0, len(prompt))
+    assert 0 < np.diff(cuts).min() <= np.diff(cuts).max() <= size
+    assert pin in cuts

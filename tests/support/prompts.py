@@ -1,0 +1,35 @@
+from functools import cache
+
+from pflash.config.resolve import resolve_settings
+from pflash.models.tokenizer import Tokenizer
+from pflash.prompt.chat import parse_chat
+from pflash.prompt.renderer import Renderer
+from pflash.prompt.template import ChatTemplate
+from pflash_tools.synth import CHAT_TEMPLATE, PRESETS, synthetic_vocabulary
+
+
+@cache
+def renderer(template=CHAT_TEMPLATE):
+    vocabulary = synthetic_vocabulary(PRESETS["tiny-qwen35"])
+    return Renderer(ChatTemplate(template, vocabulary), Tokenizer(vocabulary))
+
+
+def conversation(*turns):
+    """Takes role, content, role, content..."""
+    return [{"role": role, "content": content} for role, content in zip(turns[::2], turns[1::2], strict=True)]
+
+
+def prompt_of(*turns):
+    return renderer().prompt(parse_chat(conversation(*turns)))
+
+
+def text_at(prompt, token_span):
+    return prompt.text_of(prompt.byte_span(token_span)).decode()
+
+
+def self_configured(flags=None, **environment):
+    return resolve_settings({"enabled": "on"} | (flags or {}), environment=environment)
+
+
+def with_drafter(flags=None, **environment):
+    return self_configured({"drafter": "drafter.gguf"} | (flags or {}), **environment)
