@@ -48,6 +48,7 @@ if(backend STREQUAL "cuda")
   target_sources(pflash_engine PRIVATE
     csrc/gpu/attention.cu
     csrc/gpu/cuda/device.cpp
+    csrc/gpu/cuda/hopper_attention.cu
     csrc/gpu/delta_net.cu
     csrc/gpu/delta_scan.cu
     csrc/gpu/gemv.cu

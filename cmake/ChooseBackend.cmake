@@ -60,5 +60,6 @@ else()
   endif()
   # Machine code only: the driver never has to compile anything.
   list(TRANSFORM cards REPLACE "^([0-9]+).*" "\\1-real" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-" "90a-")  # with Hopper's own instructions
   message(NOTICE "pflash: building for CUDA (${CMAKE_CUDA_ARCHITECTURES}) and the CPU")
 endif()

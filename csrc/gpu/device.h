@@ -10,8 +10,6 @@
 
 namespace pflash::gpu {
 
-int device_count();
-
 class Device {
  public:
   static constexpr size_t kGemmWorkspaceBytes = 32 << 20;
@@ -20,6 +18,7 @@ class Device {
   ~Device();
 
   std::string description() const;
+  bool is_hopper() const;
   size_t free_bytes() const;
   // Also makes this card the calling thread's current one.
   Stream stream() const;

@@ -36,7 +36,10 @@ Rows columns_of(Rows rows, int first, int width) {
 
 class GpuBackend final : public Backend {
  public:
-  explicit GpuBackend(int index) : device_(index) {}
+  GpuBackend(int index, KernelChoice choice)
+      : device_(index),
+        attend_prefill_(choice == KernelChoice::Fastest && device_.is_hopper() ? attend_prefill_on_hopper
+                                                                               : attend_prefill) {}
 
   std::string description() const override { return device_.description(); }
   TensorType activation_type() const override { return TensorType::F16; }
@@ -111,7 +114,7 @@ class GpuBackend final : public Backend {
       float* partials = workspace_.reserve<float>(*this, decode_attention_floats(layer.shape, out.count));
       return attend_decode(layer, batch.tables, projected, partials, out, device_.stream());
     }
-    for (const Span& span : batch.spans) attend_prefill(layer, span, batch.tables, projected, out, device_.stream());
+    for (const Span& span : batch.spans) attend_prefill_(layer, span, batch.tables, projected, out, device_.stream());
   }
 
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override {
@@ -187,6 +190,7 @@ class GpuBackend final : public Backend {
   }
 
   Device device_;
+  decltype(&attend_prefill) attend_prefill_;
   std::atomic<bool> memory_moved_{false};
   std::map<std::vector<uintptr_t>, std::function<void()>> recordings_;
   Scratch staged_, codes_, group_scales_, workspace_, gemm_workspace_;  // each is dead between operations
@@ -194,6 +198,8 @@ class GpuBackend final : public Backend {
 
 }  // namespace
 
-std::shared_ptr<Backend> open_backend(int device_index) { return std::make_shared<GpuBackend>(device_index); }
+std::shared_ptr<Backend> open_backend(int device_index, KernelChoice choice) {
+  return std::make_shared<GpuBackend>(device_index, choice);
+}
 
 }  // namespace pflash::gpu

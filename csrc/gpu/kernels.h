@@ -43,6 +43,10 @@ size_t decode_attention_floats(const AttentionShape& shape, int rows);
 void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows projected, float* workspace, Rows out,
                    Stream stream);
 
+// cuda/hopper_attention.cu
+void attend_prefill_on_hopper(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected,
+                              Rows out, Stream stream);
+
 // delta_net.cu. A head's state is [value][key].
 constexpr int kDeltaHead = 128, kDeltaTaps = 4;
 void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Stream stream);

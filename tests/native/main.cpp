@@ -1,4 +1,4 @@
-// kernel_twins avx2|avx512|gpu. Exits with 77 if this machine cannot run those kernels.
+// kernel_twins avx2|avx512|gpu|gpu_common. Exits with 77 if this machine cannot run those kernels.
 #include "cpu/cpu_backend.h"
 #include "twins.h"
 
@@ -14,6 +14,7 @@ static std::shared_ptr<Backend> open_fast(const std::string& name) {
   }
 #ifdef PFLASH_GPU
   if (name == "gpu") return gpu::open_backend(0);
+  if (name == "gpu_common") return gpu::open_backend(0, gpu::KernelChoice::Common);
 #endif
   throw Error("this build or machine has no " + name + " kernels");
 }

@@ -28,6 +28,14 @@ class Owned {
   Handle handle_ = nullptr;
 };
 
+int device_count() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorNoDevice) return 0;
+  gpu::check(status, "list the GPUs");
+  return count;
+}
+
 cudaDeviceProp properties_of(int index) {
   cudaDeviceProp properties;
   gpu::check(cudaGetDeviceProperties(&properties, index), "query the GPU");
@@ -40,14 +48,6 @@ struct Device::Handles {
   Owned<cudaStream_t, cudaStreamDestroy> stream;
   Owned<cublasLtHandle_t, cublasLtDestroy> blas;
 };
-
-int device_count() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaErrorNoDevice) return 0;
-  check(status, "list the GPUs");
-  return count;
-}
 
 Device::Device(int index) : index_(index), handles_(std::make_unique<Handles>()) {
   const int count = device_count();
@@ -66,6 +66,8 @@ Device::~Device() = default;
 std::string Device::description() const {
   return "cuda:" + std::to_string(index_) + " (" + properties_of(index_).name + ")";
 }
+
+bool Device::is_hopper() const { return properties_of(index_).major == 9; }
 
 Stream Device::stream() const {
   check(cudaSetDevice(index_), "select the GPU");

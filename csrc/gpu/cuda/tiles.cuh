@@ -64,9 +64,11 @@ __device__ inline void copy_async(uint32_t shared_address, const void* from, boo
                : "memory");
 }
 
-// Waits for this thread's copies, then for the whole block.
+__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Waits for the copies of the whole block.
 __device__ inline void await_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
   __syncthreads();
 }
 
