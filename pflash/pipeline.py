@@ -70,7 +70,8 @@ class Pipeline:
     ) -> Prepared:
         started = time.perf_counter()
         prompt = raw if self._same_tokens else Prompt.encode(raw.rendering, scorer.tokenizer)
-        query = find_query(prompt, scorer.spec.tuned(settings))
+        settings = scorer.spec.tuned(settings)
+        query = find_query(prompt, settings)
         droppable = droppable_turns(prompt, settings.skeleton_tokens)
         pinned = pinned_tokens(prompt, droppable, query.pins)
 

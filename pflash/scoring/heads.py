@@ -1,7 +1,9 @@
 """Which of a drafter's attention heads score a prompt, and how the drafter reads it."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pflash import _native
 from pflash.config.settings import Settings
@@ -21,18 +23,26 @@ class HeadSpec:
     taps: dict[int, tuple[int, ...]]  # block -> its query heads that are used
     in_windows: bool
     sharpness: float = 1.0  # mass is raised to this power, so that a few strong tokens outweigh a diffuse background
-    query_parser: str | None = None  # the main query that suits these heads, if not the usual one
+    lexical_weight: float = 0.15  # the share of the scores that the question's own words decide
+    preferred: Mapping[str, Any] = field(default_factory=dict)  # settings that suit these heads, by field
 
     def tuned(self, settings: Settings) -> Settings:
-        if self.query_parser and settings.self_configured and "query_parser" not in settings.user_set:
-            return replace(settings, query_parser=self.query_parser)
-        return settings
+        if not settings.self_configured:
+            return settings
+        return replace(
+            settings, **{name: value for name, value in self.preferred.items() if name not in settings.user_set}
+        )
 
 
 # By architecture, width, blocks and vocabulary, so that a head holds however the model was converted or quantised.
 _KNOWN_HEADS = {
     # SmolLM2-135M. Its retrieval heads match the question's words; from the last token they are near chance.
-    ("llama", 576, 30, 49152): HeadSpec({17: (3, 4, 5), 18: (6, 7)}, True, sharpness=1.5, query_parser="latest_user"),
+    ("llama", 576, 30, 49152): HeadSpec(
+        {17: (3, 4, 5), 18: (6, 7)},
+        True,
+        sharpness=1.5,
+        preferred={"query_parser": "latest_user", "segment_tokens": 128},
+    ),
     ("qwen35", 1024, 24, 248320): HeadSpec({15: tuple(range(8))}, in_windows=False),  # Qwen3.5-0.8B
 }
 

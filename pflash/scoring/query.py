@@ -21,6 +21,7 @@ class Query:
     windows: tuple[QueryWindow, ...]  # the first is the main window
     pins: tuple[Span, ...]
     open_suffix: bool  # whether the tokens after the main window are keys too
+    wording: tuple[Span, ...] = ()  # the question, if its words are evidence too
 
 
 def find_query(prompt: Prompt, settings: Settings) -> Query:
@@ -44,7 +45,8 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
     for age, earlier in enumerate(questions[-2::-1][: settings.history_queries], start=1):
         windows.append(_history_window(prompt, earlier, 0.5**age, from_last_token, settings))
     pins = (*head, *endings, *edges)
-    return Query(tuple(windows), pins, open_suffix=is_answered and not from_last_token)
+    wording = (*head, *endings) if settings.self_configured else ()
+    return Query(tuple(windows), pins, is_answered and not from_last_token, wording)
 
 
 def _tokens_of(prompt: Prompt, turn: Turn, part: Span) -> Span:

@@ -15,6 +15,7 @@ from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.prompt import Prompt, Span
 from pflash.scoring.heads import WINDOW_TOKENS, HeadSpec, choose_head, load_head
+from pflash.scoring.lexical import Lexicon
 from pflash.scoring.query import Query
 
 Scores = NDArray[np.float64]  # per drafter token; sums to 1
@@ -37,6 +38,7 @@ class Scorer:
     def __init__(self, drafter: ModelFile, device: Device, spec: HeadSpec | None = None) -> None:
         self.tokenizer = drafter.tokenizer
         self.spec = spec or choose_head(drafter)
+        self._lexicon = Lexicon(drafter.tokenizer)
         self._context = drafter.shape.context
         self._batch_tokens = device.chunk_tokens
         self._decoder, self._head = load_head(drafter, self.spec, device.backend)
@@ -73,7 +75,12 @@ class Scorer:
             visible[window.rows.begin : window.rows.end] = False
             scores += window.weight * reading.mass(*span, visible)
         scores **= self.spec.sharpness
-        return scores / float(scores.sum())
+        scores /= scores.sum()
+        for begin, end in query.wording:
+            keys[begin:end] = False
+        if query.wording:
+            scores += self.spec.lexical_weight * (self._lexicon.mass(prompt.tokens, query.wording, keys) - scores)
+        return scores
 
     def _whole_prompt(self, prompt: Prompt, query: Query) -> tuple[list[Span], Iterator[list[_Piece]]]:
         is_query = np.zeros(len(prompt), np.bool_)

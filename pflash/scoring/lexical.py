@@ -1,0 +1,45 @@
+"""Evidence from the question's own words. It finds the names and numbers that a small drafter reads past."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pflash.models.tokenizer import Tokenizer, Tokens
+from pflash.prompt.pins import Mask
+from pflash.prompt.prompt import Span
+
+_REACH = 24  # tokens on either side of a word that share its evidence
+_TEMPERATURE = 2.0  # words that stand together are far from independent
+
+
+class Lexicon:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        """Tokens that differ only in case or in spaces around them are one term. Punctuation is no term, -1."""
+        numbers: dict[bytes, int] = {}
+        spellings = (tokenizer.token_bytes(token).strip().lower() for token in range(len(tokenizer.vocabulary.tokens)))
+        self._terms = np.array(
+            [numbers.setdefault(text, len(numbers)) if _is_word(text) else -1 for text in spellings], np.int32
+        )
+
+    def mass(self, tokens: Tokens, question: Sequence[Span], visible: Mask) -> NDArray[np.float64]:
+        """Sums to 1 over the visible tokens. A token weighs more the less likely it is, by chance, to have those terms
+        of the question around it."""
+        terms = self._terms[tokens]
+        asked = np.setdiff1d(np.concatenate([terms[begin:end] for begin, end in question]), [-1])
+        matches = np.flatnonzero(np.isin(terms, asked) & visible)
+        steps = np.zeros(len(tokens) + 1)
+        for term in np.unique(terms[matches]):
+            places = matches[terms[matches] == term]
+            ends = np.minimum(places + _REACH + 1, len(tokens))
+            begins = np.maximum(places - _REACH, np.append(0, ends[:-1]))  # a term counts once at any token
+            surprise = np.log(len(tokens) / (ends - begins).sum())
+            np.add.at(steps, begins, surprise)
+            np.add.at(steps, ends, -surprise)
+        evidence = np.where(visible, np.cumsum(steps[:-1]), -np.inf) / _TEMPERATURE
+        weights: NDArray[np.float64] = np.exp(evidence - evidence.max())
+        return weights / float(weights.sum())
+
+
+def _is_word(text: bytes) -> bool:
+    return any(byte >= 0x80 or chr(byte).isalnum() for byte in text)
