@@ -17,7 +17,8 @@ from pflash.prompt.chat import parse_chat
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash.scoring.heads import default_drafter
-from pflash.views.admission import Room
+from pflash.scoring.scorer import Scorer
+from pflash.views.room import Room
 
 
 class Compressor:
@@ -28,10 +29,13 @@ class Compressor:
 
     def __init__(self, drafter: str | os.PathLike[str] | None = None, *, device: str | None = None) -> None:
         name = default_drafter(None) if drafter is None else os.fspath(drafter)
-        self._settings = resolve_settings({"threshold": "0"} | ({"device": device} if device else {}), drafter=name)
+        settings = resolve_settings({"threshold": "0"} | ({"device": device} if device else {}), drafter=name)
+        # Each chat stands alone, and comes back as its own words: no view, no notes, no markers.
+        self._settings = replace(settings, unified_view=False, chat_view=False, admission="length")
         opened = open_device(self._settings.device)
         model = ModelFile(locate_model(name, self._settings.cache_dir))
-        self._pipeline = Pipeline(Renderer(ChatTemplate.of(model), model.tokenizer), model, opened)
+        scorer = Scorer(model, opened, sessions=settings.drafter_sessions)
+        self._pipeline = Pipeline(Renderer(ChatTemplate.of(model), model.tokenizer), scorer)
         self._one_at_a_time = threading.Lock()
 
     def compress(

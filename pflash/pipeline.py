@@ -1,106 +1,151 @@
-"""From a chat to the prompt that the target reads: render, admit, score, select, assemble."""
+"""From a chat to the prompt that the target reads: render, find the earlier view, apply a policy, remember."""
 
 import logging
-import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pflash.cancellation import Cancellation
 from pflash.config.settings import Settings
 from pflash.errors import CompressionError
-from pflash.models.devices import Device
-from pflash.models.model_file import ModelFile
+from pflash.models.tokenizer import Tokens, shared_length
 from pflash.prompt.chat import Chat
-from pflash.prompt.pins import droppable_turns, pinned_tokens
-from pflash.prompt.prompt import Prompt, Span
+from pflash.prompt.pins import Mask
+from pflash.prompt.prompt import Prompt
 from pflash.prompt.renderer import Renderer
-from pflash.scoring.query import find_query
+from pflash.scoring.query import Query
 from pflash.scoring.scorer import Scorer
-from pflash.selection.budget import keep_ratio, kept_share
-from pflash.selection.candidates import Candidates
-from pflash.views.admission import Room, should_compress
-from pflash.views.fitting import Served, fit_under_ceiling
+from pflash.views import chat_view, unified
+from pflash.views.flow_kv import FlowKv
+from pflash.views.moved_material import with_material_put_back
+from pflash.views.room import Room
+from pflash.views.scene import Mass, Models, Outcome, Scene, Served
+from pflash.views.store import ViewStore, history_keys
 from pflash.views.view import View
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Compression:
-    compress_ms: float
-    scorer_forward_ms: float
-    drafter_input_tokens: int
-    compressed_tokens: int
-    keep_ratio: float
-    lowered_to_fit: bool
+_BYTES_PER_TOKEN = 8  # more than most text has
 
 
 @dataclass(frozen=True)
 class Prepared:
+    chat: Chat  # that the view refers to
     raw_tokens: int
     served: Served
-    compression: Compression | None = None
-    fallback_reason: str | None = None
+    report: dict[str, Any] = field(default_factory=dict)  # empty if the prompt bypassed compression
 
 
 class Pipeline:
-    def __init__(self, renderer: Renderer, drafter: ModelFile | None, device: Device) -> None:
-        """`renderer` is the target's. Without a drafter, every prompt is served raw."""
-        self._renderer = renderer
-        self._scorer = Scorer(drafter, device) if drafter else None
-        self._same_tokens = drafter is not None and drafter.vocabulary == renderer.tokenizer.vocabulary
+    def __init__(
+        self,
+        renderer: Renderer,
+        scorer: Scorer | None,
+        store: ViewStore | None = None,
+        restorable: Callable[[Tokens], int] = lambda _: 0,
+    ) -> None:
+        """`renderer` is the target's. Without a scorer, every prompt is served raw."""
+        self._renderer, self._scorer, self._restorable = renderer, scorer, restorable
+        self._store, self._flow_kv = store or ViewStore(), FlowKv()
+        self._same_tokens = scorer is not None and scorer.tokenizer.vocabulary == renderer.tokenizer.vocabulary
 
     def prepare(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
-        raw = self._renderer.prompt(chat)
-        prepared = Prepared(len(raw), Served(chat, raw))
-        if self._scorer and should_compress(raw, settings, room):
-            try:
-                prepared = self._compress(self._scorer, chat, raw, settings, room, cancellation)
-            except CompressionError as error:
-                if settings.fail_closed or not room.fits(len(raw)):
-                    raise
-                log.warning("%s; serving the raw prompt", error)
-                prepared = Prepared(len(raw), Served(chat, raw), fallback_reason=error.reason)
+        scorer = self._scorer if settings.enabled else None
+        raw = self._encode(chat, settings, room, compresses=scorer is not None)
+        prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
+        if scorer and len(raw) <= settings.max_raw_tokens:
+            prepared = self._compress(scorer, prepared, scorer.spec.tuned(settings), room, cancellation)
         if not room.fits(len(prepared.served.prompt)):
-            raise room.overflow(len(raw))
+            raise room.overflow(len(raw), _raw_limit(settings) if scorer else "")
         return prepared
 
+    def forget(self) -> None:
+        """Empties every cache in memory."""
+        for part in (self._store, self._flow_kv, self._renderer.tokenizer):
+            part.forget()
+        if self._scorer:
+            self._scorer.forget()
+            self._scorer.tokenizer.forget()
+
+    def _encode(self, chat: Chat, settings: Settings, room: Room, compresses: bool) -> Prompt:
+        """A text far over the limit is refused by its beginning, without tokenising the rest."""
+        rendering = self._renderer.render(chat)
+        limit = max(room.context, settings.max_raw_tokens if compresses else 0)
+        if len(rendering.text) > 2 * _BYTES_PER_TOKEN * limit:
+            beginning = rendering.text[: _BYTES_PER_TOKEN * limit].decode(errors="ignore")
+            if (count := len(self._renderer.tokenizer.encode(beginning)[0])) > limit * 1.25:
+                estimate = count * len(rendering.text) // len(beginning.encode())
+                raise room.overflow(
+                    estimate, "That count is an estimate. " + (_raw_limit(settings) if compresses else "")
+                )
+        return Prompt.encode(rendering, self._renderer.tokenizer)
+
     def _compress(
-        self, scorer: Scorer, chat: Chat, raw: Prompt, settings: Settings, room: Room, cancellation: Cancellation
+        self, scorer: Scorer, given: Prepared, settings: Settings, room: Room, cancellation: Cancellation
     ) -> Prepared:
-        started = time.perf_counter()
-        prompt = raw if self._same_tokens else Prompt.encode(raw.rendering, scorer.tokenizer)
-        settings = scorer.spec.tuned(settings)
-        query = find_query(prompt, settings)
-        droppable = droppable_turns(prompt, settings.skeleton_tokens)
-        pinned = pinned_tokens(prompt, droppable, query.pins)
+        started, meter = time.perf_counter(), _MeteredScorer(scorer, cancellation)
+        chat, raw, keys = given.chat, given.served.prompt, history_keys(given.chat, settings)
+        if settings.front_ends and (moved := with_material_put_back(chat, keys, self._store.pastes())) is not chat:
+            chat, raw, keys = moved, self._renderer.prompt(moved), history_keys(moved, settings)
 
-        ratio = keep_ratio(settings, len(raw))
-        share = kept_share(pinned, ratio, settings)
-        limit = len(raw) if room.fits(len(raw)) else room.comfortable_prompt_tokens
-        lowered = math.floor(share * len(raw)) > limit
-        if lowered:
-            share = limit / len(raw)
-        if share >= 1:
-            return Prepared(len(raw), Served(chat, raw))
+        def for_drafter(prompt: Prompt) -> Prompt:
+            return prompt if self._same_tokens else Prompt.encode(prompt.rendering, scorer.tokenizer)
 
-        scoring_started = time.perf_counter()
-        mass = scorer.score(prompt, query, cancellation)
-        scoring_seconds = time.perf_counter() - scoring_started
+        scene = Scene(chat, raw, settings, room, Models(self._renderer, for_drafter, meter.score, self._restorable))
+        if len(raw) < scene.threshold and room.fits(len(raw)):
+            return given
+        parent = self._store.nearest(keys)
+        outcome = self._apply_policy(scene, parent, keys)
+        served = outcome.served
+        if outcome.remember:
+            served = replace(served, view=self._store.add(chat, keys, served.view, parent))
 
-        def assemble(kept: list[Span]) -> Served:
-            served = View.of(chat, prompt, droppable, kept).apply(chat, settings.paragraph_join)
-            return Served(served, self._renderer.prompt(served))
-
-        candidates = Candidates.of(prompt, mass, pinned, settings)
-        served = fit_under_ceiling(candidates, math.floor(share * len(prompt)), math.floor(share * len(raw)), assemble)
-        elapsed = time.perf_counter() - started
-        report = Compression(
-            1000 * elapsed,
-            1000 * scoring_seconds,
-            len(prompt),
-            len(served.prompt),
-            share if lowered else ratio,
-            lowered,
+        report: dict[str, Any] = outcome.report | meter.report | {"compressed_tokens": len(served.prompt)}
+        for key in report.keys() & {"unified", "view"}:
+            report[key] = report[key] | _continuity(scene, served, parent)
+        return Prepared(
+            chat, given.raw_tokens, served, report | {"compress_ms": 1000 * (time.perf_counter() - started)}
         )
-        return Prepared(len(raw), served, report)
+
+    def _apply_policy(self, scene: Scene, parent: View | None, keys: list[str]) -> Outcome:
+        try:
+            if scene.settings.mode is None:
+                return self._flow_kv.serve(scene)
+            return unified.serve(scene, parent) if scene.settings.unified_view else chat_view.serve(scene, parent)
+        except CompressionError as error:
+            if scene.settings.fail_closed or not scene.room.fits(len(scene.raw)):
+                raise
+            log.warning("%s; serving the raw prompt", error)
+            self._store.forget(keys)
+            return Outcome(scene.serve(View()), False, {"pflash_fallback": {"reason": error.reason}})
+
+
+class _MeteredScorer:
+    def __init__(self, scorer: Scorer, cancellation: Cancellation) -> None:
+        self._scorer, self._cancellation = scorer, cancellation
+        self.report = {"scorer_forward_ms": 0.0, "drafter_input_tokens": 0, "scorer_resume": 0, "scorer_new_tokens": 0}
+
+    def score(self, prompt: Prompt, query: Query, pinned: Mask) -> Mass:
+        started = time.perf_counter()
+        scores = self._scorer.score(prompt, query, pinned, self._cancellation)
+        self.report["scorer_forward_ms"] += 1000 * (time.perf_counter() - started)
+        self.report["drafter_input_tokens"] += len(prompt)
+        self.report["scorer_resume"] += scores.reused_tokens
+        self.report["scorer_new_tokens"] += len(prompt) - scores.reused_tokens
+        return scores.mass
+
+
+def _continuity(scene: Scene, served: Served, parent: View | None) -> dict[str, Any]:
+    """How the served prompt relates to the turn before."""
+    reused = 0
+    if parent:
+        earlier = parent.apply(scene.chat)
+        before = scene.models.renderer.prompt(replace(earlier, messages=earlier.messages[: parent.length]))
+        reused = min(shared_length(before.tokens, served.prompt.tokens), before.boundaries()[-1])
+    counts = {"reused_tokens": reused, "new_tokens": len(served.prompt) - reused}
+    return {"turn": len(served.view.turn_ends), "lineage": served.view.lineage or None} | counts
+
+
+def _raw_limit(settings: Settings) -> str:
+    return f"Prompts over {settings.max_raw_tokens} tokens (--max-raw-tokens) are not compressed. "

@@ -111,13 +111,34 @@ void bind_model(py::module_& module) {
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def_property_readonly("length", &Sequence::length)
       .def("fork", &Sequence::fork)
-      .def("spill", &Sequence::spill, ReleaseGil());
+      .def("prefix", &Sequence::prefix)
+      .def("spill", &Sequence::spill, ReleaseGil())
+      .def_property_readonly("block_count", &Sequence::block_count)
+      .def("read_block",
+           [](const Sequence& sequence, int block) {
+             Array<uint8_t> bytes(sequence.block_bytes(block));
+             uint8_t* data = bytes.mutable_data();
+             {
+               const py::gil_scoped_release released;
+               sequence.read_block(block, data);
+             }
+             return bytes;
+           })
+      .def("start_restoring", &Sequence::start_restoring)
+      .def("write_block", [](Sequence& sequence, int block, const Array<uint8_t>& bytes) {
+        require(static_cast<size_t>(bytes.size()) == sequence.block_bytes(block), "a block has the wrong size");
+        const py::gil_scoped_release released;
+        sequence.write_block(block, bytes.data());
+      });
+  module.def("bytes_held", &Sequence::bytes_held);
+  module.attr("PAGE_TOKENS") = kPageTokens;
   py::class_<Decoder, std::shared_ptr<Decoder>>(module, "Decoder")
       .def(py::init([](std::shared_ptr<Backend> backend, const DecoderShape& shape, const OwnedTensors& tensors) {
         return make_with_weights<Decoder>(tensors, std::move(backend), shape);
       }))
       .def("new_sequence", &Decoder::new_sequence)
       .def_property_readonly("kv_bytes_per_token", &Decoder::kv_bytes_per_token)
+      .def_property_readonly("recurrent_bytes", &Decoder::recurrent_bytes)
       .def_property_readonly("state_bytes_in_use", &Decoder::state_bytes_in_use);
 
   py::enum_<Phase>(module, "Phase").value("PREFILL", Phase::Prefill).value("DECODE", Phase::Decode);
@@ -161,6 +182,8 @@ void bind_scoring(py::module_& module) {
              const py::gil_scoped_release released;
              reading.read(std::move(feeds), keys, queries);
            })
+      .def("copy_keys", &Reading::copy_keys, ReleaseGil())
+      .def("copy_queries", &Reading::copy_queries, ReleaseGil())
       .def("mass", [](Reading& reading, int first_query, int end_query, const Array<uint8_t>& visible) {
         const std::vector<uint8_t> flags = to_vector(visible);
         std::vector<float> mass;
@@ -178,15 +201,15 @@ void bind_scoring(py::module_& module) {
   module.def(
       "walk_budget",
       [](const Array<int64_t>& tokens, const Array<double>& scores, const Array<bool>& mandatory, int64_t budget,
-         bool skip_misfits) {
+         bool skip_misfits, int64_t gap_tokens) {
         require(scores.size() == tokens.size() && mandatory.size() == tokens.size(), "the arrays differ in length");
         std::vector<Candidate> candidates;
         for (py::ssize_t i = 0; i < tokens.size(); ++i)
           candidates.push_back({tokens.at(i), scores.at(i), mandatory.at(i)});
-        Walk walk = walk_budget(candidates, budget, skip_misfits);
+        Walk walk = walk_budget(candidates, budget, skip_misfits, gap_tokens);
         return std::make_pair(std::move(walk.kept), walk.end);
       },
-      "tokens"_a, "scores"_a, "mandatory"_a, "budget"_a, "skip_misfits"_a);
+      "tokens"_a, "scores"_a, "mandatory"_a, "budget"_a, "skip_misfits"_a, "gap_tokens"_a = 0);
 }
 
 }  // namespace

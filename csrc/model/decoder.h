@@ -33,6 +33,7 @@ class Decoder {
   int block_count() const { return static_cast<int>(blocks_.size()); }
   const std::shared_ptr<Backend>& backend() const { return backend_; }
   size_t kv_bytes_per_token() const { return page_pool_->block_bytes() / kPageTokens; }
+  size_t recurrent_bytes() const { return state_pool_->block_bytes(); }
   size_t state_bytes_in_use() const;
 
  private:

@@ -1,5 +1,8 @@
 #include "model/sequence.h"
 
+#include <algorithm>
+#include <unordered_set>
+
 namespace pflash {
 
 void Sequence::require_settled() const { require(!in_pass_, "the sequence is in a pass that has not finished"); }
@@ -16,6 +19,60 @@ void Sequence::spill() {
   state_pool_->backend().download(host->data(), state_.get(), host->size());
   spilled_state_ = std::move(host);
   state_.reset();
+}
+
+Sequence Sequence::prefix(int length) const {
+  require(length >= 0 && length <= length_, "the prefix is longer than the sequence");
+  require(length == length_ || state_pool_->block_bytes() == 0, "recurrent state cannot be wound back");
+  Sequence shorter = fork();
+  shorter.length_ = length;
+  shorter.pages_.resize(ceil_div(length, kPageTokens));
+  return shorter;
+}
+
+int Sequence::block_count() const { return static_cast<int>(pages_.size()) + (state_ || spilled_state_); }
+
+size_t Sequence::block_bytes(int block) const {
+  require(block >= 0 && block < block_count(), "the sequence has no such block");
+  return (is_page(block) ? page_pool_ : state_pool_)->block_bytes();
+}
+
+void Sequence::read_block(int block, uint8_t* host) const {
+  require_settled();
+  const size_t bytes = block_bytes(block);
+  if (is_page(block) || state_) {
+    page_pool_->backend().download(host, (is_page(block) ? pages_[block] : state_).get(), bytes);
+  } else {
+    std::copy(spilled_state_->begin(), spilled_state_->end(), host);
+  }
+}
+
+void Sequence::start_restoring(int length) {
+  require(length_ == 0 && length > 0, "only an empty sequence can be restored");
+  prepare(length);
+  length_ = length;
+}
+
+void Sequence::write_block(int block, const uint8_t* host) {
+  const size_t bytes = block_bytes(block);
+  const BlockPool::Block& target = is_page(block) ? pages_[block] : state_;
+  require(target.use_count() == 1, "a block that is shared or spilled cannot be written");
+  page_pool_->backend().upload(target.get(), host, bytes);
+}
+
+size_t Sequence::bytes_held(const std::vector<std::shared_ptr<Sequence>>& sequences) {
+  std::unordered_set<const void*> seen{nullptr};
+  size_t bytes = 0;
+  const auto count = [&](const void* block, const BlockPool& pool) {
+    if (seen.insert(block).second) bytes += pool.block_bytes();
+  };
+  for (const auto& sequence : sequences) {
+    require(sequence != nullptr, "a sequence is missing");
+    for (const auto& page : sequence->pages_) count(page.get(), *sequence->page_pool_);
+    count(sequence->state_.get(), *sequence->state_pool_);
+    count(sequence->spilled_state_.get(), *sequence->state_pool_);
+  }
+  return bytes;
 }
 
 void Sequence::prepare(int tokens) {

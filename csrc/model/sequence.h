@@ -19,9 +19,24 @@ class Sequence {
   Sequence fork() const;
   // Moves the recurrent state to the host. The next pass brings it back.
   void spill();
+  // A snapshot of the first `length` tokens. Recurrent state cannot be wound back, so it needs a model without any.
+  Sequence prefix(int length) const;
+
+  // For saving and restoring, a sequence is a list of blocks: its KV pages, then its recurrent state if it has one.
+  int block_count() const;
+  size_t block_bytes(int block) const;
+  void read_block(int block, uint8_t* host) const;
+  // Gives an empty sequence a length, and blocks that must then all be written.
+  void start_restoring(int length);
+  void write_block(int block, const uint8_t* host);
+
+  // On the device and on the host together. What the sequences share counts once.
+  static size_t bytes_held(const std::vector<std::shared_ptr<Sequence>>& sequences);
 
  private:
   friend class Pass;
+
+  bool is_page(int block) const { return block < static_cast<int>(pages_.size()); }
 
   // Makes room for `tokens` more in memory that no fork shares. A failure leaves the sequence as it was.
   void prepare(int tokens);

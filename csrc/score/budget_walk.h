@@ -19,7 +19,8 @@ struct Walk {
 };
 
 // Charges the mandatory candidates, then takes the others by descending score, earlier first on ties.
-// The first one that does not fit ends the walk, unless `skip_misfits`.
-Walk walk_budget(const std::vector<Candidate>& candidates, int64_t budget, bool skip_misfits);
+// The first one that does not fit ends the walk, unless `skip_misfits`. Every run of dropped candidates costs
+// `gap_tokens`, for the marker that stands in its place.
+Walk walk_budget(const std::vector<Candidate>& candidates, int64_t budget, bool skip_misfits, int64_t gap_tokens);
 
 }  // namespace pflash

@@ -81,6 +81,24 @@ void Reading::read(std::vector<Feed> feeds, const std::vector<int>& key_slots, c
   pass.finish(nullptr);
 }
 
+void Reading::copy_slots(bool keys, const Reading& from, int from_slot, int to_slot, int count) {
+  const int from_slots = keys ? from.key_slots_ : from.query_slots_, to_slots = keys ? key_slots_ : query_slots_;
+  require(from.head_ == head_ && &from != this, "slots are copied from another reading by the same head");
+  require(
+      count >= 0 && from_slot >= 0 && to_slot >= 0 && count <= from_slots - from_slot && count <= to_slots - to_slot,
+      "a slot is out of range");
+  const size_t size = head_->drafter_->shape().attention.head_size;
+  const Buffer Vectors::* side = keys ? &Vectors::keys : &Vectors::queries;
+  for (size_t index = 0; index < vectors_.size(); ++index) {
+    const size_t heads = keys ? head_->taps_[index].key_count : head_->taps_[index].query_count;
+    for (size_t head = 0; head < heads; ++head) {
+      head_->drafter_->backend()->copy(floats(vectors_[index].*side) + (head * to_slots + to_slot) * size,
+                                       floats(from.vectors_[index].*side) + (head * from_slots + from_slot) * size,
+                                       count * size * sizeof(float));
+    }
+  }
+}
+
 std::vector<float> Reading::mass(int first_query, int end_query, const std::vector<uint8_t>& visible) {
   require(0 <= first_query && first_query < end_query && end_query <= query_slots_, "the queries are out of range");
   require(visible.size() == static_cast<size_t>(key_slots_), "every key needs a visibility flag");

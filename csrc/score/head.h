@@ -43,6 +43,13 @@ class Reading {
 
   // Both slot lists have one entry per row of the batch; -1 drops the row.
   void read(std::vector<Feed> feeds, const std::vector<int>& key_slots, const std::vector<int>& query_slots);
+  // Takes over `count` neighbouring slots of an earlier reading by the same head.
+  void copy_keys(const Reading& from, int from_slot, int to_slot, int count) {
+    copy_slots(true, from, from_slot, to_slot, count);
+  }
+  void copy_queries(const Reading& from, int from_slot, int to_slot, int count) {
+    copy_slots(false, from, from_slot, to_slot, count);
+  }
   // The mean, over heads and the queries in [first_query, end_query), of the softmax over the visible keys.
   std::vector<float> mass(int first_query, int end_query, const std::vector<uint8_t>& visible);
 
@@ -50,6 +57,8 @@ class Reading {
   struct Vectors {
     Buffer queries, keys;  // [heads][slots][head size]
   };
+
+  void copy_slots(bool keys, const Reading& from, int from_slot, int to_slot, int count);
 
   std::shared_ptr<Head> head_;
   int key_slots_, query_slots_;

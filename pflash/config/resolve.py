@@ -13,6 +13,7 @@ from pflash.errors import SettingsError
 log = logging.getLogger(__name__)
 
 _BUILD_VARIABLES = {"PFLASH_BACKEND"}
+_EMPTY_MEANS_NONE = {"region_tools", "fallback_spread"}
 
 
 def resolve_settings(
@@ -55,7 +56,7 @@ def _given_values(flags: Mapping[str, str], environment: Mapping[str, str]) -> d
             text = environment.get(variable)
             # An empty serving variable means its default; an empty selection variable is a mistake.
             is_selection = variable.startswith("PFLASH_SELECT_") and field != "paragraph_join"
-            if field not in values and text is not None and (text or is_selection):
+            if field not in values and text is not None and (text or is_selection or field in _EMPTY_MEANS_NONE):
                 values[field] = parse_value(field, text, variable)
     return values
 

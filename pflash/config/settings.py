@@ -1,10 +1,30 @@
 """The one table of settings. Parsing, both profiles, --help and docs/settings.md all come from it."""
 
+import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from pflash.config.values import BOOLEAN, CURVE, DEVICE, MODEL, ON_OFF, PATH, RATIO, TEXT, Curve, Kind, choice, integer
+from pflash.config.values import (
+    BOOLEAN,
+    CURVE,
+    DEVICE,
+    INTEGER,
+    MODEL,
+    NUMBER,
+    ON_OFF,
+    PATH,
+    RATIO,
+    SECONDS,
+    SHARE,
+    TEXT,
+    TOOL_NAMES,
+    Curve,
+    Kind,
+    choice,
+    integer,
+    or_off,
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +76,36 @@ class Settings:
         "PFLASH_CACHE_DIR", PATH, None, "Where converted models are kept. Default: pflash in the XDG cache folder."
     )
 
+    cache_slots: int = _entry(
+        "--prefix-cache-slots", integer(0), "32", "How many snapshots of the target are kept; 0 turns caching off."
+    )
+    cache_mib: int | None = _entry(
+        "--prefix-cache-max-mib",
+        integer(0),
+        None,
+        "Their size; 0 sets no limit of its own. Default: half of free GPU memory, or a quarter of free RAM.",
+    )
+    disk_folder: Path | None = _entry(
+        "--kv-cache-dir", or_off(PATH), "off", "Where snapshots and views are saved, so that they survive a restart."
+    )
+    disk_megabytes: int = _entry(
+        "--kv-cache-budget", integer(1), "131072", "The most that the saved files may take, in MB."
+    )
+    disk_hours: float = _entry(
+        "--kv-cache-ttl", NUMBER, "72", "Hours after which an unused file expires; 0 means never."
+    )
+    disk_least_tokens: int = _entry("--kv-cache-min-tokens", integer(1), "512", "Shorter snapshots are not saved.")
+    disk_flush_seconds: float = _entry(
+        "--kv-cache-shutdown-flush", SECONDS, "120", "How long shutdown waits for saving to finish."
+    )
+    drafter_sessions: int = _entry(
+        "PFLASH_DRAFTER_SESSIONS", integer(0, cap=16), "2", "How many conversations the drafter can resume."
+    )
+    view_trace: Path | None = _entry(
+        "PFLASH_VIEW_TRACE_PATH", PATH, None, "A JSONL file that gets a record of every request, with the served text."
+    )
+
+    # From here on, a setting shapes views, and so is part of a saved view's identity.
     enabled: bool = _entry("--pflash", ON_OFF, "off", "Compress long prompts.")
     drafter: str | None = _entry(
         "--prefill-drafter", MODEL, None, "The model that scores the prompt. Default: the one for the target's family."
@@ -101,11 +151,12 @@ class Settings:
     history_queries: int = _entry(
         "PFLASH_CHAT_HISTORY_QUERIES", integer(0, cap=8), "3", "How many earlier questions also score the prompt."
     )
-    mode: str = _entry(
+    mode: str | None = _entry(
         "PFLASH_SELECT_MODE",
         choice("budget_only"),
-        "budget_only",
-        "Segments are kept, best first, until the budget is spent.",
+        None,
+        "Segments are kept, best first, until the budget is spent. With no mode, conversations get FlowKV.",
+        release="budget_only",
     )
     segments: str = _entry(
         "PFLASH_SELECT_SEGMENTS",
@@ -157,9 +208,128 @@ class Settings:
         "PFLASH_SELECT_QUERY_TAIL_TOKENS", integer(2, 512), "256", "The cap on the prose after."
     )
 
+    fallback_spread: float | None = _entry(
+        "PFLASH_FALLBACK_SPREAD",
+        or_off(NUMBER, "", "0"),
+        "off",
+        "Serve the raw prompt if a whole-prompt selection's scores are at least this spread out. Self-configured: off.",
+        release="0.11",
+    )
+
+    unified_view: bool = _entry(
+        "PFLASH_UNIFIED_VIEW", BOOLEAN, "1", "Page long messages one by one. 0 selects the chat view."
+    )
+    region_tools: tuple[str, ...] = _entry(
+        "PFLASH_REGION_TOOLS", TOOL_NAMES, "*", "The tools whose results may be paged."
+    )
+    recall: bool = _entry("PFLASH_RECALL", BOOLEAN, "1", "Bring omitted text back when a later turn needs it.")
+    recall_gate: float | None = _entry(
+        "PFLASH_RECALL_GATE",
+        or_off(SHARE),
+        "0.075",
+        "Recall until the omitted text has less than this share of the mass. off fills every cap.",
+    )
+    recall_floor: float = _entry(
+        "PFLASH_RECALL_FLOOR",
+        NUMBER,
+        "0",
+        "Only mass above this many times the mean density counts as missing. Self-configured: 1.25.",
+    )
+    page_any_text: bool = _entry(
+        "PFLASH_PAGE_ANY_TEXT", BOOLEAN, "1", "Cut inside long lines, and page every long string of a JSON result."
+    )
+    line_numbers: bool = _entry(
+        "PFLASH_GAP_LINE_NUMBERS", BOOLEAN, "1", "A gap's marker names its lines. 0 only counts them."
+    )
+    page_history: bool = _entry(
+        "PFLASH_PAGE_HISTORY", BOOLEAN, "1", "Page an uncached history, and mid-sized messages that are long together."
+    )
+    tool_loop_recall: bool = _entry("PFLASH_TOOL_LOOP_RECALL", BOOLEAN, "1", "Recall after tool results too.")
+    safe_edits: bool = _entry(
+        "PFLASH_SAFE_EDITS",
+        BOOLEAN,
+        "1",
+        "Serve fresh file reads whole to an agent that can write, and never recall a file that has changed.",
+    )
+    broad_questions: bool = _entry(
+        "PFLASH_BROAD_QUESTIONS",
+        BOOLEAN,
+        "1",
+        "A question about everything gets the whole text, or even coverage of it.",
+    )
+    front_ends: bool = _entry(
+        "PFLASH_DOCUMENT_FRONT_ENDS",
+        BOOLEAN,
+        "1",
+        "Page the sources in a system message, and recognise material that moves to the newest message.",
+    )
+    repage: bool = _entry(
+        "PFLASH_REPAGE", BOOLEAN, "1", "Page a view again when it outgrows the context. 0 discards its regions."
+    )
+
+    admission: str = _entry(
+        "PFLASH_ADMISSION",
+        choice("length", "cache"),
+        "length",
+        "Whether the chat view counts all droppable tokens, or only the uncached ones.",
+        release="cache",
+    )
+    chat_view: bool = _entry(
+        "PFLASH_CHAT_VIEW", BOOLEAN, "1", "The chat view appends to what it served. 0 selects afresh every time."
+    )
+    chat_recall: bool = _entry(
+        "PFLASH_CHAT_RECALL", BOOLEAN, "1", "The chat view quotes what a fresh selection would add."
+    )
+    compress_new_tokens: int = _entry(
+        "PFLASH_CHAT_COMPRESS_NEW_TOKENS",
+        integer(1, cap=2**30),
+        "16384",
+        "From this length on, the chat view compresses what it appends.",
+    )
+    rebuild_ratio: float = _entry(
+        "PFLASH_CHAT_REBUILD_RATIO",
+        NUMBER,
+        "2",
+        "A chat view this many times as long as a fresh selection is rebuilt; 0 means never.",
+    )
+    rebuild_tokens: int = _entry(
+        "PFLASH_CHAT_REBUILD_MIN_TOKENS",
+        integer(0, cap=2**30),
+        "0",
+        "A shorter chat view is not rebuilt for that reason.",
+        release="65536",
+    )
+    arrive: bool = _entry(
+        "PFLASH_ARRIVE",
+        BOOLEAN,
+        "0",
+        "Under cache admission, the chat view compresses a long new tail on its own.",
+        release="1",
+    )
+    agent_paste: bool = _entry(
+        "PFLASH_AGENT_PASTE",
+        BOOLEAN,
+        "0",
+        "Under cache admission, the chat view compresses a long final user message even in a tool session.",
+    )
+    hot_messages: int = _entry(
+        "PFLASH_FREEZE_HOT_WINDOW",
+        INTEGER,
+        "2",
+        "How many of the last messages FlowKV leaves whole; 0 or less means 2.",
+    )
+
     # Worked out while resolving.
     self_configured: bool = False  # pflash chose the drafter and its defaults
     user_set: frozenset[str] = frozenset()  # field names
 
 
+_NO_EFFECT_ON_VIEWS = {"enabled", "drafter", "skip_park", "fail_closed"}
 TABLE: dict[str, Entry] = {item.name: item.metadata["entry"] for item in fields(Settings) if item.metadata}
+
+
+def view_fingerprint(settings: Settings) -> str:
+    """Names only what the user chose, so that it stays the same when a later release adds settings."""
+    shaping = list(TABLE)[list(TABLE).index("enabled") :]
+    chosen = {name: getattr(settings, name) for name in shaping if name in settings.user_set - _NO_EFFECT_ON_VIEWS}
+    return json.dumps([settings.self_configured, chosen], sort_keys=True)

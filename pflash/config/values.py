@@ -39,6 +39,16 @@ def choice(*names: str) -> Kind[str]:
     return Kind(" or ".join(names), lambda text: _checked(text, text in names))
 
 
+def or_off(kind: Kind[T], *words: str) -> Kind[T | None]:
+    """`off`, and the other `words`, mean None."""
+    return Kind(f"{kind.allowed}, or off", lambda text: None if text in ("off", *words) else kind.parse(text))
+
+
+def _tool_names(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(",")) if text else ()
+    return _checked(names, "" not in names and ("*" not in names or len(names) == 1))
+
+
 def _ratio(text: str) -> float:
     return _checked(float(text), 0 < float(text) <= 1)
 
@@ -56,6 +66,11 @@ BOOLEAN = Kind("0 or 1", {"0": False, "1": True}.__getitem__)
 ON_OFF = Kind("on or off", {"off": False, "on": True}.__getitem__)
 RATIO = Kind("a number above 0 and at most 1", _ratio)
 CURVE = Kind("TOKENS:RATIO points, each length once, ratios in (0, 1]", _curve)
+INTEGER = Kind("an integer", int)
+NUMBER = Kind("a number, 0 or more", lambda text: _checked(float(text), 0 <= float(text) < math.inf))
+SECONDS = Kind("seconds, from 0 to 86400", lambda text: _checked(float(text), 0 <= float(text) <= 86400))
+SHARE = Kind("a number from 0 to 1", lambda text: _checked(float(text), 0 <= float(text) <= 1))
+TOOL_NAMES = Kind("*, names with commas between them, or empty for none", _tool_names)
 DEVICE = Kind(
     "auto, cpu, cuda:N or hip:N",
     lambda text: _checked(text, bool(re.fullmatch(r"cpu|(auto|cuda|hip)(:\d{1,3})?", text))),

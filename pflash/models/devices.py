@@ -3,7 +3,8 @@
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pflash import _native
@@ -19,6 +20,7 @@ _REBUILD = (
 class Device:
     backend: _native.Backend
     is_gpu: bool
+    lock: threading.Lock = field(default_factory=threading.Lock)  # a back end serves one thread at a time
 
     @property
     def chunk_tokens(self) -> int:

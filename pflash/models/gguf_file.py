@@ -3,10 +3,12 @@
 The `gguf` package's reader takes seconds over a large vocabulary and does not say where a file is damaged.
 """
 
+import hashlib
 import math
 import mmap
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,6 +57,14 @@ class GgufFile:
         tensor_count, key_count = self._unpack("QQ")
         self.metadata: dict[str, Any] = {self._string(): self._value(*self._unpack("I")) for _ in range(key_count)}
         self.tensors = self._read_tensors(tensor_count)
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the header and of each tensor's first, middle and last row. Hashing all would take many seconds."""
+        digest = hashlib.sha256(self._bytes[: self._position])
+        for tensor in self.tensors.values():
+            digest.update(tensor.data[[0, len(tensor.data) // 2, -1]].tobytes())
+        return digest.hexdigest()
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.path}: {problem}")

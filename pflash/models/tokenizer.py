@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import tokenizers
+from cachetools import LRUCache
 from gguf import TokenType
 from numpy.typing import NDArray
 from tokenizers import pre_tokenizers
@@ -21,6 +23,14 @@ _SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items
 # Every supported pre-tokenizer ends a word here, so long text can be cut and encoded on all cores.
 _WORD_END = re.compile(r"(?<=[A-Za-z])[ \n]")
 _PIECE_CHARACTERS = 4096
+_REMEMBERED_TOKENS = 1 << 21
+_Encoded = tuple[Tokens, NDArray[np.int64]]  # with each token's length in bytes
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    count = min(len(first), len(second))
+    differs = first[:count] != second[:count]
+    return int(differs.argmax()) if differs.any() else count
 
 
 class Tokenizer:
@@ -41,6 +51,8 @@ class Tokenizer:
         self._byte_counts = np.array([len(text) for text in vocabulary.tokens], np.int64)
         self._composes = PRE_TOKENIZERS[vocabulary.pre].composes
         self._bpe = _build_bpe(vocabulary, plain)
+        # Every turn of a conversation brings the earlier ones again.
+        self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda encoded: len(encoded[0]) + 32)
 
     def encode(self, text: str) -> tuple[Tokens, Offsets]:
         return self.encode_parts([text])
@@ -48,19 +60,18 @@ class Tokenizer:
     def encode_parts(self, parts: Sequence[str | int]) -> tuple[Tokens, Offsets]:
         """Encodes plain texts and reserved token ids, one after another."""
         pieces = [piece for part in parts for piece in (_cut(part) if isinstance(part, str) else [part])]
-        encodings = iter(self._bpe.encode_batch_fast([piece for piece in pieces if isinstance(piece, str)]))
+        encoded = self._encode_pieces({piece for piece in pieces if isinstance(piece, str)})
         all_tokens, all_lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
         for piece in pieces:
             if isinstance(piece, str):
-                tokens = np.array(next(encodings).ids, np.int32)
-                lengths = self._source_lengths(piece, tokens)
+                tokens, lengths = encoded[piece]
             else:
                 tokens, lengths = np.array([piece], np.int32), np.array([len(self.vocabulary.tokens[piece].encode())])
             if len(tokens):
                 all_tokens.append(tokens)
                 all_lengths.append(lengths)
-            elif isinstance(piece, str):
-                all_lengths[-1][-1] += len(piece.encode())
+            elif isinstance(piece, str) and piece:
+                all_lengths[-1] = np.append(all_lengths[-1][:-1], all_lengths[-1][-1] + len(piece.encode()))
         return np.concatenate(all_tokens), np.cumsum(np.concatenate(all_lengths))
 
     def token_bytes(self, token: int) -> bytes:
@@ -71,6 +82,19 @@ class Tokenizer:
         if kind != TokenType.NORMAL:
             return b""
         return self.vocabulary.tokens[token].translate(_SPELLED_BYTES).encode("latin-1", errors="ignore")
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def _encode_pieces(self, pieces: set[str]) -> dict[str, _Encoded]:
+        encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
+        new = [piece for piece in pieces if piece not in encoded]
+        for piece, encoding in zip(new, self._bpe.encode_batch_fast(new), strict=True):
+            tokens = np.array(encoding.ids, np.int32)
+            encoded[piece] = tokens, self._source_lengths(piece, tokens)
+            with suppress(ValueError):  # too long to remember
+                self._recent[piece] = encoded[piece]
+        return encoded
 
     def _source_lengths(self, text: str, tokens: Tokens) -> NDArray[np.int64]:
         source = np.frombuffer(text.encode(), np.uint8)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from pflash.errors import RequestError
@@ -15,6 +16,10 @@ class Message:
     role: str
     text: str
     original: Mapping[str, Any]
+
+    @cached_property
+    def data(self) -> bytes:
+        return self.text.encode()
 
     def with_text(self, text: str) -> "Message":
         if text == self.text:

@@ -1,29 +1,51 @@
 """Which tokens may be dropped. Everything else is pinned: system text, tools, role markers and short turns."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash.config.settings import Settings
 from pflash.prompt.prompt import Prompt, Span, Turn
 
 Mask = NDArray[np.bool_]  # one flag per token
 
+_SOURCE_TAG = re.compile(rb"<source(?:\s[^<>]*)?>|(</source>)")
 
-def droppable_turns(prompt: Prompt, skeleton_tokens: int) -> list[Turn]:
-    return [
-        turn
-        for turn in prompt.rendering.turns
-        if turn.role == "tool"
-        or (turn.role in ("user", "assistant") and prompt.token_span(turn.content).size > skeleton_tokens)
-    ]
+
+def source_bodies(text: bytes) -> list[Span]:
+    """What stands inside <source> tags. Instructions often mention the tag without closing it."""
+    bodies, opened = [], None
+    for tag in _SOURCE_TAG.finditer(text):
+        if tag[1] and opened and opened < tag.start():
+            bodies.append(Span(opened, tag.start()))
+        opened = None if tag[1] else tag.end()
+    return bodies
+
+
+def droppable_turns(prompt: Prompt, settings: Settings, last_resort: bool = False) -> list[Turn]:
+    """Of a system turn, only the sources are droppable."""
+
+    def is_droppable(turn: Turn) -> bool:
+        if turn.role == "system":
+            return settings.front_ends and bool(source_bodies(prompt.text_of(turn.content)))
+        if turn.role == "tool" or last_resort:
+            return True
+        return turn.role != "developer" and prompt.token_span(turn.content).size > settings.skeleton_tokens
+
+    return [turn for turn in prompt.rendering.turns if is_droppable(turn)]
 
 
 def pinned_tokens(prompt: Prompt, droppable: Iterable[Turn], also_pinned: Iterable[Span] = ()) -> Mask:
     pinned = np.ones(len(prompt), np.bool_)
     for turn in droppable:
-        begin, end = prompt.token_span(turn.content)
-        pinned[begin:end] = False
+        if turn.role == "system":
+            for body in source_bodies(prompt.text_of(turn.content)):
+                begin, end = np.searchsorted(prompt.offsets, np.add(body, turn.content.begin))
+                pinned[begin : end - (prompt.offsets[end] > turn.content.begin + body.end)] = False
+        else:
+            pinned[slice(*prompt.token_span(turn.content))] = False
     for begin, end in also_pinned:
         pinned[begin:end] = True
     return pinned

@@ -1,5 +1,6 @@
 """A rendered conversation, tokenised."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Rendering:
     text: bytes
     reserved: tuple[Span, ...]  # the reserved-token strings that are meant as tokens
     turns: tuple[Turn, ...]  # a message that is empty, or that the template rewrote, has none
+    starts: tuple[int, ...] = ()  # the bytes at which the template opens a turn; the last opens the reply
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,17 @@ class Prompt:
         """The tokens that overlap some bytes."""
         begin = int(np.searchsorted(self.offsets, byte_span.begin, "right")) - 1
         return Span(max(begin, 0), int(np.searchsorted(self.offsets, byte_span.end, "left")))
+
+    def boundaries(self) -> list[int]:
+        """The tokens at which later prompts are likely to part from this one: after the system prompt, around the
+        latest user message (which is edited, and after which templates drop reasoning), and before the reply."""
+        starts = self.rendering.starts
+        spoken = [turn for turn in self.rendering.turns if turn.role not in ("system", "developer")]
+        chosen = [bisect_right(starts, turn.content.begin) - 1 for turn in spoken[:1]]
+        for turn in [turn for turn in spoken if turn.role == "user"][-1:]:
+            chosen += [bisect_right(starts, turn.content.begin) - 1, bisect_left(starts, turn.content.end)]
+        places = {starts[index] for index in (*chosen, len(starts) - 1) if 0 <= index < len(starts)}
+        return [self.token_span(Span(place, place)).begin for place in sorted(places)]
 
     def byte_span(self, token_span: Span) -> Span:
         return Span(int(self.offsets[token_span.begin]), int(self.offsets[token_span.end]))

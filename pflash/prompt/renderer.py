@@ -8,7 +8,7 @@ each message's content.
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -70,7 +70,8 @@ class Renderer:
             [_bracket(item, n, markers) for n, item in enumerate(messages)], tools, options
         )
         # If the brackets changed what the template does, no turn is located, and so nothing can be dropped.
-        return self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
+        rendering = self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
+        return replace(rendering, starts=_turn_starts(rendering, self._template.generation_prompt(options).encode()))
 
     def _scan(self, marked: str, messages: tuple[Message, ...], markers: _Markers) -> Rendering:
         opening = f"{markers.opening}(?P<message>\\d+){markers.opening}"
@@ -94,6 +95,14 @@ class Renderer:
                 reserved.append(Span(len(text), len(text) + len(match[0].encode())))
                 text += match[0].encode()
         return Rendering(bytes(text + marked[position:].encode()), tuple(reserved), tuple(turns))
+
+
+def _turn_starts(rendering: Rendering, generation_prompt: bytes) -> tuple[int, ...]:
+    """Turns open with the same reserved token as the reply does."""
+    text = rendering.text
+    reply = len(text.removesuffix(generation_prompt))
+    openers = [text[begin:end] for begin, end in rendering.reserved if begin == reply]
+    return (*(begin for begin, end in rendering.reserved if begin < reply and text[begin:end] in openers), reply)
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

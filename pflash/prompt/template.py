@@ -23,6 +23,7 @@ class ChatTemplate:
             "raise_exception": _refuse,
             "strftime_now": lambda layout: datetime.now().strftime(layout),
         }
+        self.source = source
         self._template = environment.from_string(source)
         self._tokens = {"bos_token": vocabulary.text_of("bos"), "eos_token": vocabulary.text_of("eos")}
         self._opening = self._tokens["bos_token"] if vocabulary.adds_bos else ""
@@ -41,13 +42,25 @@ class ChatTemplate:
         except (jinja2.TemplateError, OSError, UnicodeError) as error:
             raise ModelError(f"{override or model.file.path}: the chat template cannot be read: {error}") from None
 
-    def render(self, messages: list[Any], tools: list[Any] | None, options: dict[str, Any]) -> str:
-        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+    def render(
+        self, messages: list[Any], tools: list[Any] | None, options: dict[str, Any], opens_reply: bool = True
+    ) -> str:
+        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
         try:
             text = self._template.render(options | self._tokens | fixed)
         except Exception as error:  # a template is a program, and fails in any way on input that it did not expect
             raise RequestError(f"the model's chat template rejected the messages: {error}") from None
         return text if text.startswith(self._opening) else self._opening + text
+
+    def generation_prompt(self, options: dict[str, Any]) -> str:
+        """What the template adds in order to open the reply, if that can be told."""
+        try:
+            closed, opened = (
+                self.render([{"role": "user", "content": "."}], None, options, on) for on in (False, True)
+            )
+        except RequestError:
+            return ""
+        return opened[len(closed) :] if opened.startswith(closed) else ""
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

@@ -14,8 +14,9 @@ from pflash.models.shape import ModelShape
 
 log = logging.getLogger(__name__)
 
-WINDOW_TOKENS = 1024
 _USUAL_DEPTH = 15 / 24
+# Heads that were not trained to score leave a diffuse background over the whole prompt, which says nothing.
+_UNTRAINED: dict[str, Any] = {"fallback_spread": None, "recall_floor": 1.25}
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,14 @@ class HeadSpec:
     taps: dict[int, tuple[int, ...]]  # block -> its query heads that are used
     in_windows: bool
     sharpness: float = 1.0  # mass is raised to this power, so that a few strong tokens outweigh a diffuse background
-    lexical_weight: float = 0.15  # the share of the scores that the question's own words decide
+    lexical_weight: float = 0.7  # the share of the unpinned mass that the question's own words decide
     preferred: Mapping[str, Any] = field(default_factory=dict)  # settings that suit these heads, by field
 
     def tuned(self, settings: Settings) -> Settings:
         if not settings.self_configured:
             return settings
-        return replace(
-            settings, **{name: value for name, value in self.preferred.items() if name not in settings.user_set}
-        )
+        preferred = _UNTRAINED | dict(self.preferred)
+        return replace(settings, **{name: value for name, value in preferred.items() if name not in settings.user_set})
 
 
 # By architecture, width, blocks and vocabulary, so that a head holds however the model was converted or quantised.

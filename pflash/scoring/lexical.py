@@ -10,7 +10,8 @@ from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Span
 
 _REACH = 24  # tokens on either side of a word that share its evidence
-_TEMPERATURE = 2.0  # words that stand together are far from independent
+_TEMPERATURE = 1.5  # words that stand together are far from independent
+_COMMON_TERMS = 300  # a BPE vocabulary lists frequent words first, and a match on one of those proves little
 
 
 class Lexicon:
@@ -23,22 +24,26 @@ class Lexicon:
         )
 
     def mass(self, tokens: Tokens, question: Sequence[Span], visible: Mask) -> NDArray[np.float64]:
-        """Sums to 1 over the visible tokens. A token weighs more the less likely it is, by chance, to have those terms
-        of the question around it."""
+        """Sums to 1 over the visible tokens. Each part of the question has an equal say, however many words it has."""
         terms = self._terms[tokens]
-        asked = np.setdiff1d(np.concatenate([terms[begin:end] for begin, end in question]), [-1])
-        matches = np.flatnonzero(np.isin(terms, asked) & visible)
-        steps = np.zeros(len(tokens) + 1)
-        for term in np.unique(terms[matches]):
-            places = matches[terms[matches] == term]
-            ends = np.minimum(places + _REACH + 1, len(tokens))
-            begins = np.maximum(places - _REACH, np.append(0, ends[:-1]))  # a term counts once at any token
-            surprise = np.log(len(tokens) / (ends - begins).sum())
-            np.add.at(steps, begins, surprise)
-            np.add.at(steps, ends, -surprise)
-        evidence = np.where(visible, np.cumsum(steps[:-1]), -np.inf) / _TEMPERATURE
-        weights: NDArray[np.float64] = np.exp(evidence - evidence.max())
-        return weights / float(weights.sum())
+        return np.mean([_part_mass(terms, part, visible) for part in question], axis=0)  # type: ignore[no-any-return]
+
+
+def _part_mass(terms: Tokens, part: Span, visible: Mask) -> NDArray[np.float64]:
+    """A token weighs more the less likely it is, by chance, to have those terms of the question around it."""
+    asked = np.setdiff1d(terms[part.begin : part.end], [-1])
+    matches = np.flatnonzero(np.isin(terms, asked) & visible)
+    steps = np.zeros(len(terms) + 1)
+    for term in np.unique(terms[matches]):
+        places = matches[terms[matches] == term]
+        ends = np.minimum(places + _REACH + 1, len(terms))
+        begins = np.maximum(places - _REACH, np.append(0, ends[:-1]))  # a term counts once at any token
+        surprise = np.log(min(len(terms) / (ends - begins).sum(), 1 + term / _COMMON_TERMS))
+        np.add.at(steps, begins, surprise)
+        np.add.at(steps, ends, -surprise)
+    evidence = np.where(visible, np.cumsum(steps[:-1]), -np.inf) / _TEMPERATURE
+    weights: NDArray[np.float64] = np.exp(evidence - evidence.max())
+    return weights / float(weights.sum())
 
 
 def _is_word(text: bytes) -> bool:

@@ -1,12 +1,15 @@
 """Chooses the rows whose attention scores the prompt. Spans are drafter tokens."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from pflash.config.settings import Settings
 from pflash.prompt.prompt import Prompt, Span, Turn
 from pflash.scoring.prose import asks, closing_request_start, edge_paragraphs, prose_blocks
 
 _SHORTEST_BLOCK = 16  # tokens
+_STEP_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
     head, tail = _prose_windows(prompt, latest, settings)
     endings = tail or [_turn_ending(prompt, latest, settings)]
     edges = _short_edge_paragraphs(prompt, latest, settings)
-    if settings.self_configured and settings.query_head and not head:
-        head = _opening_request(prompt, latest, edges, endings[-1])
+    if settings.self_configured and settings.query_head:
+        head = _likely_requests(prompt, head or _opening_paragraph(prompt, latest, edges, endings[-1]), endings[-1])
     windows = [QueryWindow(rows, 1) for rows in (endings[-1], *endings[:-1], *head)]
     is_answered = latest != prompt.rendering.turns[-1]
     from_last_token = settings.query_parser == "arbitrary_tail"
@@ -47,6 +50,19 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
     pins = (*head, *endings, *edges)
     wording = (*head, *endings) if settings.self_configured else ()
     return Query(tuple(windows), pins, is_answered and not from_last_token, wording)
+
+
+def with_latest_step(query: Query, prompt: Prompt, settings: Settings) -> Query:
+    """In a tool loop, what the assistant last said and called tells what it is looking for."""
+    turns, starts = prompt.rendering.turns, prompt.rendering.starts
+    results = list(takewhile(lambda turn: turn.role == "tool", reversed(turns)))
+    opened = bisect_right(starts, results[-1].content.begin) - 1 if results else 0
+    if opened < 1:
+        return query
+    step = prompt.token_span(Span(starts[opened - 1], starts[opened]))
+    rows = Span(max(step.begin, step.end - _STEP_TOKENS), step.end)
+    wording = (*query.wording, rows) if settings.self_configured else ()
+    return replace(query, windows=(*query.windows, QueryWindow(rows, 1)), wording=wording)
 
 
 def _tokens_of(prompt: Prompt, turn: Turn, part: Span) -> Span:
@@ -85,11 +101,14 @@ def _short_edge_paragraphs(prompt: Prompt, turn: Turn, settings: Settings) -> li
     return [rows for rows, cap in caps if rows.size <= cap]
 
 
-def _opening_request(prompt: Prompt, turn: Turn, edges: list[Span], ending: Span) -> list[Span]:
-    """A short first paragraph may be the request, unless only the ending asks anything."""
-    opening = [rows for rows in edges[:1] if rows.begin == prompt.token_span(turn.content).begin < ending.begin]
-    ending_asks = asks(prompt.text_of(prompt.byte_span(ending)))
-    return [rows for rows in opening if asks(prompt.text_of(prompt.byte_span(rows))) or not ending_asks]
+def _opening_paragraph(prompt: Prompt, turn: Turn, edges: list[Span], ending: Span) -> list[Span]:
+    return [rows for rows in edges[:1] if rows.begin == prompt.token_span(turn.content).begin < ending.begin]
+
+
+def _likely_requests(prompt: Prompt, opening: list[Span], ending: Span) -> list[Span]:
+    """If only the ending asks anything, the prose that a message opens with is probably part of the document."""
+    *opening_asks, ending_asks = (asks(prompt.text_of(prompt.byte_span(rows))) for rows in (*opening, ending))
+    return opening if any(opening_asks) or not ending_asks else []
 
 
 def _history_window(

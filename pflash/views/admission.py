@@ -1,53 +1,114 @@
-"""Whether a prompt is compressed, and how long it may be afterwards."""
+"""Decides which new messages the unified view pages, and says why the others are served whole."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
-from pflash.config.settings import Settings
-from pflash.errors import ContextOverflowError
-from pflash.prompt.pins import droppable_turns, pinned_tokens
-from pflash.prompt.prompt import Prompt
+from pflash.prompt.prompt import Turn
+from pflash.selection.budget import keep_ratio
+from pflash.views.paging import overhead
+from pflash.views.rereads import is_reread
+from pflash.views.scene import Scene, Served
+from pflash.views.units import Units
 
-_SPARE_REPLY_TOKENS = 4096
-
-
-@dataclass(frozen=True)
-class Room:
-    context: int
-    reply_tokens: int | None  # if the request named a limit
-
-    def fits(self, prompt_tokens: int) -> bool:
-        """A reply budget that nobody asked for never crowds out the prompt."""
-        return prompt_tokens + (self.reply_tokens or 1) <= self.context
-
-    @property
-    def comfortable_prompt_tokens(self) -> int:
-        """What to aim for when a prompt has to shrink in order to fit: there must be room left to answer."""
-        return self.context - (self.reply_tokens or min(_SPARE_REPLY_TOKENS, self.context // 8))
-
-    def overflow(self, prompt_tokens: int, detail: str = "") -> ContextOverflowError:
-        """In OpenAI's wording, which clients look for before they shorten a conversation."""
-        reply = self.reply_tokens or 0
-        return ContextOverflowError(
-            f"This model's maximum context length is {self.context} tokens. However, you requested "
-            f"{prompt_tokens + reply} tokens ({prompt_tokens} in the messages, {reply} in the completion). "
-            f"{detail}Please reduce the length of the messages or completion."
-        )
+_MID_SIZED_TOKENS = 512
+_FEWEST_LINES = 5
 
 
-def threshold(settings: Settings, context: int) -> int:
-    if settings.self_configured and "threshold" not in settings.user_set:
-        return min(settings.threshold, context // 4)
-    return settings.threshold
+@dataclass
+class Verdict:
+    message: int
+    kind: str
+    decision: str
+    droppable: int
+    cap: int = 0
+    units: int = 0
+    kept_units: int = 0
 
 
-def should_compress(raw: Prompt, settings: Settings, room: Room) -> bool:
-    pinned = int(pinned_tokens(raw, droppable_turns(raw, settings.skeleton_tokens)).sum())
-    if room.fits(len(raw)):
-        return len(raw) <= settings.max_raw_tokens and len(raw) - pinned >= max(1, threshold(settings, room.context))
-    if len(raw) > settings.max_raw_tokens:
-        raise room.overflow(
-            len(raw), f"Prompts over {settings.max_raw_tokens} tokens (--max-raw-tokens) are not compressed. "
-        )
-    if not room.fits(pinned):
-        raise room.overflow(len(raw), f"Compression cannot drop {pinned} of them: system text, tools and short turns. ")
-    return True
+@dataclass
+class Admission:
+    verdicts: list[Verdict] = field(default_factory=list)
+    groups: list[tuple[list[Units], int]] = field(default_factory=list)  # messages, and the cap that they share
+    unpageable_tokens: int = 0  # uncached, and out of the unified view's reach under these settings
+
+
+def admit(scene: Scene, continued: Served, since: int) -> Admission:
+    """`continued` is the earlier view with the new messages, those from `since` on, whole."""
+    admission, settings = Admission(), scene.settings
+    new = [turn for turn in scene.droppable if turn.message >= since]
+    cached = scene.models.restorable(continued.prompt.tokens) if new else 0
+    trailing = scene.trailing_run()
+    mid_sized: list[tuple[Turn, Verdict, int]] = []
+    for turn in new:
+        uncached = scene.droppable_tokens(continued.prompt, turn, cached)
+        if not (settings.page_history or turn.message in trailing or turn.role == "system"):
+            admission.unpageable_tokens += uncached
+            continue
+        verdict = Verdict(turn.message, turn.role, "small", scene.droppable_tokens(continued.prompt, turn))
+        admission.verdicts.append(verdict)
+        least = min(scene.threshold, _MID_SIZED_TOKENS) if settings.page_history else scene.threshold
+        if reason := refusal(scene, turn) or ("fresh_read" if is_fresh_read(scene, turn.message) else None):
+            verdict.decision = reason
+        elif uncached < least:
+            verdict.decision = "cached" if verdict.droppable >= least else "small"
+        elif turn.role == "assistant" and turn.message == trailing.start - 1:
+            verdict.decision = "latest_reply"
+        elif turn.role == "tool" and is_reread(scene, continued.view.regions, turn.message):
+            verdict.decision = "reread"
+        elif uncached >= scene.threshold:
+            _add_group(scene, admission, [(turn, verdict, uncached)])
+        else:
+            mid_sized.append((turn, verdict, uncached))
+    if sum(uncached for *_, uncached in mid_sized) >= scene.threshold:
+        _add_group(scene, admission, mid_sized)
+    return admission
+
+
+def refusal(scene: Scene, turn: Turn) -> str | None:
+    if turn.role != "tool":
+        return None
+    if (call := scene.tools.answered.get(turn.message)) is None:
+        return "unpaired"
+    return None if {"*", call.name} & set(scene.settings.region_tools) else "unlisted"
+
+
+def is_fresh_read(scene: Scene, message: int) -> bool:
+    """An agent that rewrites a file of which it saw a third destroys the rest."""
+    call = scene.tools.answered.get(message)
+    if not (scene.settings.safe_edits and scene.settings.self_configured and call and call.reads):
+        return False
+    return scene.tools.can_write and all(later.role != "assistant" for later in scene.chat.messages[message:])
+
+
+def cap_for(scene: Scene, group: list[Units]) -> int:
+    optional = sum(units.optional_tokens for units in group)
+    return math.floor(keep_ratio(scene.settings, optional) * optional)
+
+
+def _add_group(scene: Scene, admission: Admission, members: list[tuple[Turn, Verdict, int]]) -> None:
+    group = []
+    for turn, verdict, uncached in members:
+        units = Units.of(scene, turn)
+        verdict.cap, verdict.units = cap_for(scene, [units]), len(units.tokens)
+        verdict.decision = _obstacle(scene, units, verdict.cap, is_alone=len(members) == 1) or "region"
+        if verdict.decision == "region":
+            group.append(units)
+        elif verdict.decision in ("no_lines", "long_line"):
+            admission.unpageable_tokens += uncached
+    if group:
+        admission.groups.append((group, max(cap_for(scene, group), overhead(scene, group))))
+
+
+def _obstacle(scene: Scene, units: Units, cap: int, is_alone: bool) -> str | None:
+    if not scene.settings.page_any_text:
+        if len(units.layout.line_starts) < _FEWEST_LINES:
+            return "no_lines"
+        if scene.unit_tokens(units.message, [*units.layout.line_starts, len(units.layout.text)]).max() > cap > 0:
+            return "long_line"
+    if not units.optional_tokens:
+        return "all_pinned"
+    if cap >= units.optional_tokens:
+        return "nothing_dropped"
+    return (
+        "cap_below_overhead" if (cap if is_alone else units.optional_tokens // 2) < overhead(scene, [units]) else None
+    )

@@ -1,70 +1,102 @@
-"""A view says which bytes of each message are served. The served chat, and its tokens, are derived from it."""
+"""A view says which bytes of each message are served. The served chat, and its tokens, are derived from it.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+Views are saved as JSON with these field names, so a change here needs a new format version and a migration.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from pflash.prompt.chat import Chat
-from pflash.prompt.prompt import Prompt, Span, Turn
+from pflash.prompt.prompt import Span
+from pflash.views.layout import LayoutKind
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Bytes of a message's text."""
+
+    message: int
+    begin: int
+    end: int
+    unescape: bool = False  # they are part of a JSON string, and are served as plain text
+
+
+Piece = Excerpt | str  # a string is a note that the server inserts
+Pieces = tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    """A message of which something was left out, cut into the units that can be recalled."""
+
+    message: int
+    layout: LayoutKind
+    cuts: tuple[int, ...]  # bytes, from 0 to the text's length
+    held: tuple[bool, ...]  # per unit: whether the target has been shown it
+    cap: int  # the tokens that one question may recall
+
+    def holding(self, units: Iterable[int]) -> "Region":
+        added = set(units)
+        return replace(self, held=tuple(held or unit in added for unit, held in enumerate(self.held)))
+
+    @property
+    def omitted(self) -> list[int]:
+        return [unit for unit, held in enumerate(self.held) if not held]
+
+    def runs(self, units: Iterable[int]) -> list[Span]:
+        """The bytes of those units, with neighbours joined."""
+        runs: list[Span] = []
+        for unit in sorted(units):
+            begin = runs.pop().begin if runs and runs[-1].end == self.cuts[unit] else self.cuts[unit]
+            runs.append(Span(begin, self.cuts[unit + 1]))
+        return runs
+
+
+@dataclass(frozen=True)
+class Paste:
+    """The latest long user message, which a front end may move to a later one."""
+
+    message: int
+    history_key: str  # of the messages before it
+    text: str
 
 
 @dataclass(frozen=True)
 class View:
-    kept: Mapping[int, tuple[Span, ...]]  # by message, in bytes of its text; a message that is not listed is whole
+    shortened: dict[int, Pieces] = field(default_factory=dict)  # by message; one that is not listed is whole
+    recalled: dict[int, Pieces] = field(default_factory=dict)  # by the message that carries the block
+    regions: tuple[Region, ...] = ()
+    turn_ends: tuple[int, ...] = ()  # how many messages each request so far had
+    lineage: str = ""
+    paste: Paste | None = None
 
-    @classmethod
-    def of(cls, chat: Chat, prompt: Prompt, droppable: Iterable[Turn], kept_tokens: list[Span]) -> "View":
-        kept_bytes = [prompt.byte_span(span) for span in kept_tokens]
-        kept = {}
-        for turn in droppable:
-            text = chat.messages[turn.message].text.encode()
-            first, last = turn.content
-            shift = turn.message_offset - first
-            inside = [
-                Span(max(begin, first) + shift, min(end, last) + shift)
-                for begin, end in kept_bytes
-                if begin < last and end > first
-            ]
-            kept[turn.message] = _whole_characters(
-                text, [Span(0, first + shift), *inside, Span(last + shift, len(text))]
-            )
-        return cls(kept)
+    @property
+    def length(self) -> int:
+        return self.turn_ends[-1] if self.turn_ends else 0
 
-    def apply(self, chat: Chat, paragraph_join: bool) -> Chat:
+    def plus(self, other: "View") -> "View":
+        """With another view's changes to other messages."""
+        regions = sorted((*self.regions, *other.regions), key=lambda region: region.message)
+        return replace(self, shortened=self.shortened | other.shortened, regions=tuple(regions))
+
+    def pieces(self, chat: Chat, message: int) -> list[tuple[Piece, bool]]:
+        """In served order, each with whether it is recalled. A recall leads a question, and follows a tool result."""
+        whole = (Excerpt(message, 0, len(chat.messages[message].data)),)
+        own = [(piece, False) for piece in self.shortened.get(message, whole)]
+        block = [(piece, True) for piece in self.recalled.get(message, ())]
+        return block + own if chat.messages[message].role == "user" else own + block
+
+    def apply(self, chat: Chat) -> Chat:
         messages = list(chat.messages)
-        for index, spans in self.kept.items():
-            messages[index] = messages[index].with_text(_join(messages[index].text.encode(), spans, paragraph_join))
+        for index in self.shortened.keys() | self.recalled.keys():
+            text = b"".join(text_of(piece, chat) for piece, _ in self.pieces(chat, index))
+            messages[index] = messages[index].with_text(text.decode())
         return replace(chat, messages=tuple(messages))
 
 
-def _whole_characters(text: bytes, spans: list[Span]) -> tuple[Span, ...]:
-    """Widens spans that end inside a character, and joins those that then touch."""
-    merged: list[Span] = []
-    for begin, end in spans:
-        if begin == end:
-            continue
-        while text[begin] & 0xC0 == 0x80:
-            begin -= 1
-        while end < len(text) and text[end] & 0xC0 == 0x80:
-            end += 1
-        merged.append(Span(merged.pop().begin if merged and begin <= merged[-1].end else begin, end))
-    return tuple(merged)
-
-
-def _join(text: bytes, spans: tuple[Span, ...], paragraph_join: bool) -> str:
-    joined = bytearray()
-    previous_end = 0
-    for begin, end in spans:
-        piece = text[begin:end]
-        if joined and paragraph_join:
-            seam = bytes(joined[-2:]), piece[:2]
-            newlines = sum(map(len, seam)) - len(seam[0].rstrip(b"\n")) - len(seam[1].lstrip(b"\n"))
-            joined += b"\n" * max(0, 2 - newlines)
-        elif joined and not (joined[-1:].isspace() or piece[:1].isspace()):
-            # Two words must not grow together, so one byte of the whitespace at the gap's edges stays.
-            joined += next(
-                (edge for edge in (text[previous_end : previous_end + 1], text[begin - 1 : begin]) if edge.isspace()),
-                b"",
-            )
-        joined += piece
-        previous_end = end
-    return joined.decode()
+def text_of(piece: Piece, chat: Chat) -> bytes:
+    if isinstance(piece, str):
+        return piece.encode()
+    text = chat.messages[piece.message].data[piece.begin : piece.end]
+    return str(json.loads(b'"' + text + b'"')).encode(errors="replace") if piece.unescape else text

@@ -8,6 +8,7 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from luce_server.exchange import UNCOMPRESSED_SUFFIX
 from luce_server.failures import describe_failure
 from luce_server.openai_chat import chat_completions
 from luce_server.service import Service
@@ -24,9 +25,15 @@ def create_app(service: Service) -> web.Application:
         return web.json_response({"status": "ok"})
 
     async def models(_: web.Request) -> web.Response:
-        entry = {"id": service.settings.model_name, "object": "model", "created": started, "owned_by": "pflash"}
-        limits = {"context_length": service.context, "max_context_length": service.context}
-        return web.json_response({"object": "list", "data": [entry | limits]})
+        settings, context = service.settings, service.context
+        raw_limits = {settings.model_name: context}
+        if settings.enabled:
+            raw_limits[settings.model_name] = max(context, settings.max_raw_tokens)
+            raw_limits[settings.model_name + UNCOMPRESSED_SUFFIX] = context
+        entry = {"object": "model", "created": started, "owned_by": "pflash"}
+        entry |= {"context_length": context, "max_context_length": context}
+        data = [{"id": name, **entry, "max_raw_tokens": limit} for name, limit in raw_limits.items()]
+        return web.json_response({"object": "list", "data": data})
 
     app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_errors_as_json])
     app.router.add_get("/", health)

@@ -6,10 +6,14 @@ from typing import Any, Literal
 
 from pflash.prompt.chat import Chat
 
+UNCOMPRESSED_SUFFIX = ":full"  # of the model's name, for clients that cannot add a field
+
 
 @dataclass(frozen=True)
 class Request:
+    id: str
     chat: Chat
+    compress: bool
     received: float  # time.perf_counter() when its headers arrived
     sampling: Mapping[str, Any]  # the fields of Sampling that the client set
     max_tokens: int | None

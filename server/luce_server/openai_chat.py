@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pydantic
 from aiohttp import web
 
-from luce_server.exchange import Event, Finished, Request, Text
+from luce_server.exchange import UNCOMPRESSED_SUFFIX, Event, Finished, Request, Text
 from luce_server.failures import describe_failure
 from luce_server.service import Service
 from pflash.errors import RequestError
@@ -35,6 +35,8 @@ class _Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     messages: list[Any]
+    model: str | None = None
+    pflash: bool | None = None
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     stream: bool | None = None
@@ -57,7 +59,7 @@ async def chat_completions(service: Service, http: web.Request) -> web.StreamRes
     received = time.perf_counter()
     body = _parse_body(await http.read())
     envelope = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.settings.model_name}
-    async with aclosing(service.events(_to_request(body, received))) as events:
+    async with aclosing(service.events(_to_request(body, str(envelope["id"]), received))) as events:
         await anext(events)  # until the request is accepted, an error still gets its HTTP status
         return await (_stream(http, events, envelope) if body.stream else _collect(events, envelope))
 
@@ -76,11 +78,13 @@ def _parse_body(data: bytes) -> _Body:
     return body
 
 
-def _to_request(body: _Body, received: float) -> Request:
+def _to_request(body: _Body, request_id: str, received: float) -> Request:
     limit = body.max_completion_tokens if body.max_tokens is None else body.max_tokens
     tools = None if (body.model_extra or {}).get("tool_choice") == "none" else body.tools
     return Request(
+        id=request_id,
         chat=parse_chat(body.messages, tools, body.chat_template_kwargs),
+        compress=body.pflash is not False and not (body.model or "").endswith(UNCOMPRESSED_SUFFIX),
         received=received,
         sampling=body.model_dump(include={"temperature", "top_p", "top_k", "seed"}, exclude_none=True),
         max_tokens=limit if limit and limit > 0 else None,
@@ -130,5 +134,8 @@ def _usage(finished: Finished) -> dict[str, Any]:
         "prompt_tokens": finished.prompt_tokens,
         "completion_tokens": finished.completion_tokens,
         "total_tokens": finished.prompt_tokens + finished.completion_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": min(finished.timings["cached_prefix_tokens"], finished.prompt_tokens)
+        },
         "timings": finished.timings,
     }

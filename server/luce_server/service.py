@@ -1,16 +1,18 @@
 """The one request path. All model work runs on a single thread, a request at a time, in order of arrival."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from luce_server.exchange import Accepted, Event, Finished, Request, Text
 from pflash.cancellation import Cancellation, CancelledError
-from pflash.config.settings import Settings
+from pflash.config.settings import Settings, view_fingerprint
+from pflash.disk import Disk, Shelf
 from pflash.engine.engine import Engine
 from pflash.engine.reply_text import ReplyText
 from pflash.engine.sampling import Sampling
@@ -22,7 +24,10 @@ from pflash.pipeline import Pipeline, Prepared
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash.scoring.heads import default_drafter
-from pflash.views.admission import Room, threshold
+from pflash.scoring.scorer import Scorer
+from pflash.views.room import Room, threshold
+from pflash.views.store import ViewStore
+from pflash.views.trace import ViewTrace
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +37,22 @@ class Service:
         self.settings = settings
         self.device = open_device(settings.device, settings.threads)
         target = ModelFile(locate_model(model, settings.cache_dir))
-        self.renderer = Renderer(ChatTemplate.of(target, settings.chat_template_file), target.tokenizer)
+        template = ChatTemplate.of(target, settings.chat_template_file)
+        self.renderer = Renderer(template, target.tokenizer)
         drafter = _open_drafter(target, settings) if settings.enabled else None
         self._recommended = Sampling.recommended_by(target.file)
-        self._pipeline = Pipeline(self.renderer, drafter, self.device)
+        self._trace = ViewTrace(settings.view_trace) if settings.view_trace else None
+        self._disk = _open_disk(settings)
+        scorer = Scorer(drafter, self.device, sessions=settings.drafter_sessions) if drafter else None
         self._engine = Engine(target, self.device, settings.chunk)
         self._engine.warm_up()
         self.context = self._engine.usable_context(settings.max_context)
+        self._engine.start_caching(settings, self.context, self._disk)
+        shelf = None
+        if self._disk and drafter:
+            identity = [target.file.identity, drafter.file.identity, template.source, view_fingerprint(settings)]
+            shelf = Shelf(self._disk, "view", json.dumps(identity))
+        self._pipeline = Pipeline(self.renderer, scorer, ViewStore(shelf), self._engine.cache.restorable)
         self._worker = ThreadPoolExecutor(1, "inference")
 
         log.info("%s on %s, context %d", target.file.path.name, self.device.backend.description, self.context)
@@ -61,8 +75,12 @@ class Service:
 
         def work() -> None:
             try:
-                for event in self._answer(request, cancellation):
-                    loop.call_soon_threadsafe(queue.put_nowait, event)
+                with self.device.lock:
+                    try:
+                        for event in self._answer(request, cancellation):
+                            loop.call_soon_threadsafe(queue.put_nowait, event)
+                    finally:
+                        self._engine.cache.spill_old_states()
             except CancelledError:
                 log.info("a client left, and its request was stopped")
             except Exception as error:
@@ -82,13 +100,22 @@ class Service:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._worker.shutdown, cancel_futures=True)
+        if self._disk:
+            await asyncio.to_thread(self._disk.close, self.settings.disk_flush_seconds)
+
+    def forget(self) -> None:
+        """Empties the caches in memory, so that a benchmark's next request starts cold."""
+        with self.device.lock:
+            self._pipeline.forget()
+            self._engine.cache.clear()
 
     def _answer(self, request: Request, cancellation: Cancellation) -> Iterator[Event]:
         cancellation.check()
-        prepared = self._pipeline.prepare(
-            request.chat, self.settings, Room(self.context, request.max_tokens), cancellation
-        )
-        prompt = prepared.served.prompt.tokens
+        settings = self.settings if request.compress else replace(self.settings, enabled=False)
+        prepared = self._pipeline.prepare(request.chat, settings, Room(self.context, request.max_tokens), cancellation)
+        if self._trace:
+            self._trace.write(request.id, prepared.chat, prepared.raw_tokens, prepared.served, prepared.report)
+        prompt = prepared.served.prompt
         if len(prompt) == 0:
             raise RequestError("the messages make an empty prompt")
         yield Accepted()
@@ -97,22 +124,32 @@ class Service:
         limit = request.max_tokens or min(self.settings.default_max_tokens, self.context - len(prompt))
         times = [time.perf_counter()]  # the start of prefill, then one per token
         ended = False
-        for token in self._engine.generate(prompt, replace(self._recommended, **request.sampling), limit, cancellation):
+        prefilled = self._engine.prefill(prompt.tokens, prompt.boundaries(), limit, cancellation)
+        for token in self._engine.decode(
+            prefilled, replace(self._recommended, **request.sampling), limit, cancellation
+        ):
             times.append(time.perf_counter())
             ended = token in tokenizer.stop_tokens and not request.ignore_eos
             yield Text(text.add(b"" if ended else tokenizer.token_bytes(token), final=ended or len(times) > limit))
             if ended or text.stopped:
                 break
 
-        timings = _timings(prepared, request.received, times)
+        timings = _timings(prepared, prefilled.cached_tokens, request.received, times)
         log.info(
-            "%d prompt tokens, %d served; first token after %.2f s; %d generated",
+            "%d prompt tokens, %d served, %d of them cached; first token after %.2f s; %d generated",
             prepared.raw_tokens,
             len(prompt),
+            prefilled.cached_tokens,
             timings["ttft_ms"] / 1000,
             len(times) - 1,
         )
         yield Finished("stop" if ended or text.stopped else "length", prepared.raw_tokens, len(times) - 1, timings)
+
+
+def _open_disk(settings: Settings) -> Disk | None:
+    if settings.disk_folder is None:
+        return None
+    return Disk(settings.disk_folder, settings.disk_megabytes * 10**6, settings.disk_hours * 3600)
 
 
 def _open_drafter(target: ModelFile, settings: Settings) -> ModelFile:
@@ -124,7 +161,7 @@ def _open_drafter(target: ModelFile, settings: Settings) -> ModelFile:
         raise ModelError(f"{error}. That is the default drafter; name another with --prefill-drafter") from None
 
 
-def _timings(prepared: Prepared, received: float, times: list[float]) -> dict[str, Any]:
+def _timings(prepared: Prepared, cached_tokens: int, received: float, times: list[float]) -> dict[str, Any]:
     decode_seconds, served = times[-1] - times[1], len(prepared.served.prompt)
     timings: dict[str, Any] = {
         "ttft_ms": 1000 * (times[1] - received),
@@ -132,14 +169,9 @@ def _timings(prepared: Prepared, received: float, times: list[float]) -> dict[st
         "decode_ms": 1000 * decode_seconds,
         "decode_tokens_per_sec": (len(times) - 2) / decode_seconds if decode_seconds else 0.0,
         "effective_prompt_tokens": served,
-        # No state outlives its request, so all that is served is prefilled.
-        "prefilled_tokens": served,
-        "cached_prefix_tokens": 0,
-        "cache_hit": False,
-        "agent_turn_cache_hit": False,
+        "prefilled_tokens": served - cached_tokens,
+        "cached_prefix_tokens": cached_tokens,
+        "cache_hit": cached_tokens > 0,
+        "agent_turn_cache_hit": False,  # generated tokens are never cached
     }
-    if prepared.compression:
-        timings["pflash"] = asdict(prepared.compression)
-    if prepared.fallback_reason:
-        timings["pflash"] = {"pflash_fallback": {"reason": prepared.fallback_reason}}
-    return timings
+    return timings | ({"pflash": prepared.report} if prepared.report else {})

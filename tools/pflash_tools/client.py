@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import aiohttp
@@ -17,8 +18,10 @@ class TimedReply:
     usage: dict[str, Any]
 
 
-async def ask(url: str, question: str, **fields: Any) -> TimedReply:
-    body = {"messages": [{"role": "user", "content": question}], "stream": True, "temperature": 0, **fields}
+async def ask(url: str, *turns: str, **fields: Any) -> TimedReply:
+    """The turns are the user's and the assistant's, alternating."""
+    messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns)]
+    body = {"messages": messages, "stream": True, "temperature": 0, **fields}
     arrivals, pieces = [], []
     usage: dict[str, Any] = {}
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as session:

@@ -1,0 +1,37 @@
+"""What the drafter remembers of recent prompts, so that a follow-up reads only what is new.
+
+A resumed reading gives the very scores of a cold one, because both cut the prompt into the same passes.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pflash import _native
+from pflash.models.tokenizer import Tokens
+from pflash.prompt.prompt import Span
+
+
+@dataclass(eq=False)
+class Session:
+    reading: _native.Reading  # a key's slot is its position in `tokens`
+    tokens: Tokens
+    query_slots: list[Span]  # per query window
+    reused_tokens: int = 0
+    # If the prompt is read whole:
+    query_rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # per slot, ascending
+    checkpoint: _native.Sequence | None = None
+    # If it is read in windows: from each window's tokens to its first key.
+    windows: dict[bytes, int] = field(default_factory=dict)
+
+
+class Sessions:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.recent: list[Session] = []  # the oldest first
+
+    def add(self, session: Session, in_place_of: Session | None) -> None:
+        """Call this before reading, so that what was read before a disconnect is kept."""
+        sessions = [other for other in self.recent if other is not in_place_of] + [session]
+        self.recent = sessions[max(0, len(sessions) - self._capacity) :]

@@ -1,0 +1,88 @@
+"""Selects segments across messages under one budget, and joins them without notes or markers."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pflash.errors import CompressionError
+from pflash.prompt.pins import Mask, pinned_tokens
+from pflash.prompt.prompt import Span, Turn
+from pflash.selection.budget import kept_share
+from pflash.selection.candidates import Candidates
+from pflash.views.layout import Layout
+from pflash.views.scene import Scene, Served
+from pflash.views.view import Excerpt, Piece, Pieces, Region, View
+
+_ATTEMPTS = 8
+
+
+@dataclass(frozen=True)
+class Selection:
+    served: Served
+    keep_ratio: float
+    lowered_to_fit: bool = False
+    spread: float = 0
+
+
+def select(scene: Scene, turns: list[Turn], ratio: float, join: bool, limit: int | None = None) -> Selection:
+    """Only `turns` are shortened. The result exceeds `limit` target tokens only if nothing but pins is left."""
+    prompt, raw_tokens = scene.prompt, len(scene.raw)
+    pinned = pinned_tokens(prompt, turns, scene.query.pins)
+    share = kept_share(pinned, ratio, scene.settings)
+    lowered = False
+    if limit is not None and math.floor(share * raw_tokens) > limit:
+        lowered, ratio = True, max(0, limit) / raw_tokens
+        share = ratio
+    if share >= 1:
+        return Selection(scene.serve(View()), ratio)
+
+    candidates = Candidates.of(prompt, scene.mass, pinned, scene.settings)
+    budget, ceiling = math.floor(share * len(prompt)), math.floor(share * raw_tokens)
+    for _ in range(_ATTEMPTS):
+        kept = candidates.select(max(budget, candidates.mandatory_tokens))
+        served = scene.serve(_view_of(scene, turns, candidates, kept, ratio, join))
+        kept_tokens = int(np.diff(candidates.cuts)[kept].sum())
+        if len(served.prompt) <= ceiling or kept_tokens == candidates.mandatory_tokens:
+            return Selection(served, ratio, lowered, candidates.spread(kept, scene.mass[0]))
+        # Measured from what was kept, not from the budget, so that every attempt drops something.
+        budget = min(kept_tokens - 1, math.floor(kept_tokens * (ceiling - 1) / len(served.prompt)))
+    raise CompressionError("ceiling_exceeded", f"the kept text stayed above {ceiling} target tokens")
+
+
+def _view_of(scene: Scene, turns: list[Turn], candidates: Candidates, kept: Mask, ratio: float, join: bool) -> View:
+    starts = scene.prompt.offsets[candidates.cuts[:-1]]
+    shortened, regions = {}, []
+    for turn in turns:
+        layout = Layout(scene.chat.messages[turn.message].data)
+        shift = turn.message_offset - turn.content.begin
+        first, end = np.searchsorted(starts, turn.content.begin, "right") - 1, np.searchsorted(starts, turn.content.end)
+        # From each unit's first byte to whether it is kept. Of two units that start at one byte, the first is empty.
+        units = {0: True}
+        for start, is_kept in zip(starts[first:end].tolist(), kept[first:end].tolist(), strict=True):
+            units[layout.safe_cut(max(start, turn.content.begin) + shift)] = is_kept
+        if turn.content.end + shift < len(layout.text):
+            units[turn.content.end + shift] = True
+        if not all(units.values()):
+            cap = math.floor(ratio * scene.raw.token_span(turn.content).size)
+            region = Region(turn.message, "plain", (*units, len(layout.text)), tuple(units.values()), cap)
+            runs = region.runs(unit for unit, held in enumerate(region.held) if held)
+            shortened[turn.message] = joined(turn.message, layout.text, runs, join)
+            regions.append(region)
+    return View(shortened, regions=tuple(regions))
+
+
+def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool) -> Pieces:
+    pieces: list[Piece] = []
+    for before, run in zip([None, *runs], runs, strict=False):
+        if before:
+            left, right = text[before.begin : before.end][-2:], text[run.begin : run.end][:2]
+            if paragraph_join:
+                newlines = len(left + right) - len(left.rstrip(b"\n")) - len(right.lstrip(b"\n"))
+                pieces.append("\n" * max(0, 2 - newlines))
+            elif not (left[-1:].isspace() or right[:1].isspace()):
+                # Two words must not grow together, so one byte of the whitespace at the gap's edges stays.
+                edges = (at for at in (before.end, run.begin - 1) if text[at : at + 1].isspace())
+                pieces += [Excerpt(message, at, at + 1) for at in edges][:1]
+        pieces.append(Excerpt(message, *run))
+    return tuple(pieces)
