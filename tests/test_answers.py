@@ -1,10 +1,13 @@
-"""The main job on real weights, with the command from the README."""
+"""The main jobs on real weights, with the command from the README."""
 
+import json
+from itertools import pairwise
 from pydoc_data.topics import topics
 
 import pytest
 
 from pflash.models.model_file import ModelFile
+from support.prompts import conversation
 from support.servers import running_server
 
 pytestmark = pytest.mark.hub
@@ -14,29 +17,72 @@ FACTS = [
     ("The secret password is marmalade.", "What is the secret password?", "marmalade"),
     ("Dr. Okafor keeps the spare key inside a blue teapot.", "Where does Dr. Okafor keep the spare key?", "teapot"),
 ]
-DEPTHS = [0, 0.17, 0.35, 0.5, 0.68, 0.85, 1]
 
 
 @pytest.fixture(scope="module")
-def server(smollm):
-    with running_server(smollm("360M"), "--pflash", "on", "--prefill-skip-park") as running:
+def trace(tmp_path_factory):
+    return tmp_path_factory.mktemp("trace") / "views.jsonl"
+
+
+@pytest.fixture(scope="module")
+def server(smollm, trace):
+    command = [smollm("360M"), "--pflash", "on", "--prefill-skip-park"]
+    with running_server(*command, environment={"PFLASH_VIEW_TRACE_PATH": str(trace)}) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def paragraphs(smollm):
-    text = "\n\n".join(
-        " ".join(paragraph.split()) for paragraph in topics["execmodel"].split("\n\n") + topics["types"].split("\n\n")
-    )
-    _, offsets = ModelFile(smollm("360M")).tokenizer.encode(text)
-    return text.encode()[: offsets[6000]].decode(errors="ignore").split("\n\n")
+def manual(smollm):
+    """manual(tokens, facts by depth) is that much of the Python Language Reference, with the facts put in."""
+    tokenizer = ModelFile(smollm("360M")).tokenizer
+    chapters = [topics["execmodel"], topics["types"], *topics.values()]
+    text = "\n\n".join(" ".join(paragraph.split()) for chapter in chapters for paragraph in chapter.split("\n\n"))
+    _, offsets = tokenizer.encode(text)
+
+    def make(tokens, facts):
+        paragraphs = text.encode()[: offsets[tokens]].decode(errors="ignore").split("\n\n")
+        for depth, fact in facts.items():
+            paragraphs.insert(round(depth * len(paragraphs)), fact)
+        return "\n\n".join(paragraphs)
+
+    return make
 
 
-@pytest.mark.parametrize("depth", DEPTHS)
-def test_a_fact_at_any_depth_is_answered_from_a_fraction_of_the_tokens(server, paragraphs, depth):
-    fact, question, answer = FACTS[DEPTHS.index(depth) % len(FACTS)]
-    at = round(depth * len(paragraphs))
-    reply = server.ask("\n\n".join([*paragraphs[:at], fact, *paragraphs[at:], question]), max_tokens=32)
+def served_texts(trace):
+    return [json.loads(line)["served_text"] for line in trace.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("depth", [0, 0.17, 0.35, 0.5, 0.68, 0.85, 1])
+def test_a_fact_at_any_depth_is_answered_from_a_fraction_of_the_tokens(server, manual, depth):
+    fact, question, answer = FACTS[2]
+    reply = server.ask(f"{manual(6000, {depth: fact})}\n\n{question}", max_tokens=32)
     assert answer in reply.choices[0].message.content
     assert reply.usage.prompt_tokens > 6000
     assert reply.usage.timings["effective_prompt_tokens"] <= 0.4 * reply.usage.prompt_tokens
+
+
+def test_ten_turns_append_recall_what_was_dropped_and_nothing_else(server, manual, trace):
+    text = manual(6000, {0.3: FACTS[2][0], 0.62: FACTS[1][0]})
+    questions = [f"{text}\n\n{FACTS[2][1]}", "Thanks!", FACTS[1][1], "Say that again.", FACTS[2][1]]
+    questions += ["What is a code block?", "Why?", "What are tuples?", "Thank you.", "Goodbye."]
+    messages, replies = [], []
+    for question in questions:
+        replies.append(server.ask(messages + conversation("user", question), max_tokens=24))
+        messages += conversation("user", question, "assistant", replies[-1].choices[0].message.content)
+
+    served, timings = served_texts(trace)[-10:], [reply.usage.timings for reply in replies]
+    assert "teapot" in messages[1]["content"]
+    assert "marmalade" not in served[1] and "marmalade" in messages[5]["content"]
+    assert [timings[turn]["pflash"]["unified"]["recall"] for turn in (1, 3, 4, 8)] == [[]] * 4
+    assert all(now.startswith(before) for before, now in pairwise(served))
+    for before, now in pairwise(timings):
+        assert now["prefilled_tokens"] == now["effective_prompt_tokens"] - before["effective_prompt_tokens"] + 4
+        assert now["pflash"]["scorer_resume"] > 5000
+
+
+def test_a_document_ten_times_the_context(server, manual):
+    fact, question, answer = FACTS[2]
+    reply = server.ask(f"{manual(80000, {0.6: fact})}\n\n{question}", max_tokens=32)
+    assert server.client.models.list().data[0].context_length == 8192
+    assert reply.usage.prompt_tokens > 80000
+    assert answer in reply.choices[0].message.content

@@ -11,7 +11,8 @@ from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
 from pflash.pipeline import Pipeline
 from pflash.prompt.chat import parse_chat
-from pflash.views.admission import Room
+from pflash.scoring.scorer import Scorer
+from pflash.views.room import Room
 from support.gguf_editing import rewrite
 from support.prompts import conversation, renderer, self_configured, with_drafter
 from support.texts import SAMPLES, is_subsequence, numbered_lines
@@ -24,15 +25,22 @@ DOCUMENT_CHAT = conversation("user", f"{numbered_lines(150)}\n\n{QUESTION}")
 @pytest.fixture(scope="module", params=["same tokenizer", "another tokenizer"])
 def pipeline(request, synthetic, seeded, cpu):
     path = synthetic("tiny-qwen35", "q8_0") if request.param == "same tokenizer" else seeded("llama").gguf
-    return Pipeline(renderer(), ModelFile(path), cpu)
+    return Pipeline(renderer(), Scorer(ModelFile(path), cpu))
 
 
 def prepare(pipeline, messages, chosen, room=ROOMY, tools=None):
+    pipeline.forget()
     return pipeline.prepare(parse_chat(messages, tools), chosen, room, Cancellation())
 
 
 def keeping(ratio, profile=self_configured, **environment):
-    return profile({"threshold": "0", "keep_ratio": str(ratio)}, **environment)
+    whole_prompt = {
+        "PFLASH_SELECT_MODE": "budget_only",
+        "PFLASH_UNIFIED_VIEW": "0",
+        "PFLASH_CHAT_VIEW": "0",
+        "PFLASH_ADMISSION": "length",
+    }
+    return profile({"threshold": "0", "keep_ratio": str(ratio)}, **whole_prompt | environment)
 
 
 @settings(max_examples=15)
@@ -68,10 +76,10 @@ def test_the_ratio_is_met_in_target_tokens(pipeline, ratio):
 
 
 def test_the_threshold_counts_droppable_tokens(pipeline):
-    messages = conversation("system", numbered_lines(200), "user", "1" * 1000)
-    below, at = (prepare(pipeline, messages, self_configured({"threshold": count})) for count in ("1001", "1000"))
-    assert below.compression is None
-    assert at.compression.compressed_tokens == len(at.served.prompt) < at.raw_tokens
+    messages = conversation("system", numbered_lines(200), "user", "1" * 1000 + "\n\n?")
+    below, at = (prepare(pipeline, messages, self_configured({"threshold": count})) for count in ("1004", "1003"))
+    assert len(below.served.prompt) == below.raw_tokens
+    assert at.report["compressed_tokens"] == len(at.served.prompt) < at.raw_tokens
 
 
 def test_short_turns_are_kept_whole_up_to_the_skeleton_length(pipeline):
@@ -90,7 +98,7 @@ def test_a_prompt_that_does_not_fit_is_compressed_until_it_does(pipeline, reply_
     chosen = self_configured({"threshold": "99999", "keep_ratio": "0.9"})
     prepared = prepare(pipeline, DOCUMENT_CHAT, chosen, Room(1200, reply_tokens))
     assert 500 < len(prepared.served.prompt) <= 1200 - (reply_tokens or 150)
-    assert prepared.compression.lowered_to_fit
+    assert prepared.report["lowered_to_fit"]
 
 
 @pytest.mark.parametrize(
@@ -107,10 +115,22 @@ def test_what_compression_cannot_make_fit(pipeline, messages, flags, message):
 
 def test_a_scoring_failure_serves_the_raw_prompt_unless_it_must_not(synthetic, cpu, tmp_path):
     nan = {"blk.0.attn_norm.weight": StoredTensor.from_floats(np.full(256, np.nan))}
-    broken = Pipeline(renderer(), ModelFile(rewrite(synthetic("tiny-llama"), tmp_path / "nan.gguf", tensors=nan)), cpu)
+    broken = Pipeline(
+        renderer(), Scorer(ModelFile(rewrite(synthetic("tiny-llama"), tmp_path / "nan.gguf", tensors=nan)), cpu)
+    )
     prepared = prepare(broken, DOCUMENT_CHAT, keeping(0.2))
-    assert (prepared.fallback_reason, len(prepared.served.prompt)) == ("nonfinite_scores", prepared.raw_tokens)
+    assert (prepared.report["pflash_fallback"]["reason"], len(prepared.served.prompt)) == (
+        "nonfinite_scores",
+        prepared.raw_tokens,
+    )
     with pytest.raises(CompressionError, match="nonfinite_scores"):
         prepare(broken, DOCUMENT_CHAT, keeping(0.2, PFLASH_FAIL_CLOSED="1"))
     with pytest.raises(CompressionError, match="nonfinite_scores"):
         prepare(broken, DOCUMENT_CHAT, keeping(0.2), Room(1200, None))
+
+
+def test_a_prompt_far_over_the_raw_limit_is_refused_by_its_beginning(pipeline):
+    with pytest.raises(ContextOverflowError, match=r"an estimate.*--max-raw-tokens"):
+        prepare(
+            pipeline, conversation("user", "1 " * 10**6), self_configured({"max_raw_tokens": "2000"}), Room(1200, None)
+        )

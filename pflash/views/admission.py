@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pflash.prompt.prompt import Turn
 from pflash.selection.budget import keep_ratio
 from pflash.views.paging import overhead
@@ -103,7 +105,8 @@ def _obstacle(scene: Scene, units: Units, cap: int, is_alone: bool) -> str | Non
     if not scene.settings.page_any_text:
         if len(units.layout.line_starts) < _FEWEST_LINES:
             return "no_lines"
-        if scene.unit_tokens(units.message, [*units.layout.line_starts, len(units.layout.text)]).max() > cap > 0:
+        edges = np.ravel([units.layout.line_starts, units.layout.line_ends], order="F")
+        if scene.unit_tokens(units.message, edges)[::2].max() > cap:
             return "long_line"
     if not units.optional_tokens:
         return "all_pinned"

@@ -6,7 +6,7 @@ import pytest
 from pflash.config.command_line import add_flags, given_flags, reference_table
 from pflash.config.resolve import resolve_settings
 from pflash.errors import SettingsError
-from pflash.views.admission import threshold
+from pflash.views.room import threshold
 
 
 def resolve(command_line, **environment):
@@ -71,6 +71,10 @@ def test_the_cache_folder():
         ("--target-device gpu", {}, "auto, cpu, cuda:N"),
         ("", {"PFLASH_FAIL_CLOSED": "yes"}, "PFLASH_FAIL_CLOSED must be 0 or 1"),
         ("", {"PFLASH_SELECT_QUERY_TOKENS": "513"}, "from 1 to 512"),
+        ("", {"PFLASH_REGION_TOOLS": "*,read"}, "PFLASH_REGION_TOOLS must be"),
+        ("", {"PFLASH_REGION_TOOLS": "read,,grep"}, "PFLASH_REGION_TOOLS must be"),
+        ("", {"PFLASH_RECALL_GATE": "2"}, "from 0 to 1, or off"),
+        ("", {"PFLASH_CHAT_REBUILD_RATIO": "inf"}, "PFLASH_CHAT_REBUILD_RATIO"),
         ("", {"PFLASH_SELECT_MODE": ""}, "PFLASH_SELECT_MODE must be budget_only"),
     ],
 )

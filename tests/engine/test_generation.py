@@ -11,7 +11,7 @@ from pflash.engine.reply_text import ReplyText
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.errors import PflashError, SettingsError
 from pflash.models.model_file import ModelFile
-from support.decoding import random_tokens
+from support.decoding import CancelledAfter, random_tokens
 
 GREEDY = Sampling(temperature=0)
 
@@ -20,22 +20,14 @@ GREEDY = Sampling(temperature=0)
 def test_greedy_generation_equals_that_of_transformers(seeded, device, chunk_tokens):
     model, prompt = seeded("qwen35"), random_tokens(50)
     wanted = model.reference.generate(torch.tensor(prompt)[None], max_new_tokens=8, do_sample=False)[0, 50:].tolist()
-    assert (
-        list(Engine(ModelFile(model.gguf), device, chunk_tokens).generate(prompt, GREEDY, 8, Cancellation())) == wanted
-    )
+    engine = Engine(ModelFile(model.gguf), device, chunk_tokens)
+    assert list(engine.decode(engine.prefill(prompt, [45], 8, Cancellation()), GREEDY, 8, Cancellation())) == wanted
 
 
 def test_prefill_stops_between_chunks(synthetic, cpu):
-    class AfterTwoChunks(Cancellation):
-        checks = 0
-
-        def is_set(self):
-            self.checks += 1
-            return self.checks > 2
-
-    prompt = np.append(random_tokens(20), 10**6)  # the third chunk would fail if it ran
+    prompt = np.append(random_tokens(20), [10**6] * 5)  # the third chunk would fail if it ran
     with pytest.raises(CancelledError):
-        next(Engine(ModelFile(synthetic("tiny-llama")), cpu, 10).generate(prompt, GREEDY, 1, AfterTwoChunks()))
+        Engine(ModelFile(synthetic("tiny-llama")), cpu, 10).prefill(prompt, [], 1, CancelledAfter(2))
 
 
 def test_a_context_that_cannot_fit_is_refused(synthetic, cpu):

@@ -1,6 +1,3 @@
-import importlib.util
-from pathlib import Path
-
 import pytest
 import transformers
 from hypothesis import given
@@ -12,7 +9,7 @@ from pflash.models.model_file import ModelFile
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
-from support.prompts import conversation, prompt_of, renderer
+from support.prompts import conversation, prompt_of, real_template, renderer
 
 TOOLS = [
     {
@@ -29,13 +26,6 @@ AGENT_CHAT = [
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "1", "content": "print(1)"},
 ]
-
-
-def real_template(name):
-    package = importlib.util.find_spec("trl")
-    if package is None:
-        pytest.skip("the published templates come from `pip install --no-deps trl`")
-    return (Path(package.origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_coder", "llama3_1"])

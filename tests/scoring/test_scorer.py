@@ -17,8 +17,9 @@ from support.gguf_editing import rewrite
 from support.prompts import self_configured, with_drafter
 
 
-def prompt_of(tokens):
-    return Prompt(Rendering(b"", (), ()), tokens.astype(np.int32), np.zeros(len(tokens) + 1, np.int64))
+def score(scorer, tokens, query, cancellation=None):
+    prompt = Prompt(Rendering(b"", (), ()), tokens.astype(np.int32), np.zeros(len(tokens) + 1, np.int64))
+    return scorer.score(prompt, query, np.zeros(len(tokens), bool), cancellation or Cancellation()).mass
 
 
 @torch.no_grad()
@@ -48,9 +49,7 @@ def mass(queries, keys, hidden_keys):
 def test_whole_prompt_mass_follows_the_formula(seeded, device, name, taps, open_suffix):
     model, tokens = seeded(name), random_tokens(560)
     query = Query((QueryWindow(Span(480, 550), 1), QueryWindow(Span(100, 103), 0.5)), (), open_suffix)
-    scores = Scorer(ModelFile(model.gguf), device, HeadSpec(taps, False)).score(
-        prompt_of(tokens), query, Cancellation()
-    )
+    scores = score(Scorer(ModelFile(model.gguf), device, HeadSpec(taps, False)), tokens, query)
 
     queries, keys = queries_and_keys(model, tokens, taps)
     closed = list(range(480, 550 if open_suffix else 560))
@@ -64,9 +63,7 @@ def test_whole_prompt_mass_follows_the_formula(seeded, device, name, taps, open_
 def test_windows_are_read_apart_behind_the_first_token(seeded, device):
     model, tokens, taps = seeded("llama"), random_tokens(1100), {1: (0, 3), 2: (2,)}
     query = Query((QueryWindow(Span(1095, 1100), 1, lead_in=15),), (), False)
-    scores = Scorer(ModelFile(model.gguf), device, HeadSpec(taps, True, sharpness=1.5)).score(
-        prompt_of(tokens), query, Cancellation()
-    )
+    scores = score(Scorer(ModelFile(model.gguf), device, HeadSpec(taps, True, sharpness=1.5)), tokens, query)
 
     _, first_keys = queries_and_keys(model, tokens[:1024], taps)
     _, second_keys = queries_and_keys(model, [tokens[0], *tokens[1008:]], taps)
@@ -81,9 +78,7 @@ LAST_OF_300 = Query((QueryWindow(Span(299, 300), 1, lead_in=8),), (), False)
 def test_a_whole_prompt_head_uses_windows_past_the_drafters_context(seeded, cpu, tmp_path):
     short = ModelFile(rewrite(seeded("llama").gguf, tmp_path / "short.gguf", {"llama.context_length": 128}))
     whole, windowed = (
-        Scorer(short, cpu, HeadSpec({1: (0,)}, in_windows)).score(
-            prompt_of(random_tokens(300)), LAST_OF_300, Cancellation()
-        )
+        score(Scorer(short, cpu, HeadSpec({1: (0,)}, in_windows)), random_tokens(300), LAST_OF_300)
         for in_windows in (False, True)
     )
     np.testing.assert_array_equal(whole, windowed)
@@ -96,18 +91,16 @@ def test_only_blocks_before_the_tap_can_spoil_the_scores(synthetic, device, tmp_
     scorer = Scorer(drafter, device, HeadSpec({3: (0,)}, False))
     if fails:
         with pytest.raises(CompressionError, match="nonfinite_scores"):
-            scorer.score(prompt_of(random_tokens(300)), LAST_OF_300, Cancellation())
+            score(scorer, random_tokens(300), LAST_OF_300)
     else:
-        assert scorer.score(prompt_of(random_tokens(300)), LAST_OF_300, Cancellation()).sum() == pytest.approx(
-            1, abs=1e-4
-        )
+        assert score(scorer, random_tokens(300), LAST_OF_300).sum() == pytest.approx(1, abs=1e-4)
 
 
 def test_scoring_can_be_cancelled(synthetic, cpu):
     cancellation = Cancellation()
     cancellation.set()
     with pytest.raises(CancelledError):
-        Scorer(ModelFile(synthetic("tiny-llama")), cpu).score(prompt_of(random_tokens(300)), LAST_OF_300, cancellation)
+        score(Scorer(ModelFile(synthetic("tiny-llama")), cpu), random_tokens(300), LAST_OF_300, cancellation)
 
 
 def test_the_qwen_drafter_is_read_whole_at_block_15(synthetic):

@@ -46,13 +46,28 @@ def test_the_budget_walk(budget, skip_misfits, kept, end):
     assert _native.walk_budget(lengths, scores, mandatory, budget, skip_misfits) == (kept, end)
 
 
-@pytest.mark.parametrize(("score", "kept"), [("auto", Span(0, 20)), ("sum", Span(0, 20)), ("density", Span(20, 24))])
+@pytest.mark.parametrize(
+    ("budget", "kept"),
+    [(2, []), (3, [0]), (15, [0, 1]), (16, [0, 2]), (26, [0, 1, 2]), (33, [0, 1, 2, 3]), (40, [0, 1, 2, 3, 4])],
+)
+def test_each_gap_costs_a_marker(budget, kept):
+    """The best unit lies in the middle, so taking it splits one gap into two."""
+    lengths, scores, mandatory = [0, 10, 10, 10, 10], [0, 0.3, 0.4, 0.2, 0.1], [True] + [False] * 4
+    assert _native.walk_budget(lengths, scores, mandatory, budget, True, gap_tokens=3)[0] == kept
+
+
+def test_spread_is_the_effective_number_of_segments_per_kept_one():
+    candidates = Candidates(np.array([0, 4, 8, 12]), np.array([0.5, 0.25, 0.25]), np.zeros(3, bool), False, False)
+    assert candidates.spread(np.array([False, True, True]), first_token_mass=0.25) == pytest.approx(4 / 2)
+
+
+@pytest.mark.parametrize(("score", "kept"), [("auto", 0), ("sum", 0), ("density", 1)])
 def test_segments_rank_by_sum_or_density(score, kept):
     prompt = prompt_of("user", "1234567890")
     assert len(prompt) == 24
     mass = np.array([0.04] * 20 + [0.05] * 4)
     settings = with_drafter(PFLASH_SELECT_CHUNK_SIZE="20", PFLASH_SELECT_SCORE=score)
-    assert Candidates.of(prompt, mass, np.zeros(24, bool), settings).select(20) == [kept]
+    assert np.flatnonzero(Candidates.of(prompt, mass, np.zeros(24, bool), settings).select(20)).tolist() == [kept]
 
 
 @pytest.mark.parametrize(

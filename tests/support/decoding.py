@@ -1,10 +1,21 @@
 import numpy as np
 
 from pflash import _native
+from pflash.cancellation import Cancellation
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 
 PREFILL, DECODE = _native.Phase.PREFILL, _native.Phase.DECODE
+
+
+class CancelledAfter(Cancellation):
+    def __init__(self, checks):
+        super().__init__()
+        self._checks_left = checks
+
+    def is_set(self):
+        self._checks_left -= 1
+        return self._checks_left < 0
 
 
 def load(path, device):

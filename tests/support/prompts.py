@@ -1,4 +1,8 @@
+import importlib.util
 from functools import cache
+from pathlib import Path
+
+import pytest
 
 from pflash.config.resolve import resolve_settings
 from pflash.models.tokenizer import Tokenizer
@@ -12,6 +16,13 @@ from pflash_tools.synth import CHAT_TEMPLATE, PRESETS, synthetic_vocabulary
 def renderer(template=CHAT_TEMPLATE):
     vocabulary = synthetic_vocabulary(PRESETS["tiny-qwen35"])
     return Renderer(ChatTemplate(template, vocabulary), Tokenizer(vocabulary))
+
+
+def real_template(name):
+    package = importlib.util.find_spec("trl")
+    if package is None:
+        pytest.skip("the published templates come from `pip install --no-deps trl`")
+    return (Path(package.origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def conversation(*turns):

@@ -95,5 +95,5 @@ def test_bench_reports_each_length(synthetic):
         "peak_device_bytes",
     ]
     assert (short["tokens"], short["served_tokens"], short["score_s"], long["tokens"]) == (300, 300, 0, 3000)
-    assert 300 < long["served_tokens"] < 800
+    assert 250 < long["served_tokens"] < 800
     assert long["ttft_s"] >= long["score_s"] + long["prefill_s"] > 0

@@ -1,0 +1,157 @@
+"""Snapshots of the target, in memory and on disk."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from pflash.cancellation import Cancellation, CancelledError
+from pflash.config.resolve import resolve_settings
+from pflash.disk import Disk
+from pflash.engine.engine import Engine
+from pflash.models.model_file import ModelFile
+from pflash.prompt.chat import parse_chat
+from support.decoding import CancelledAfter, worst_row_error
+from support.prompts import conversation, prompt_of, real_template, renderer
+from support.talks import document
+
+SYSTEM = ("system", document(8, "rule"))
+FIRST = (*SYSTEM, "user", document(15))
+SECOND = (*FIRST, "assistant", "Yes.", "user", document(8, "more"))
+
+
+@pytest.fixture
+def engine_for(synthetic, cpu):
+    def make(preset="tiny-qwen35", device=cpu, disk=None, chunk=None, type_name="f16", **flags):
+        engine = Engine(ModelFile(synthetic(preset, type_name)), device, chunk)
+        engine.start_caching(resolve_settings({"disk_least_tokens": "100"} | flags), 8192, disk)
+        return engine
+
+    return make
+
+
+def prefill(engine, turns, cancellation=None):
+    prompt = prompt_of(*turns) if isinstance(turns, tuple) else turns
+    return engine.prefill(prompt.tokens, prompt.boundaries(), 1, cancellation or Cancellation())
+
+
+def history_tokens(*turns):
+    return len(prompt_of(*turns)) - len(renderer().tokenizer.encode("assistant\n")[0]) - 1
+
+
+@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-llama"])
+def test_ten_turns_prefill_only_what_was_appended_and_agree_with_no_cache(engine_for, device, preset):
+    cached, uncached = engine_for(preset, device), engine_for(preset, device, cache_slots="0")
+    turns, expected = ("user", "Hello."), 0
+    for number in range(10):
+        result, wanted = prefill(cached, turns), prefill(uncached, turns)
+        assert (result.cached_tokens, wanted.cached_tokens) == (expected, 0)
+        assert worst_row_error(result.logits, wanted.logits) < 2e-2
+        cached.cache.spill_old_states()
+        expected, turns = history_tokens(*turns), (*turns, "assistant", "Yes.", "user", f"And {number}?")
+
+
+def test_a_repeat_a_fork_an_edit_and_a_new_chat_each_find_their_snapshot(engine_for):
+    engine = engine_for()
+    first, repeated = prefill(engine, SECOND), prefill(engine, SECOND)
+    assert (first.cached_tokens, repeated.cached_tokens) == (0, len(prompt_of(*SECOND)))
+    assert_array_equal(repeated.logits, first.logits)
+    assert prefill(engine, (*SECOND[:-1], "Edited.")).cached_tokens == history_tokens(*SECOND[:-2])
+    assert prefill(engine, (*SECOND, "assistant", "One fork.", "user", "?")).cached_tokens == history_tokens(*SECOND)
+    assert prefill(engine, (*SECOND, "assistant", "Another.", "user", "?")).cached_tokens == history_tokens(*SECOND)
+    assert prefill(engine, (*SYSTEM, "user", "New chat.")).cached_tokens == history_tokens(*SYSTEM)
+
+
+def test_attention_alone_goes_on_from_the_middle_of_a_message(engine_for):
+    engine, asked = engine_for("tiny-llama"), ("user", document(15) + "\n2?")
+    prefill(engine, ("user", document(15) + "\n1?"))
+    result = prefill(engine, asked)
+    assert result.cached_tokens == history_tokens(*asked) - 4
+    assert worst_row_error(result.logits, prefill(engine_for("tiny-llama"), asked).logits) < 2e-2
+
+
+def test_a_template_that_drops_reasoning_goes_on_from_the_question_however_long_the_tool_loop(engine_for):
+    engine, qwen = engine_for(cache_slots="4"), renderer(real_template("qwen3"))
+    messages = conversation(*FIRST)
+    question_end = qwen.prompt(parse_chat(messages)).boundaries()[-1]
+    for _ in range(8):
+        prefill(engine, qwen.prompt(parse_chat(messages)))
+        messages += conversation("assistant", "<think>\nhm\n</think>\n\nLooking.", "tool", "Nothing.")
+    later = qwen.prompt(parse_chat(messages + conversation("assistant", "No.", "user", "Well?")))
+    assert b"hm" not in later.rendering.text
+    assert prefill(engine, later).cached_tokens == question_end
+
+
+@pytest.mark.parametrize(
+    ("flags", "most_entries", "most_bytes"),
+    [({"cache_slots": "3"}, 3, np.inf), ({"cache_slots": "1"}, 1, np.inf), ({"cache_mib": "8"}, 32, 8 << 20)],
+)
+def test_the_cache_is_bounded_and_keeps_the_newest(engine_for, flags, most_entries, most_bytes):
+    engine = engine_for(**flags)
+    for number in range(8):
+        turns = ("user", document(10, f"chat{number}_"))
+        prefill(engine, turns)
+        assert len(engine.cache) <= most_entries and engine.cache.bytes_held <= most_bytes
+    assert engine.cache.restorable(prompt_of(*turns).tokens) == history_tokens(*turns)
+    assert engine.cache.restorable(prompt_of("user", document(10, "chat0_")).tokens) == 0
+
+
+def test_work_finished_before_a_disconnect_is_kept(engine_for):
+    engine, turns = engine_for(chunk=100), ("user", document(30))
+    with pytest.raises(CancelledError):
+        prefill(engine, turns, CancelledAfter(3))
+    retried = prefill(engine, turns)
+    assert retried.cached_tokens == 300
+    assert_array_equal(retried.logits, prefill(engine_for(chunk=100), turns).logits)
+
+
+def saved_to(folder, engine_for, *requests, **options):
+    disk = Disk(folder, 10**9, 3600)
+    engine = engine_for(disk=disk, **options)
+    with options["device"].lock if "device" in options else nullcontext():
+        results = [prefill(engine, turns) for turns in requests]
+    disk.close(60)
+    return results
+
+
+@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-llama"])
+def test_a_restore_from_disk_is_exact(engine_for, device, tmp_path, preset):
+    _, wanted = saved_to(tmp_path, engine_for, FIRST, SECOND, device=device, preset=preset)
+    (restored,) = saved_to(tmp_path, engine_for, SECOND, device=device, preset=preset)
+    assert restored.cached_tokens == history_tokens(*SECOND)
+    assert_array_equal(restored.logits, wanted.logits)
+
+
+def test_turns_share_their_pages_on_disk(engine_for, tmp_path):
+    turns = ("user", document(60))
+    saved_to(tmp_path, engine_for, turns)
+    before = len(list(tmp_path.glob("block-*")))
+    saved_to(tmp_path, engine_for, (*turns, "assistant", "1", "user", "2"))
+    assert before > 5 and len(list(tmp_path.glob("block-*"))) == before + 2  # the last page, and the recurrent state
+
+
+def test_a_damaged_snapshot_gives_way_to_a_shorter_one_and_is_saved_again(engine_for, tmp_path, caplog):
+    saved_to(tmp_path, engine_for, FIRST)
+    older = set(tmp_path.iterdir())
+    (wanted,) = saved_to(tmp_path, engine_for, (*SECOND[:-1], "Short."))
+    block = next(path for path in tmp_path.glob("block-*") if path not in older)
+    block.write_bytes(block.read_bytes()[:-1] + b"?")
+    for cached in (history_tokens(*FIRST), history_tokens(*SECOND[:-1], "Short.")):
+        (result,) = saved_to(tmp_path, engine_for, (*SECOND[:-1], "Short."))
+        assert result.cached_tokens == cached
+        assert_array_equal(result.logits, wanted.logits)
+    assert f"ignoring {block}: it is damaged" in caplog.text
+
+
+def test_another_models_snapshots_are_ignored(engine_for, tmp_path, caplog):
+    caplog.set_level("INFO")
+    saved_to(tmp_path, engine_for, FIRST)
+    assert saved_to(tmp_path, engine_for, FIRST, type_name="q8_0")[0].cached_tokens == 0
+    assert "snapshot file(s) of another model" in caplog.text
+    assert saved_to(tmp_path, engine_for, FIRST)[0].cached_tokens == history_tokens(*FIRST)
+
+
+def test_short_snapshots_are_not_saved(engine_for, tmp_path):
+    saved_to(tmp_path, engine_for, FIRST, disk_least_tokens=str(history_tokens(*FIRST) + 1))
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,82 @@
+"""A resumed reading gives the very scores of a cold one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pflash.cancellation import Cancellation, CancelledError
+from pflash.models.devices import Device
+from pflash.models.model_file import ModelFile
+from pflash.scoring.heads import HeadSpec
+from pflash.scoring.query import find_query
+from pflash.scoring.scorer import Scorer
+from support.decoding import CancelledAfter
+from support.prompts import prompt_of, self_configured
+from support.talks import document
+
+FIRST = ("user", f"Please tell me what this is for?\n\n{document(130)}\n\nWhich item?")
+SECOND = (*FIRST, "assistant", "This one.", "user", "And which other?")
+THIRD = (*SECOND, "assistant", document(30, "reply"), "user", "Why?")
+
+
+class ShortPasses(Device):
+    chunk_tokens = 512
+
+
+def scorer_on(device, synthetic, in_windows, sessions):
+    drafter = ModelFile(synthetic("tiny-qwen35", "q8_0"))
+    return Scorer(drafter, ShortPasses(device.backend, device.is_gpu), HeadSpec({3: (0, 1)}, in_windows), sessions)
+
+
+def score(scorer, turns, cancellation=None, **changes):
+    prompt = prompt_of(*turns)
+    query = find_query(prompt, replace(self_configured(), **changes))
+    scores = scorer.score(prompt, query, np.zeros(len(prompt), bool), cancellation or Cancellation())
+    return scores.mass, scores.reused_tokens, len(prompt)
+
+
+@pytest.mark.parametrize("in_windows", [False, True])
+def test_follow_ups_read_only_their_end_and_score_as_a_cold_pass(synthetic, device, in_windows):
+    if "reference" in device.backend.description:
+        pytest.skip("too slow for the plain kernels")
+    warm, cold = (scorer_on(device, synthetic, in_windows, sessions) for sessions in (2, 0))
+    *_, length = score(warm, FIRST)
+    for turns in (SECOND, THIRD):
+        read_before = length
+        mass, reused, length = score(warm, turns)
+        wanted, not_reused, _ = score(cold, turns)
+        np.testing.assert_array_equal(mass, wanted)
+        assert not_reused == 0
+        assert read_before - 1024 < reused < read_before if in_windows else reused == (read_before - 64) // 512 * 512
+
+
+def test_a_query_that_was_not_kept_forces_a_pass_from_the_start(synthetic, cpu):
+    scorer = scorer_on(cpu, synthetic, False, 2)
+    score(scorer, FIRST, query_head=False)
+    assert score(scorer, FIRST)[1] == 0 < score(scorer, FIRST)[1]
+
+
+def test_windows_are_found_wherever_their_message_stands(synthetic, cpu):
+    scorer = scorer_on(cpu, synthetic, True, 2)
+    *_, length = score(scorer, FIRST)
+    assert score(scorer, ("system", "Be brief.", *FIRST))[1] >= length - 1024 - 16
+
+
+@pytest.mark.parametrize("in_windows", [False, True])
+@pytest.mark.parametrize("sessions", [1, 2])
+def test_the_least_recently_used_session_goes(synthetic, cpu, in_windows, sessions):
+    scorer = scorer_on(cpu, synthetic, in_windows, sessions)
+    for turns in (FIRST, ("user", document(60, "thing")), ("user", document(60, "thing"))):
+        score(scorer, turns)
+    assert (score(scorer, SECOND)[1] > 1000) == (sessions == 2)
+
+
+@pytest.mark.parametrize("in_windows", [False, True])
+def test_what_was_read_before_a_disconnect_is_kept(synthetic, cpu, in_windows):
+    scorer = scorer_on(cpu, synthetic, in_windows, 1)
+    with pytest.raises(CancelledError):
+        score(scorer, FIRST, CancelledAfter(2))
+    mass, reused, _ = score(scorer, FIRST)
+    assert reused >= 1024
+    np.testing.assert_array_equal(mass, score(scorer_on(cpu, synthetic, in_windows, 0), FIRST)[0])

@@ -1,0 +1,112 @@
+"""Conversations through the pipeline, with scores that a test can foresee."""
+
+import json
+import re
+
+import numpy as np
+
+from pflash.cancellation import Cancellation
+from pflash.errors import CompressionError
+from pflash.models.tokenizer import shared_length
+from pflash.pipeline import Pipeline
+from pflash.prompt.chat import parse_chat
+from pflash.scoring.heads import HeadSpec
+from pflash.scoring.scorer import Scores
+from pflash.views.room import Room
+from support.prompts import renderer, self_configured
+
+NOTE = re.compile(r"\[Shortened by the server[^\]]*\]\n")
+MARKER = re.compile(r"\[([^\[\]]*) omitted\]\n")
+EDITING_TOOLS = [{"type": "function", "function": {"name": name}} for name in ("read_file", "edit_file")]
+
+
+def document(lines=300, word="item"):
+    """Line n, counted from 1, holds the only `<word>n;`."""
+    return "\n".join(f"this line tells of {word}{number}; and of no other" for number in range(1, lines + 1))
+
+
+def wish(*words):
+    return " ".join(f"find({word};)" for word in words) + "?"
+
+
+class WishScorer:
+    """Mass is even, but for the words that the chat's last wish names. Without a wish in the last turns, it is even."""
+
+    spec = HeadSpec({}, True)
+
+    def __init__(self):
+        self.tokenizer, self.calls, self.fails = renderer().tokenizer, 0, False
+
+    def score(self, prompt, query, pinned, cancellation):
+        self.calls += 1
+        if self.fails:
+            raise CompressionError("compress_failed", "as the test asked")
+        text, starts = prompt.rendering.text, prompt.rendering.starts
+        latest = text[starts[-3 if prompt.rendering.turns[-1].role == "tool" and len(starts) > 2 else -2] :]
+        mass = np.linspace(1.001, 1, len(prompt))  # of equals, the earlier wins
+        for word in re.findall(rb"find\((.*?)\)", latest):
+            for match in re.finditer(re.escape(word), text):
+                mass[np.searchsorted(prompt.offsets, match.end() - 1, "right") - 1] = len(prompt)
+        return Scores(mass / mass.sum())
+
+    def forget(self):
+        pass
+
+
+class Talk:
+    def __init__(self, context=10**6, flags=None, tools=None, profile=self_configured, store=None, **environment):
+        flags = {"threshold": "1000", "keep_ratio": "0.2"} | (flags or {})
+        flags = {name: value for name, value in flags.items() if value is not None}
+        self.settings = profile(flags, **{"PFLASH_SELECT_CHUNK_SIZE": "64"} | environment)
+        self.room, self.tools, self.scorer = Room(context, None), tools, WishScorer()
+        self.pipeline = Pipeline(renderer(), self.scorer, store, self._restorable)
+        self.messages, self.prefilled, self.latest = [], [], None
+
+    def add(self, role, content, **fields):
+        self.messages.append({"role": role, "content": content, **fields})
+        return self
+
+    def add_call(self, name, arguments, result, thought=""):
+        call_id = f"call{len(self.messages)}"
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        self.add("assistant", thought, tool_calls=[{"id": call_id, "type": "function", "function": function}])
+        return self.add("tool", result, tool_call_id=call_id)
+
+    def ask(self, question):
+        if self.latest:
+            self.add("assistant", "Here is my answer.")
+        return self.add("user", question).send()
+
+    def call(self, *arguments, **options):
+        return self.add_call(*arguments, **options).send()
+
+    def send(self):
+        """Returns the served text of the last message."""
+        chat = parse_chat(list(self.messages), self.tools)
+        self.latest = self.pipeline.prepare(chat, self.settings, self.room, Cancellation())
+        self.prefilled.append(self.latest.served.prompt)
+        return self.served(-1)
+
+    def served(self, message):
+        return self.latest.served.chat.messages[message].text
+
+    @property
+    def report(self):
+        return self.latest.report.get("unified") or self.latest.report["view"]
+
+    @property
+    def verdicts(self):
+        return [entry["decision"] for entry in self.report["admission"]]
+
+    @property
+    def only_appended(self):
+        before, now = self.prefilled[-2:]
+        return shared_length(before.tokens, now.tokens) >= before.boundaries()[-1]
+
+    def _restorable(self, tokens):
+        ends = [(prompt.boundaries()[-1], shared_length(prompt.tokens, tokens)) for prompt in self.prefilled]
+        return max((end for end, shared in ends if shared >= end), default=0)
+
+
+def tokens_in(text):
+    return len(renderer().tokenizer.encode(text)[0])

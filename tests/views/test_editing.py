@@ -1,0 +1,141 @@
+"""An agent that edits files must never work from a partial or an outdated copy."""
+
+import random
+import re
+
+import pytest
+
+from support.prompts import with_drafter
+from support.talks import EDITING_TOOLS, Talk, document, wish
+
+READ = ("read_file", {"path": "/repo/src/app.py"})
+UNCHANGED = "File unchanged since last read."
+
+
+def numbered(text, layout="{:6}\t{}"):
+    return "\n".join(layout.format(number, line) for number, line in enumerate(text.split("\n"), 1))
+
+
+def after_a_paged_read(**options):
+    talk = Talk(**options).add("user", "Go.")
+    assert "item200;" not in talk.call(*READ, numbered(document()))
+    return talk
+
+
+@pytest.mark.parametrize(
+    ("options", "whole"),
+    [
+        ({}, True),
+        ({"tools": EDITING_TOOLS[:1]}, False),
+        ({"PFLASH_SAFE_EDITS": "0"}, False),
+        ({"profile": with_drafter, "PFLASH_SELECT_MODE": "budget_only"}, False),
+        ({"context": 4000}, False),
+    ],
+)
+@pytest.mark.parametrize("call", [READ, ("shell", {"command": ["bash", "-lc", "cat src/app.py"]})])
+def test_a_fresh_read_is_whole_for_an_agent_that_can_write_while_it_fits(options, whole, call):
+    talk = Talk(**{"tools": EDITING_TOOLS} | options).add("user", "Go.")
+    assert (talk.call(*call, document()) == document()) == whole
+
+
+def test_other_results_are_still_paged_for_it():
+    assert Talk(tools=EDITING_TOOLS).add("user", "Go.").call("shell", {"command": "pytest"}, document()) != document()
+
+
+def test_older_results_make_room_for_a_fresh_read():
+    talk = Talk(context=12000, tools=EDITING_TOOLS).add("user", "Go.")
+    talk.call(*READ, document())
+    assert talk.call("read_file", {"path": "b.py"}, document(word="thing")) == document(word="thing")
+    assert talk.report["reset"] == "context"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "result", "is_stale"),
+    [
+        ("edit_file", {"file_path": "src/app.py", "old": "a", "new": "b"}, "ok", True),
+        ("apply_patch", {"input": "*** Update File: src/app.py\n-a\n+b"}, "ok", True),
+        ("str_replace_editor", {"command": "insert", "path": "C:\\repo\\app.py"}, "ok", True),
+        ("bash", {"command": "cd src && sed -i s/a/b/ app.py"}, "ok", True),
+        ("bash", {"command": "cat > app.py <<EOF\nx\nEOF"}, "ok", True),
+        (*READ, "somebody else rewrote it", True),
+        ("str_replace_editor", {"command": "view", "path": "app.py", "range": [1, 1]}, "ok", False),
+        ("bash", {"command": "grep -n x app.py | head"}, "ok", False),
+        ("edit_file", {"path": "src/other.py", "new": "import app.py"}, "ok", False),
+    ],
+)
+def test_nothing_is_recalled_from_a_file_that_changed(name, arguments, result, is_stale):
+    talk = after_a_paged_read()
+    talk.call(name, arguments, result)
+    assert ("of item200;" in talk.ask(wish("item200"))) != is_stale
+
+
+def test_nor_from_a_pasted_file():
+    talk = Talk()
+    talk.ask(f"Here is app.py:\n{document()}\n\nWhat now?")
+    talk.call("edit_file", {"path": "src/app.py"}, "ok")
+    assert talk.ask(wish("item200")) == wish("item200")
+
+
+def test_the_original_rule_recalls_it_all_the_same():
+    talk = after_a_paged_read(PFLASH_SAFE_EDITS="0")
+    talk.call("edit_file", READ[1], "ok")
+    assert "of item200;" in talk.ask(wish("item200"))
+
+
+@pytest.mark.parametrize(
+    ("switch", "layout", "whole"), [("0", "{:6}\t{}\r", True), ("0", "{}: {}", False), ("1", "{}: {}", True)]
+)
+def test_a_reread_is_whole_and_its_lines_are_not_recalled_again(switch, layout, whole):
+    talk, again = after_a_paged_read(PFLASH_SAFE_EDITS=switch), numbered(document(), layout)
+    assert (talk.call("fetch", {}, again) == again) == whole
+    if whole:
+        assert (talk.verdicts, talk.ask(wish("item200")), talk.scorer.calls) == (["reread"], wish("item200"), 1)
+
+
+def test_repeating_the_call_gets_a_one_line_result_whole():
+    talk, line = Talk().add("user", "Go."), document().replace("\n", " ")
+    assert talk.call("fetch", {}, line) != line == talk.call("fetch", {}, line)
+
+
+def test_a_ranged_read_holds_only_its_lines():
+    talk = after_a_paged_read()
+    talk.call("read_file", READ[1] | {"offset": 190}, "\n".join(numbered(document()).split("\n")[190:215]))
+    served = talk.ask(wish("item200", "item250"))
+    assert "of item250;" in served and "of item200;" not in served
+
+
+@pytest.mark.parametrize("switch", ["1", "0"])
+def test_file_unchanged_brings_every_omitted_line_back(switch):
+    talk = after_a_paged_read(PFLASH_SAFE_EDITS=switch)
+    seen = talk.served(2) + "\n" + talk.call(*READ, UNCHANGED)
+    assert all(seen.count(line + "\n") == 1 for line in numbered(document()).split("\n")) == (switch == "1")
+    assert talk.only_appended
+
+
+def scripted_agent(send, turns=60, lines=120):
+    """Reads, edits and asks at random. Every line of a file names the file's version. Yields the versions."""
+    choose, versions = random.Random(0), dict.fromkeys("abc", 0)
+    for turn in range(turns):
+        file = choose.choice("abc")
+        path, step = {"path": f"{file}.py"}, "read" if turn < 3 else choose.choice(["read", "edit", "ask", "ask"])
+        if step == "read":
+            send(("read_file", path, numbered(document(lines, f"{file}_v{versions[file]}_"))))
+        elif step == "edit":
+            versions[file] += 1
+            send(("edit_file", path, "ok"))
+        else:
+            send(f"find(_{choose.randrange(3, lines)};)?")
+        yield versions
+
+
+@pytest.mark.parametrize("context", [10**6, 12000])
+@pytest.mark.parametrize(("switch", "sees_stale_code"), [("1", False), ("0", True)])
+def test_sixty_turns_of_reading_and_editing(context, switch, sees_stale_code):
+    """No writing tool is declared, so reads are paged, and there is much to recall."""
+    talk, recalled, stale = Talk(context, PFLASH_SAFE_EDITS=switch).add("user", "Go."), 0, 0
+    for versions in scripted_agent(lambda step: talk.ask(step) if isinstance(step, str) else talk.call(*step)):
+        block = talk.served(-1).partition("[Recalled")[2]
+        found = re.findall(r"of ([abc])_v(\d+)_", block)
+        recalled, stale = recalled + len(found), stale + sum(int(number) != versions[file] for file, number in found)
+    assert recalled
+    assert bool(stale) == sees_stale_code
