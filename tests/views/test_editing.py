@@ -46,7 +46,7 @@ def test_older_results_make_room_for_a_fresh_read():
     talk = Talk(context=12000, tools=EDITING_TOOLS).add("user", "Go.")
     talk.call(*READ, document())
     assert talk.call("read_file", {"path": "b.py"}, document(word="thing")) == document(word="thing")
-    assert talk.report["reset"] == "context"
+    assert (talk.report["reason"], talk.served(2) == document()) == ("context", False)
 
 
 @pytest.mark.parametrize(
