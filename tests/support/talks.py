@@ -1,6 +1,7 @@
 """Conversations through the pipeline, with scores that a test can foresee."""
 
 import json
+import random
 import re
 
 import numpy as np
@@ -110,3 +111,27 @@ class Talk:
 
 def tokens_in(text):
     return len(renderer().tokenizer.encode(text)[0])
+
+
+def numbered(text, layout="{:6}\t{}"):
+    return "\n".join(layout.format(number, line) for number, line in enumerate(text.split("\n"), 1))
+
+
+def scripted_agent(send, turns=60, lines=120):
+    """Reads, edits and asks at random. Every line of a file names the file's version. Yields the versions."""
+    choose, versions = random.Random(0), dict.fromkeys("abc", 0)
+    for turn in range(turns):
+        file = choose.choice("abc")
+        path, step = {"path": f"{file}.py"}, "read" if turn < 3 else choose.choice(["read", "edit", "ask", "ask"])
+        if step == "read":
+            send(("read_file", path, numbered(document(lines, f"{file}_v{versions[file]}_"))))
+        elif step == "edit":
+            versions[file] += 1
+            send(("edit_file", path, "ok"))
+        else:
+            send(f"find(_{choose.randrange(3, lines)};)?")
+        yield versions
+
+
+def recalled_versions(text):
+    return [(file, int(number)) for file, number in re.findall(r"of ([abc])_v(\d+)_", text.partition("[Recalled")[2])]

@@ -1,19 +1,12 @@
 """An agent that edits files must never work from a partial or an outdated copy."""
 
-import random
-import re
-
 import pytest
 
 from support.prompts import with_drafter
-from support.talks import EDITING_TOOLS, Talk, document, wish
+from support.talks import EDITING_TOOLS, Talk, document, numbered, recalled_versions, scripted_agent, wish
 
 READ = ("read_file", {"path": "/repo/src/app.py"})
 UNCHANGED = "File unchanged since last read."
-
-
-def numbered(text, layout="{:6}\t{}"):
-    return "\n".join(layout.format(number, line) for number, line in enumerate(text.split("\n"), 1))
 
 
 def after_a_paged_read(**options):
@@ -112,30 +105,13 @@ def test_file_unchanged_brings_every_omitted_line_back(switch):
     assert talk.only_appended
 
 
-def scripted_agent(send, turns=60, lines=120):
-    """Reads, edits and asks at random. Every line of a file names the file's version. Yields the versions."""
-    choose, versions = random.Random(0), dict.fromkeys("abc", 0)
-    for turn in range(turns):
-        file = choose.choice("abc")
-        path, step = {"path": f"{file}.py"}, "read" if turn < 3 else choose.choice(["read", "edit", "ask", "ask"])
-        if step == "read":
-            send(("read_file", path, numbered(document(lines, f"{file}_v{versions[file]}_"))))
-        elif step == "edit":
-            versions[file] += 1
-            send(("edit_file", path, "ok"))
-        else:
-            send(f"find(_{choose.randrange(3, lines)};)?")
-        yield versions
-
-
 @pytest.mark.parametrize("context", [10**6, 12000])
 @pytest.mark.parametrize(("switch", "sees_stale_code"), [("1", False), ("0", True)])
 def test_sixty_turns_of_reading_and_editing(context, switch, sees_stale_code):
     """No writing tool is declared, so reads are paged, and there is much to recall."""
     talk, recalled, stale = Talk(context, PFLASH_SAFE_EDITS=switch).add("user", "Go."), 0, 0
     for versions in scripted_agent(lambda step: talk.ask(step) if isinstance(step, str) else talk.call(*step)):
-        block = talk.served(-1).partition("[Recalled")[2]
-        found = re.findall(r"of ([abc])_v(\d+)_", block)
-        recalled, stale = recalled + len(found), stale + sum(int(number) != versions[file] for file, number in found)
+        found = recalled_versions(talk.served(-1))
+        recalled, stale = recalled + len(found), stale + sum(number != versions[file] for file, number in found)
     assert recalled
     assert bool(stale) == sees_stale_code
