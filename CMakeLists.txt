@@ -29,6 +29,7 @@ add_library(pflash_engine STATIC
   csrc/cpu/cpu_backend.cpp
   csrc/cpu/kernels.cpp
   csrc/cpu/mixers.cpp
+  csrc/cpu/scoring.cpp
   csrc/cpu/thread_pool.cpp
   csrc/model/block_pool.cpp
   csrc/model/decoder.cpp
@@ -36,7 +37,8 @@ add_library(pflash_engine STATIC
   csrc/model/sequence.cpp
   csrc/model/weights.cpp
   csrc/score/budget_walk.cpp
-  csrc/score/head.cpp)
+  csrc/score/head.cpp
+  csrc/score/reading.cpp)
 target_include_directories(pflash_engine PUBLIC csrc)
 target_link_libraries(pflash_engine PUBLIC Threads::Threads)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -55,6 +57,7 @@ if(backend STREQUAL "cuda")
     csrc/gpu/gpu_backend.cpp
     csrc/gpu/heads.cu
     csrc/gpu/mass.cu
+    csrc/gpu/probe.cu
     csrc/gpu/stage.cu
     csrc/gpu/weights.cu)
   target_compile_features(pflash_engine PRIVATE cuda_std_17)

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pflash.assets.own_heads import default_drafter
 from pflash.cancellation import Cancellation
 from pflash.config.resolve import parse_value, resolve_settings
+from pflash.drafting import Drafting
 from pflash.models.devices import open_device
 from pflash.models.hub import locate_model
 from pflash.models.model_file import ModelFile
@@ -16,8 +18,6 @@ from pflash.pipeline import Pipeline
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
-from pflash.scoring.heads import default_drafter
-from pflash.scoring.scorer import Scorer
 from pflash.views.room import Room
 
 
@@ -34,8 +34,9 @@ class Compressor:
         self._settings = replace(settings, unified_view=False, chat_view=False, admission="length")
         opened = open_device(self._settings.device)
         model = ModelFile(locate_model(name, self._settings.cache_dir))
-        scorer = Scorer(model, opened, sessions=settings.drafter_sessions)
-        self._pipeline = Pipeline(Renderer(ChatTemplate.of(model), model.tokenizer), scorer)
+        renderer = Renderer(ChatTemplate.of(model), model.tokenizer)
+        drafting = Drafting.open(model, renderer, opened, self._settings)
+        self._scorer, self._pipeline = drafting.scorer, Pipeline(renderer, drafting.scorer, trace=drafting.trace)
         self._one_at_a_time = threading.Lock()
 
     def compress(
@@ -54,13 +55,18 @@ class Compressor:
         settings = replace(self._settings, threshold=parse_value("threshold", str(threshold), "threshold"))
         if keep_ratio is not None:
             settings = replace(
-                settings, keep_ratio=parse_value("keep_ratio", str(keep_ratio), "keep_ratio"), curve=None
+                settings,
+                keep_ratio=parse_value("keep_ratio", str(keep_ratio), "keep_ratio"),
+                curve=None,
+                fallback_spread=None,
+                user_set=settings.user_set | {"fallback_spread"},
             )
         chat = parse_chat(messages, tools)
         with self._one_at_a_time:
             prepared = self._pipeline.prepare(
                 chat, replace(settings, max_raw_tokens=sys.maxsize), Room(sys.maxsize, None), Cancellation()
             )
+            self._scorer.tidy(settings)
         return {
             "messages": [dict(message.original) for message in prepared.served.chat.messages],
             "prompt_tokens": prepared.raw_tokens,

@@ -4,29 +4,40 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
+from pflash.assets.head import HeadSpec
 from pflash.cancellation import Cancellation
 from pflash.config.settings import Settings
 from pflash.errors import CompressionError
-from pflash.models.tokenizer import Tokens, shared_length
+from pflash.models.tokenizer import Tokenizer, Tokens, shared_length
 from pflash.prompt.chat import Chat
-from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Prompt
 from pflash.prompt.renderer import Renderer
-from pflash.scoring.query import Query
-from pflash.scoring.scorer import Scorer
+from pflash.scoring.inquiry import Task
+from pflash.selection.scores import Scores
+from pflash.tracing.selection_trace import SelectionTrace
 from pflash.views import chat_view, unified
 from pflash.views.flow_kv import FlowKv
 from pflash.views.moved_material import with_material_put_back
 from pflash.views.room import Room
-from pflash.views.scene import Mass, Models, Outcome, Scene, Served
+from pflash.views.scene import Models, Outcome, Scene, Served
 from pflash.views.store import ViewStore, history_keys
 from pflash.views.view import View
 
 log = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 8  # more than most text has
+
+
+class Scoring(Protocol):
+    """A drafter, or a recording of one."""
+
+    tokenizer: Tokenizer
+    spec: HeadSpec
+
+    def score(self, task: Task, cancellation: Cancellation) -> Scores: ...
+    def forget(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,14 @@ class Pipeline:
     def __init__(
         self,
         renderer: Renderer,
-        scorer: Scorer | None,
+        scorer: Scoring | None,
         store: ViewStore | None = None,
         restorable: Callable[[Tokens], int] = lambda _: 0,
+        trace: SelectionTrace | None = None,
     ) -> None:
         """`renderer` is the target's. Without a scorer, every prompt is served raw."""
         self._renderer, self._scorer, self._restorable = renderer, scorer, restorable
-        self._store, self._flow_kv = store or ViewStore(), FlowKv()
+        self._store, self._flow_kv, self._trace = store or ViewStore(), FlowKv(), trace
         self._same_tokens = scorer is not None and scorer.tokenizer.vocabulary == renderer.tokenizer.vocabulary
 
     def prepare(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
@@ -82,9 +94,9 @@ class Pipeline:
         return Prompt.encode(rendering, self._renderer.tokenizer)
 
     def _compress(
-        self, scorer: Scorer, given: Prepared, settings: Settings, room: Room, cancellation: Cancellation
+        self, scorer: Scoring, given: Prepared, settings: Settings, room: Room, cancellation: Cancellation
     ) -> Prepared:
-        started, meter = time.perf_counter(), _MeteredScorer(scorer, cancellation)
+        started, meter = time.perf_counter(), _Meter(scorer, self._restorable, cancellation)
         chat, raw, keys = given.chat, given.served.prompt, history_keys(given.chat, settings)
         if settings.front_ends and (moved := with_material_put_back(chat, keys, self._store.pastes())) is not chat:
             chat, raw, keys = moved, self._renderer.prompt(moved), history_keys(moved, settings)
@@ -92,7 +104,7 @@ class Pipeline:
         def for_drafter(prompt: Prompt) -> Prompt:
             return prompt if self._same_tokens else Prompt.encode(prompt.rendering, scorer.tokenizer)
 
-        scene = Scene(chat, raw, settings, room, Models(self._renderer, for_drafter, meter.score, self._restorable))
+        scene = Scene(chat, raw, settings, room, Models(self._renderer, for_drafter, meter.score, meter.restorable))
         if len(raw) < scene.threshold and room.fits(len(raw)):
             return given
         parent = self._store.nearest(keys)
@@ -104,15 +116,20 @@ class Pipeline:
         report: dict[str, Any] = outcome.report | meter.report | {"compressed_tokens": len(served.prompt)}
         for key in report.keys() & {"unified", "view"}:
             report[key] = report[key] | _continuity(scene, served, parent)
-        return Prepared(
-            chat, given.raw_tokens, served, report | {"compress_ms": 1000 * (time.perf_counter() - started)}
-        )
+        finished = time.perf_counter()
+        report |= {
+            "compress_ms": 1000 * (finished - started),
+            "select_ms": 1000 * (finished - (meter.read_at or finished)),
+        }
+        if self._trace and settings.mode and meter.scores:
+            self._trace.write(scene, meter.scores, parent, meter.lookups, served)
+        return Prepared(chat, given.raw_tokens, served, report)
 
     def _apply_policy(self, scene: Scene, parent: View | None, keys: list[str]) -> Outcome:
         try:
             if scene.settings.mode is None:
                 return self._flow_kv.serve(scene)
-            return unified.serve(scene, parent) if scene.settings.unified_view else chat_view.serve(scene, parent)
+            return unified.serve(scene, parent) if scene.settings.uses_unified_view else chat_view.serve(scene, parent)
         except CompressionError as error:
             if scene.settings.fail_closed or not scene.room.fits(len(scene.raw)):
                 raise
@@ -121,19 +138,29 @@ class Pipeline:
             return Outcome(scene.serve(View()), False, {"pflash_fallback": {"reason": error.reason}})
 
 
-class _MeteredScorer:
-    def __init__(self, scorer: Scorer, cancellation: Cancellation) -> None:
-        self._scorer, self._cancellation = scorer, cancellation
-        self.report = {"scorer_forward_ms": 0.0, "drafter_input_tokens": 0, "scorer_resume": 0, "scorer_new_tokens": 0}
+class _Meter:
+    """Stands between one request and the models, and notes what they answered."""
 
-    def score(self, prompt: Prompt, query: Query, pinned: Mask) -> Mass:
+    def __init__(self, scorer: Scoring, restorable: Callable[[Tokens], int], cancellation: Cancellation) -> None:
+        self._scorer, self._restorable, self._cancellation = scorer, restorable, cancellation
+        self.report = {"scorer_forward_ms": 0.0, "drafter_input_tokens": 0, "scorer_resume": 0, "scorer_new_tokens": 0}
+        self.scores: Scores | None = None
+        self.read_at: float | None = None  # when the drafter's last pass ended
+        self.lookups: dict[int, int] = {}
+
+    def score(self, task: Task) -> Scores:
         started = time.perf_counter()
-        scores = self._scorer.score(prompt, query, pinned, self._cancellation)
-        self.report["scorer_forward_ms"] += 1000 * (time.perf_counter() - started)
-        self.report["drafter_input_tokens"] += len(prompt)
+        self.scores = scores = self._scorer.score(task, self._cancellation)
+        forward_ms = scores.forward_ms or 1000 * (time.perf_counter() - started)
+        self.read_at = started + forward_ms / 1000
+        self.report["scorer_forward_ms"] += forward_ms
+        self.report["drafter_input_tokens"] += len(task.prompt)
         self.report["scorer_resume"] += scores.reused_tokens
-        self.report["scorer_new_tokens"] += len(prompt) - scores.reused_tokens
-        return scores.mass
+        self.report["scorer_new_tokens"] += len(task.prompt) - scores.reused_tokens
+        return scores
+
+    def restorable(self, tokens: Tokens) -> int:
+        return self.lookups.setdefault(len(tokens), self._restorable(tokens))
 
 
 def _continuity(scene: Scene, served: Served, parent: View | None) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -10,7 +11,10 @@ from pflash.config.resolve import resolve_settings
 from pflash.errors import ModelError
 from pflash.models.devices import Device, open_device, physical_cores
 from pflash.models.hub import locate_model
+from pflash.models.shape import DeltaShape
 from pflash_tools.synth import PRESETS, synthesize
+from support.assets import AssetWriter
+from support.launches import Launch
 from support.seeded_models import save_seeded_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -76,3 +80,28 @@ def smollm():
     return lambda size, type_name="q8_0": locate_model(
         f"hf:HuggingFaceTB/SmolLM2-{size}-Instruct:{type_name}", cache_dir
     )
+
+
+@pytest.fixture(scope="session")
+def slim_drafter(tmp_path_factory):
+    """Qwen3.5-0.8B's width and attention, which the original assets need, with little else."""
+    shape = replace(
+        PRESETS["qwen3.5-0.8b"],
+        vocabulary=2048,
+        ffn_width=64,
+        recurrent=(True,) * 15 + (False,),
+        delta=DeltaShape(1, 1),
+    )
+    path = tmp_path_factory.mktemp("slim") / "drafter.gguf"
+    synthesize(shape, path, GGMLQuantizationType.F16)
+    return path
+
+
+@pytest.fixture
+def assets(slim_drafter, tmp_path):
+    return AssetWriter(tmp_path, slim_drafter)
+
+
+@pytest.fixture
+def launch(slim_drafter, cpu, tmp_path):
+    return Launch(slim_drafter, cpu, tmp_path)

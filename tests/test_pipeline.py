@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 from pflash.cancellation import Cancellation
 from pflash.errors import CompressionError, ContextOverflowError
 from pflash.models.gguf_file import StoredTensor
-from pflash.models.model_file import ModelFile
 from pflash.pipeline import Pipeline
 from pflash.prompt.chat import parse_chat
-from pflash.scoring.scorer import Scorer
 from pflash.views.room import Room
 from support.gguf_editing import rewrite
 from support.prompts import conversation, renderer, self_configured, with_drafter
+from support.scoring import scorer_for
 from support.texts import SAMPLES, is_subsequence, numbered_lines
 
 ROOMY = Room(10**6, None)
@@ -25,7 +24,7 @@ DOCUMENT_CHAT = conversation("user", f"{numbered_lines(150)}\n\n{QUESTION}")
 @pytest.fixture(scope="module", params=["same tokenizer", "another tokenizer"])
 def pipeline(request, synthetic, seeded, cpu):
     path = synthetic("tiny-qwen35", "q8_0") if request.param == "same tokenizer" else seeded("llama").gguf
-    return Pipeline(renderer(), Scorer(ModelFile(path), cpu))
+    return Pipeline(renderer(), scorer_for(path, cpu))
 
 
 def prepare(pipeline, messages, chosen, room=ROOMY, tools=None):
@@ -69,12 +68,14 @@ def test_what_must_survive_does_and_the_rest_is_verbatim(pipeline, material, rat
 
 
 @pytest.mark.parametrize("ratio", [0.1, 0.3, 0.6])
+@pytest.mark.setting("keep_ratio")
 def test_the_ratio_is_met_in_target_tokens(pipeline, ratio):
     prepared = prepare(pipeline, DOCUMENT_CHAT, keeping(ratio, PFLASH_SELECT_CHUNK_SIZE="32"))
     pinned = 64  # the question and the template
     assert ratio * prepared.raw_tokens - 32 <= len(prepared.served.prompt) <= ratio * prepared.raw_tokens + pinned
 
 
+@pytest.mark.setting("threshold")
 def test_the_threshold_counts_droppable_tokens(pipeline):
     messages = conversation("system", numbered_lines(200), "user", "1" * 1000 + "\n\n?")
     below, at = (prepare(pipeline, messages, self_configured({"threshold": count})) for count in ("1004", "1003"))
@@ -82,6 +83,7 @@ def test_the_threshold_counts_droppable_tokens(pipeline):
     assert at.report["compressed_tokens"] == len(at.served.prompt) < at.raw_tokens
 
 
+@pytest.mark.setting("skeleton_tokens")
 def test_short_turns_are_kept_whole_up_to_the_skeleton_length(pipeline):
     messages = conversation("user", "a", "assistant", "1" * 900, *DOCUMENT_CHAT[0].values())
     cut, whole = (
@@ -115,9 +117,7 @@ def test_what_compression_cannot_make_fit(pipeline, messages, flags, message):
 
 def test_a_scoring_failure_serves_the_raw_prompt_unless_it_must_not(synthetic, cpu, tmp_path):
     nan = {"blk.0.attn_norm.weight": StoredTensor.from_floats(np.full(256, np.nan))}
-    broken = Pipeline(
-        renderer(), Scorer(ModelFile(rewrite(synthetic("tiny-llama"), tmp_path / "nan.gguf", tensors=nan)), cpu)
-    )
+    broken = Pipeline(renderer(), scorer_for(rewrite(synthetic("tiny-llama"), tmp_path / "nan.gguf", tensors=nan), cpu))
     prepared = prepare(broken, DOCUMENT_CHAT, keeping(0.2))
     assert (prepared.report["pflash_fallback"]["reason"], len(prepared.served.prompt)) == (
         "nonfinite_scores",

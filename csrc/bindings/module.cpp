@@ -6,7 +6,7 @@
 #include "cpu/cpu_backend.h"
 #include "model/pass.h"
 #include "score/budget_walk.h"
-#include "score/head.h"
+#include "score/reading.h"
 
 #ifdef PFLASH_GPU
 #include "gpu/gpu_backend.h"
@@ -85,6 +85,8 @@ void bind_backends(py::module_& module) {
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend")
       .def_property_readonly("description", &Backend::description)
       .def_property_readonly("free_bytes", &Backend::free_bytes)
+      .def_property_readonly("used_bytes", &Backend::used_bytes)
+      .def_property_readonly("pinned_bytes", &Backend::pinned_bytes)
       .def_property_readonly("peak_bytes", &Backend::peak_bytes)
       .def("reset_peak", &Backend::reset_peak);
   module.def("cpu_kernel_sets", [] {
@@ -112,7 +114,7 @@ void bind_model(py::module_& module) {
       .def_property_readonly("length", &Sequence::length)
       .def("fork", &Sequence::fork)
       .def("prefix", &Sequence::prefix)
-      .def("spill", &Sequence::spill, ReleaseGil())
+      .def("spill", &Sequence::spill, "pinned"_a = false, ReleaseGil())
       .def_property_readonly("block_count", &Sequence::block_count)
       .def("read_block",
            [](const Sequence& sequence, int block) {
@@ -167,15 +169,31 @@ void bind_model(py::module_& module) {
       });
 }
 
+// Runs `work` without the GIL, and returns its floats as an array.
+template <class Work>
+Array<float> computed(Work work) {
+  std::vector<float> values;
+  {
+    const py::gil_scoped_release released;
+    values = work();
+  }
+  return Array<float>(values.size(), values.data());
+}
+
 void bind_scoring(py::module_& module) {
   py::class_<TapShape>(module, "TapShape").def(py::init<int, std::vector<int>>(), "block"_a, "key_heads"_a);
+  py::class_<ProbeShape>(module, "ProbeShape")
+      .def(py::init<int, int, float, bool>(), "hidden"_a, "outputs"_a, "epsilon"_a, "exact_gelu"_a);
+  py::class_<HeadShape>(module, "HeadShape")
+      .def(py::init<std::vector<TapShape>, std::vector<ProbeShape>, bool>(), "taps"_a, "probes"_a, "rotary"_a);
   py::class_<Head, std::shared_ptr<Head>>(module, "Head")
-      .def(py::init(
-          [](std::shared_ptr<Decoder> drafter, const std::vector<TapShape>& taps, const OwnedTensors& tensors) {
-            return make_with_weights<Head>(tensors, std::move(drafter), taps);
-          }));
+      .def(py::init([](std::shared_ptr<Decoder> drafter, const HeadShape& shape, const OwnedTensors& tensors) {
+        return make_with_weights<Head>(tensors, std::move(drafter), shape);
+      }))
+      .def("release_scratch", &Head::release_scratch, ReleaseGil());
   py::class_<Reading>(module, "Reading")
-      .def(py::init<std::shared_ptr<Head>, int, int>(), "head"_a, "key_slots"_a, "query_slots"_a)
+      .def(py::init<std::shared_ptr<Head>, int, int, bool>(), "head"_a, "key_slots"_a, "query_slots"_a,
+           "keeps_features"_a)
       .def("read",
            [](Reading& reading, std::vector<Feed> feeds, const Array<int>& key_slots, const Array<int>& query_slots) {
              const std::vector<int> keys = to_vector(key_slots), queries = to_vector(query_slots);
@@ -184,32 +202,44 @@ void bind_scoring(py::module_& module) {
            })
       .def("copy_keys", &Reading::copy_keys, ReleaseGil())
       .def("copy_queries", &Reading::copy_queries, ReleaseGil())
-      .def("mass", [](Reading& reading, int first_query, int end_query, const Array<uint8_t>& visible) {
-        const std::vector<uint8_t> flags = to_vector(visible);
-        std::vector<float> mass;
-        {
-          const py::gil_scoped_release released;
-          mass = reading.mass(first_query, end_query, flags);
-        }
-        return Array<float>(mass.size(), mass.data());
-      });
+      .def("mass",
+           [](Reading& reading, int first, int end, const Array<uint8_t>& visible) {
+             return computed([&, flags = to_vector(visible)] { return reading.mass(first, end, flags); });
+           })
+      .def("mass_of_rows",
+           [](Reading& reading, const Array<int>& rows, const Array<uint8_t>& visible, bool per_head) {
+             return computed([&, slots = to_vector(rows), flags = to_vector(visible)] {
+               return reading.mass_of_rows(slots, flags, per_head);
+             });
+           })
+      .def("peak_mass", [](Reading& reading, int first, int end,
+                           int last_key) { return computed([&] { return reading.peak_mass(first, end, last_key); }); })
+      .def("probe_values",
+           [](Reading& reading, int probe) { return computed([&] { return reading.probe_values(probe); }); })
+      .def("features",
+           [](Reading& reading, int begin, int end) { return computed([&] { return reading.features(begin, end); }); });
+}
 
+void bind_selection(py::module_& module) {
   py::enum_<WalkEnd>(module, "WalkEnd")
       .value("MANDATORY_EXCEEDS_BUDGET", WalkEnd::MandatoryExceedsBudget)
       .value("BUDGET_REACHED", WalkEnd::BudgetReached)
-      .value("CANDIDATES_EXHAUSTED", WalkEnd::CandidatesExhausted);
+      .value("CANDIDATES_EXHAUSTED", WalkEnd::CandidatesExhausted)
+      .value("TOP_P_REACHED", WalkEnd::TopPReached)
+      .value("TOP_K_REACHED", WalkEnd::TopKReached);
   module.def(
       "walk_budget",
       [](const Array<int64_t>& tokens, const Array<double>& scores, const Array<bool>& mandatory, int64_t budget,
-         bool skip_misfits, int64_t gap_tokens) {
+         bool skip_misfits, int64_t gap_tokens, double top_p, int64_t top_k) {
         require(scores.size() == tokens.size() && mandatory.size() == tokens.size(), "the arrays differ in length");
         std::vector<Candidate> candidates;
         for (py::ssize_t i = 0; i < tokens.size(); ++i)
           candidates.push_back({tokens.at(i), scores.at(i), mandatory.at(i)});
-        Walk walk = walk_budget(candidates, budget, skip_misfits, gap_tokens);
+        Walk walk = walk_budget(candidates, {budget, skip_misfits, gap_tokens, top_p, top_k});
         return std::make_pair(std::move(walk.kept), walk.end);
       },
-      "tokens"_a, "scores"_a, "mandatory"_a, "budget"_a, "skip_misfits"_a, "gap_tokens"_a = 0);
+      "tokens"_a, "scores"_a, "mandatory"_a, "budget"_a, "skip_misfits"_a, "gap_tokens"_a = 0, "top_p"_a = 0,
+      "top_k"_a = 0);
 }
 
 }  // namespace
@@ -220,4 +250,5 @@ PYBIND11_MODULE(_native, module) {
   pflash::bind_backends(module);
   pflash::bind_model(module);
   pflash::bind_scoring(module);
+  pflash::bind_selection(module);
 }

@@ -23,6 +23,10 @@ Buffer Backend::allocate(size_t bytes) {
   });
 }
 
+Buffer Backend::allocate_on_host(size_t bytes, bool /*pinned*/) {
+  return Buffer(new uint8_t[bytes], std::default_delete<uint8_t[]>());
+}
+
 Rows Scratch::activations(Backend& backend, int count, int width) {
   const TensorType type = backend.activation_type();
   const int stride = round_up(width, 64);

@@ -48,10 +48,14 @@ class Backend {
   virtual std::string description() const = 0;
   virtual TensorType activation_type() const = 0;
   virtual size_t free_bytes() const = 0;
+  size_t used_bytes() const { return used_bytes_; }
+  size_t pinned_bytes() const { return pinned_bytes_; }
   size_t peak_bytes() const { return peak_bytes_; }
   void reset_peak() { peak_bytes_ = used_bytes_.load(); }
 
   Buffer allocate(size_t bytes);
+  // A GPU copies to and from pinned memory faster, but the system cannot swap it. A CPU has nothing to pin for.
+  virtual Buffer allocate_on_host(size_t bytes, bool pinned);
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   virtual void download(void* to, const void* from, size_t bytes) = 0;  // waits for the device
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
@@ -71,6 +75,7 @@ class Backend {
   virtual void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
   virtual void store_heads(const HeadStore& store, Rows projected) = 0;
   virtual void add_attention_mass(const MassTask& task) = 0;
+  virtual void run_probe(const ProbeTask& task, Rows features) = 0;
 
   // Runs `work`, or a recording of it. Calls with equal keys must issue the same operations on the same addresses.
   virtual void replay(const std::vector<uintptr_t>& /*key*/, const std::function<void()>& work) { work(); }
@@ -78,6 +83,8 @@ class Backend {
  protected:
   virtual uint8_t* acquire(size_t bytes) = 0;
   virtual void release(uint8_t* data) noexcept = 0;
+
+  std::atomic<size_t> pinned_bytes_{0};
 
  private:
   std::atomic<size_t> used_bytes_{0}, peak_bytes_{0};

@@ -1,6 +1,7 @@
 // What a back end is told about a layer and a batch. Pointers are device pointers.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "core/tensor.h"
@@ -101,6 +102,14 @@ struct DeltaLayer {
   size_t state_offset;  // into Span::recurrent
 };
 
+// RoPE by each row's position. A size of 0 means none.
+struct Rotary {
+  const RowInfo* rows;
+  const float* frequencies;
+  int size;
+  bool adjacent_pairs;
+};
+
 // Columns of a scoring projection, and where they are kept as F32 vectors.
 struct HeadStore {
   int first_column, heads, head_size;
@@ -110,6 +119,7 @@ struct HeadStore {
   const int* slots;  // per row; a negative slot drops the row
   float* vectors;    // [heads][capacity][head_size]
   int capacity;
+  Rotary rotary = {};
 };
 
 // mass[j] += weight * sum over queries of softmax over the visible keys, at key j.
@@ -119,6 +129,34 @@ struct MassTask {
   const uint8_t* visible;  // [key_count]
   float weight;
   float* mass;
+  int last_key = 1 << 30;  // query q sees no key past last_key + q
+  bool peaks = false;      // in place of the sum: mass[q][j] = max(mass[q][j], softmax), and no weight
+};
+
+// Keeps NaN, which has to reach the caller's check of the result.
+PFLASH_SHARED float larger(float a, float b) { return a > b || a != a ? a : b; }
+
+constexpr int kMaxProbeOutputs = 3;
+
+// Layer norm, a hidden layer, GELU and a few outputs, all in F32.
+struct ProbeNetwork {
+  int hidden, outputs;
+  float epsilon;
+  bool exact_gelu;                           // by erf, not by tanh
+  const float *norm_weight, *norm_bias;      // [width]
+  const float *hidden_weight, *hidden_bias;  // [width][hidden], [hidden]
+  const float *output_weight, *output_bias;  // [outputs][hidden], [outputs]
+
+  PFLASH_SHARED float gelu(float x) const {
+    return 0.5f * x * (1 + (exact_gelu ? erff(x * 0.70710678f) : tanhf(0.79788456f * (x + 0.044715f * x * x * x))));
+  }
+};
+
+struct ProbeTask {
+  ProbeNetwork network;
+  const int* slots;  // per row; a negative slot drops the row
+  float* values;     // [outputs][capacity]
+  int capacity;
 };
 
 }  // namespace pflash

@@ -5,14 +5,12 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
-#include <limits>
 #include <new>
 
 namespace pflash::cpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{64};
-constexpr int kMassQueries = 64;  // logits exist for this many queries at a time
 
 struct HostMatrix final : Matrix {
   explicit HostMatrix(const std::vector<Tensor>& tensors) : Matrix(tensors), parts(tensors) {}
@@ -104,42 +102,6 @@ void CpuBackend::multiply(const std::vector<Tensor>& parts, MatmulTask whole) {
     first_output += part.rows;
   }
   pool_.run(static_cast<int>(tasks.size()), [&](int index) { kernels_.matmul(tasks[index]); });
-}
-
-void CpuBackend::store_heads(const HeadStore& store, Rows projected) {
-  const int size = store.head_size;
-  pool_.run(projected.count, [&](int row) {
-    if (store.slots[row] < 0) return;
-    for (int head = 0; head < store.heads; ++head) {
-      const int column = store.first_column + head * size;
-      const float* in = projected.row<float>(row) + column;
-      float* out = store.vectors + (size_t{1} * head * store.capacity + store.slots[row]) * size;
-      for (int i = 0; i < size; ++i) out[i] = in[i] + (store.bias ? store.bias[column + i] : 0);
-      if (store.norm) rms_norm(out, store.norm, size, store.epsilon, out);
-    }
-  });
-}
-
-void CpuBackend::add_attention_mass(const MassTask& task) {
-  const int size = task.head_size;
-  const Tensor keys{reinterpret_cast<const uint8_t*>(task.keys), TensorType::F32, task.key_count, size};
-  const Rows all_queries{const_cast<float*>(task.queries), TensorType::F32, task.query_count, size, size};
-  for (int first = 0; first < task.query_count; first += kMassQueries) {
-    const int count = std::min(kMassQueries, task.query_count - first);
-    const Rows logits = logits_.floats(*this, count, task.key_count);
-    multiply({keys}, {{}, slice(all_queries, first, count, 0, size), nullptr, logits, Write::Replace, Phase::Prefill});
-    pool_.run(count, [&](int row) {
-      float* values = logits.row<float>(row);
-      for (int key = 0; key < task.key_count; ++key) {
-        if (!task.visible[key]) values[key] = -std::numeric_limits<float>::infinity();
-      }
-      kernels_.softmax(values, task.key_count, 1 / std::sqrt(static_cast<float>(size)));
-    });
-    for (int row = 0; row < count; ++row) {
-      const float* values = logits.row<float>(row);
-      for (int key = 0; key < task.key_count; ++key) task.mass[key] += task.weight * values[key];
-    }
-  }
 }
 
 }  // namespace pflash::cpu

@@ -32,6 +32,7 @@ class CpuBackend final : public Backend {
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override;
   void store_heads(const HeadStore& store, Rows projected) override;
   void add_attention_mass(const MassTask& task) override;
+  void run_probe(const ProbeTask& task, Rows features) override;
 
  private:
   uint8_t* acquire(size_t bytes) override;

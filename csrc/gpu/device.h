@@ -25,7 +25,9 @@ class Device {
 
   uint8_t* acquire(size_t bytes);
   void release(uint8_t* data) noexcept;
-  // In any direction, in stream order. Host memory that is read may be reused as soon as this returns.
+  uint8_t* acquire_pinned(size_t bytes);
+  void release_pinned(uint8_t* data) noexcept;
+  // In any direction, in stream order. Unpinned host memory that is read may be reused as soon as this returns.
   void copy(void* to, const void* from, size_t bytes);
   void zero(void* data, size_t bytes);
   void synchronize();

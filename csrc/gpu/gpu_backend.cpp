@@ -45,6 +45,16 @@ class GpuBackend final : public Backend {
   TensorType activation_type() const override { return TensorType::F16; }
   size_t free_bytes() const override { return device_.free_bytes(); }
 
+  Buffer allocate_on_host(size_t bytes, bool pinned) override {
+    if (!pinned) return Backend::allocate_on_host(bytes, false);
+    uint8_t* data = device_.acquire_pinned(bytes);
+    pinned_bytes_ += bytes;
+    return Buffer(data, [this, bytes](uint8_t* released) {
+      device_.release_pinned(released);
+      pinned_bytes_ -= bytes;
+    });
+  }
+
   void upload(void* to, const void* from, size_t bytes) override { device_.copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override {
     device_.copy(to, from, bytes);
@@ -139,6 +149,8 @@ class GpuBackend final : public Backend {
     require(task.head_size % 32 == 0, "on a GPU, the scoring head size must be a multiple of 32");
     gpu::add_attention_mass(task, workspace_.reserve<float>(*this, attention_mass_floats(task)), device_.stream());
   }
+
+  void run_probe(const ProbeTask& task, Rows features) override { gpu::run_probe(task, features, device_.stream()); }
 
   // The first call with a key runs as usual, which sizes all scratch memory. The second is recorded.
   void replay(const std::vector<uintptr_t>& key, const std::function<void()>& work) override {

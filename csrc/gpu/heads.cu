@@ -22,6 +22,13 @@ __device__ void load_head(const half* row, int column, int size, const float* bi
   sync_warp();
 }
 
+__device__ void turn_pair(float* head, int pair, int pairs, bool adjacent, float sine, float cosine) {
+  const int first = adjacent ? 2 * pair : pair, second = first + (adjacent ? 1 : pairs);
+  const float x = head[first], y = head[second];
+  head[first] = x * cosine - y * sine;
+  head[second] = x * sine + y * cosine;
+}
+
 // Grid: rows x sets of heads, counting query heads, then key heads, then value heads. Queries are rewritten in place.
 __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_attention_kernel(AttentionLayer layer, BatchTables tables, Rows projected) {
@@ -42,11 +49,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   float* head = heads[warp_index()];
   load_head(row, column, shape.head_size, layer.bias, norm, layer.epsilon, head);
 
-  const int step = shape.adjacent_pairs ? 2 : 1, partner = shape.adjacent_pairs ? 1 : pairs;
   for (int pair = lane_index(); !is_value && pair < pairs; pair += kWarp) {
-    const float x = head[pair * step], y = head[pair * step + partner];
-    head[pair * step] = x * cosines[pair] - y * sines[pair];
-    head[pair * step + partner] = x * sines[pair] + y * cosines[pair];
+    turn_pair(head, pair, pairs, shape.adjacent_pairs, sines[pair], cosines[pair]);
   }
   sync_warp();
 
@@ -70,8 +74,15 @@ __global__ void __launch_bounds__(kWarps* kWarp) store_heads_kernel(HeadStore st
   const int slot = store.slots[blockIdx.x], size = store.head_size;
   if (slot < 0) return;
   for (int head = warp_index(); head < store.heads; head += kWarps) {
+    float* out = store.vectors + (size_t{1} * head * store.capacity + slot) * size;
     load_head(projected.row<half>(blockIdx.x), store.first_column + head * size, size, store.bias, store.norm,
-              store.epsilon, store.vectors + (size_t{1} * head * store.capacity + slot) * size);
+              store.epsilon, out);
+    const Rotary rotary = store.rotary;
+    for (int pair = lane_index(); pair < rotary.size / 2; pair += kWarp) {
+      float sine, cosine;
+      sincosf(rotary.rows[blockIdx.x].position * rotary.frequencies[pair], &sine, &cosine);
+      turn_pair(out, pair, rotary.size / 2, rotary.adjacent_pairs, sine, cosine);
+    }
   }
 }
 

@@ -58,6 +58,9 @@ size_t delta_scan_bytes(const DeltaShape& shape, const Span& span);
 void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
                 Stream stream);
 
+// probe.cu
+void run_probe(const ProbeTask& task, Rows features, Stream stream);
+
 // mass.cu
 size_t attention_mass_floats(const MassTask& task);
 void add_attention_mass(const MassTask& task, float* workspace, Stream stream);

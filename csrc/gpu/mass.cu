@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) logits_kernel(MassTask task, float* 
     const int query = down * kEach + i / kEach, key = first_key + across + i % kEach * kSide;
     if (query >= task.query_count || key >= task.key_count) continue;
     logits[size_t{1} * query * task.key_count + key] =
-        task.visible[key] ? sums[i / kEach][i % kEach] * scale : -INFINITY;
+        task.visible[key] && key <= task.last_key + query ? sums[i / kEach][i % kEach] * scale : -INFINITY;
   }
 }
 
@@ -57,9 +57,12 @@ __global__ void column_sum_kernel(MassTask task, const float* logits, const floa
   if (key >= task.key_count) return;
   float sum = 0;
   for (int query = 0; query < task.query_count; ++query) {
-    sum += expf(logits[size_t{1} * query * task.key_count + key] - normalisers[query].x) / normalisers[query].y;
+    const size_t at = size_t{1} * query * task.key_count + key;
+    const float share = expf(logits[at] - normalisers[query].x) / normalisers[query].y;
+    if (task.peaks) task.mass[at] = larger(task.mass[at], share);
+    sum += share;
   }
-  task.mass[key] += task.weight * sum;
+  if (!task.peaks) task.mass[key] += task.weight * sum;
 }
 
 }  // namespace
@@ -72,6 +75,8 @@ void add_attention_mass(const MassTask& task, float* workspace, Stream stream) {
   for (int first = 0; first < task.query_count; first += kTile) {
     MassTask part = task;
     part.queries += first * task.head_size;
+    part.last_key += first;
+    if (task.peaks) part.mass += size_t{1} * first * task.key_count;
     part.query_count = std::min(kTile, task.query_count - first);
     launch(logits_kernel, ceil_div(task.key_count, kTile), kThreads, 0, stream, part, logits);
     launch(normaliser_kernel, part.query_count, 1024, 0, stream, logits, task.key_count, normalisers);

@@ -90,6 +90,12 @@ void Decoder::run_block(const Block& block, const Batch& batch, Rows residual) {
   backend.matmul(*block.ffn_out, Operand::swiglu(gate_then_up), residual, Write::Add, batch.phase);
 }
 
+void Decoder::release_scratch() {
+  projected_ = {};
+  mixed_ = {};
+  pass_memory_.clear();
+}
+
 size_t Decoder::state_bytes_in_use() const {
   return page_pool_->blocks_in_use() * page_pool_->block_bytes() +
          state_pool_->blocks_in_use() * state_pool_->block_bytes();

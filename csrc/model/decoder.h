@@ -35,6 +35,9 @@ class Decoder {
   size_t kv_bytes_per_token() const { return page_pool_->block_bytes() / kPageTokens; }
   size_t recurrent_bytes() const { return state_pool_->block_bytes(); }
   size_t state_bytes_in_use() const;
+  const float* frequencies() const { return frequencies_; }
+  // The next pass allocates it again.
+  void release_scratch();
 
  private:
   friend class Pass;

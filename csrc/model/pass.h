@@ -25,6 +25,7 @@ class Pass {
   void finish(float* logits);
 
   int logit_rows() const { return logit_rows_; }
+  const Batch& batch() const { return batch_; }
   const Decoder& decoder() const { return *decoder_; }
 
  private:

@@ -12,11 +12,11 @@ Sequence Sequence::fork() const {
   return *this;
 }
 
-void Sequence::spill() {
+void Sequence::spill(bool pinned) {
   require_settled();
   if (!state_) return;
-  auto host = std::make_shared<std::vector<uint8_t>>(state_pool_->block_bytes());
-  state_pool_->backend().download(host->data(), state_.get(), host->size());
+  Buffer host = state_pool_->backend().allocate_on_host(state_pool_->block_bytes(), pinned);
+  state_pool_->backend().download(host.get(), state_.get(), state_pool_->block_bytes());
   spilled_state_ = std::move(host);
   state_.reset();
 }
@@ -43,7 +43,7 @@ void Sequence::read_block(int block, uint8_t* host) const {
   if (is_page(block) || state_) {
     page_pool_->backend().download(host, (is_page(block) ? pages_[block] : state_).get(), bytes);
   } else {
-    std::copy(spilled_state_->begin(), spilled_state_->end(), host);
+    std::copy_n(spilled_state_.get(), bytes, host);
   }
 }
 
@@ -87,7 +87,8 @@ void Sequence::prepare(int tokens) {
   } else if (state_bytes > 0) {
     BlockPool::Block state = state_pool_->take();
     if (spilled_state_) {
-      state_pool_->backend().upload(state.get(), spilled_state_->data(), state_bytes);
+      state_pool_->backend().upload(state.get(), spilled_state_.get(), state_bytes);
+      state_pool_->backend().synchronize();  // pinned memory is read after the call returns
     } else {
       state_pool_->backend().zero(state.get(), state_bytes);
     }

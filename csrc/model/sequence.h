@@ -18,7 +18,7 @@ class Sequence {
   // A snapshot, which is itself a sequence. It shares all memory with this one until either is extended.
   Sequence fork() const;
   // Moves the recurrent state to the host. The next pass brings it back.
-  void spill();
+  void spill(bool pinned);
   // A snapshot of the first `length` tokens. Recurrent state cannot be wound back, so it needs a model without any.
   Sequence prefix(int length) const;
 
@@ -45,7 +45,7 @@ class Sequence {
   std::shared_ptr<BlockPool> page_pool_, state_pool_;
   std::vector<BlockPool::Block> pages_;
   BlockPool::Block state_;
-  std::shared_ptr<const std::vector<uint8_t>> spilled_state_;
+  std::shared_ptr<const uint8_t[]> spilled_state_;
   int length_ = 0;
   bool in_pass_ = false;  // the layers are at different positions
 };

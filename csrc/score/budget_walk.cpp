@@ -7,7 +7,9 @@
 
 namespace pflash {
 
-Walk walk_budget(const std::vector<Candidate>& candidates, int64_t budget, bool skip_misfits, int64_t gap_tokens) {
+Walk walk_budget(const std::vector<Candidate>& candidates, const WalkRules& rules) {
+  const int64_t gap_tokens = rules.gap_tokens;
+  int64_t budget = rules.budget;
   Walk walk{{}, WalkEnd::CandidatesExhausted};
   std::vector<int> optional;
   std::vector<bool> dropped(candidates.size() + 2);  // candidate i is at i + 1, so that each has two neighbours
@@ -22,14 +24,23 @@ Walk walk_budget(const std::vector<Candidate>& candidates, int64_t budget, bool 
 
   const auto score = [&](int index) { return std::max(0.0, candidates[index].score); };
   std::stable_sort(optional.begin(), optional.end(), [&](int left, int right) { return score(left) > score(right); });
+  double total = 0, share = 0;
+  for (const int index : optional) total += score(index);
+  int64_t taken = 0;
   for (const int index : optional) {
+    if ((rules.top_p > 0 && share >= rules.top_p) || (rules.top_k > 0 && taken >= rules.top_k)) {
+      walk.end = rules.top_k > 0 ? WalkEnd::TopKReached : WalkEnd::TopPReached;
+      break;
+    }
     const int64_t cost = candidates[index].tokens + (dropped[index] + dropped[index + 2] - 1) * gap_tokens;
     if (cost > budget) {
       walk.end = WalkEnd::BudgetReached;
-      if (skip_misfits) continue;
+      if (rules.skip_misfits) continue;
       break;
     }
     budget -= cost;
+    share += total > 0 ? score(index) / total : 1.0 / optional.size();
+    ++taken;
     dropped[index + 1] = false;
     walk.kept.push_back(index);
   }

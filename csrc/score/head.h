@@ -1,4 +1,4 @@
-// The attention-mass head: queries and keys taken from the drafter's residual, compared without RoPE or a causal mask.
+// The attention-mass head: queries and keys taken from the drafter's residual, and the probes that read it too.
 #pragma once
 
 #include <memory>
@@ -13,11 +13,27 @@ struct TapShape {
   std::vector<int> key_heads;  // per query head: which of the tap's key heads it meets
 };
 
-// Weight names for tap N: N.norm, N.projection (query heads, then key heads); optional N.bias, N.query_norm,
-// N.key_norm.
+struct ProbeShape {
+  int hidden, outputs;
+  float epsilon;
+  bool exact_gelu;
+};
+
+struct HeadShape {
+  std::vector<TapShape> taps;      // by ascending block
+  std::vector<ProbeShape> probes;  // they read the last tap
+  bool rotary;                     // applies the drafter's RoPE, as its real attention does
+};
+
+// Weight names:
+//   tap N: N.norm, N.projection (query heads, then key heads); optional N.bias, N.query_norm, N.key_norm
+//   probe N: probeN.norm_weight, .norm_bias, .hidden_weight, .hidden_bias, .output_weight, .output_bias
 class Head {
  public:
-  Head(std::shared_ptr<Decoder> drafter, const std::vector<TapShape>& taps, const TensorMap& tensors);
+  Head(std::shared_ptr<Decoder> drafter, const HeadShape& shape, const TensorMap& tensors);
+
+  // The drafter's too. The next reading allocates it again.
+  void release_scratch();
 
  private:
   friend class Reading;
@@ -29,40 +45,29 @@ class Head {
     const float *norm, *bias, *query_norm, *key_norm;
   };
 
-  std::shared_ptr<Decoder> drafter_;
-  Weights weights_;
-  std::vector<Tap> taps_;
-  Scratch projected_, slots_, visible_, mass_;
-};
-
-// The keys and queries of one prompt. Memory is linear in its length. The caller decides how the prompt is cut into
-// sequences, and names the slot that each row fills.
-class Reading {
- public:
-  Reading(std::shared_ptr<Head> head, int key_slots, int query_slots);
-
-  // Both slot lists have one entry per row of the batch; -1 drops the row.
-  void read(std::vector<Feed> feeds, const std::vector<int>& key_slots, const std::vector<int>& query_slots);
-  // Takes over `count` neighbouring slots of an earlier reading by the same head.
-  void copy_keys(const Reading& from, int from_slot, int to_slot, int count) {
-    copy_slots(true, from, from_slot, to_slot, count);
-  }
-  void copy_queries(const Reading& from, int from_slot, int to_slot, int count) {
-    copy_slots(false, from, from_slot, to_slot, count);
-  }
-  // The mean, over heads and the queries in [first_query, end_query), of the softmax over the visible keys.
-  std::vector<float> mass(int first_query, int end_query, const std::vector<uint8_t>& visible);
-
- private:
-  struct Vectors {
-    Buffer queries, keys;  // [heads][slots][head size]
+  // Where the rows of a batch go, as [heads][capacity][head size].
+  struct Destination {
+    const int* slots;
+    float* vectors;
+    int capacity;
   };
 
-  void copy_slots(bool keys, const Reading& from, int from_slot, int to_slot, int count);
+  Tap load_tap(const TapShape& shape, const TensorMap& tensors, const std::string& prefix);
+  ProbeNetwork load_probe(const ProbeShape& shape, const TensorMap& tensors, const std::string& prefix);
+  // `keys.vectors` may be null.
+  void project(const Tap& tap, Rows features, const RowInfo* rows, Destination queries, Destination keys);
 
-  std::shared_ptr<Head> head_;
-  int key_slots_, query_slots_;
-  std::vector<Vectors> vectors_;  // per tap
+  Backend& backend() const { return *drafter_->backend(); }
+  int head_size() const { return drafter_->shape().attention.head_size; }
+  int width() const { return drafter_->shape().width; }
+
+  std::shared_ptr<Decoder> drafter_;
+  Weights weights_;
+  bool rotary_;
+  std::vector<Tap> taps_;
+  std::vector<ProbeNetwork> probes_;
+  int query_heads_ = 0;  // of all taps
+  Scratch projected_, slots_, visible_, mass_, gathered_, queries_;
 };
 
 }  // namespace pflash

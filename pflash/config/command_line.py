@@ -4,9 +4,10 @@ import argparse
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from pflash._native import NativeError
+from pflash.config.resolve import Given
 from pflash.config.settings import TABLE, Entry
 from pflash.config.values import BOOLEAN, CURVE
 from pflash.errors import PflashError
@@ -31,6 +32,19 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, str]:
 def describe_variables() -> str:
     lines = (f"  {name}\n      {_describe(entry)}" for entry in TABLE.values() for name in entry.variables)
     return "environment:\n" + "\n".join(lines)
+
+
+def describe_values(given: Mapping[str, Given]) -> str:
+    """Each setting with its value and its source."""
+    lines = []
+    for field, entry in TABLE.items():
+        text, source = entry.builtin, "built-in"
+        if item := given.get(field):
+            text, source = item.text, item.source
+            if source in entry.names:
+                source = "flag" if source in entry.flags else "environment"
+        lines.append(f"{entry.names[0]:<38} {'(unset)' if text is None else text:<16} [{source}]")
+    return "\n".join(lines)
 
 
 def reference_table() -> str:

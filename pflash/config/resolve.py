@@ -4,9 +4,11 @@ import difflib
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pflash.config.cross_checks import cross_check
 from pflash.config.settings import TABLE, Settings
 from pflash.errors import SettingsError
 
@@ -14,31 +16,63 @@ log = logging.getLogger(__name__)
 
 _BUILD_VARIABLES = {"PFLASH_BACKEND"}
 _EMPTY_MEANS_NONE = {"region_tools", "fallback_spread"}
+_REMOVED = {
+    "PFLASH_COLD_HISTORY": "PFLASH_ADMISSION and PFLASH_PAGE_HISTORY decide what happens to an uncached history",
+    "PFLASH_AGENT_HISTORY": "the unified view pages tool results; see PFLASH_REGION_TOOLS and PFLASH_AGENT_PASTE",
+}
+
+
+@dataclass(frozen=True)
+class Given:
+    value: Any
+    text: str
+    source: str
+
+    @classmethod
+    def parsed(cls, field: str, text: str, source: str) -> "Given":
+        return cls(parse_value(field, text, source), text, source)
 
 
 def resolve_settings(
     flags: Mapping[str, str], *, drafter: str | None = None, environment: Mapping[str, str] = os.environ
 ) -> Settings:
     """`flags` maps field names to text. `drafter` turns compression on and, unlike the flag, stays self-configured."""
-    values = _given_values(flags, environment)
-    user_set = frozenset(values)
-    self_configured = "drafter" not in values
-    if drafter is not None:
-        values = {"drafter": drafter, "enabled": True} | values
-    if "cache_dir" not in values:
-        values["cache_dir"] = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pflash"
+    return resolve_with_sources(flags, drafter, environment)[0]
 
-    if values.get("enabled"):
-        _warn_of_unknown_variables(environment)
-        if values.setdefault("profile", "release" if self_configured else "builtin") == "release":
-            _fill_from_release_profile(values)
+
+def resolve_with_sources(
+    flags: Mapping[str, str], drafter: str | None = None, environment: Mapping[str, str] = os.environ
+) -> tuple[Settings, dict[str, Given]]:
+    """Also returns every value that is not the built-in one, and where it came from."""
+    given = given_values(flags, environment)
+    user_set, self_configured = frozenset(given), "drafter" not in given
+
+    def derive(field: str, text: str) -> None:
+        given.setdefault(field, Given.parsed(field, text, "derived"))
+
+    if drafter is not None:
+        derive("drafter", drafter)
+        derive("enabled", "on")
+    derive("cache_dir", str(Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pflash"))
+    _warn_of_unknown_variables(environment)
+
+    enabled = "enabled" in given and given["enabled"].value
+    if enabled:
+        derive("profile", "release" if self_configured or "head_file" in given else "builtin")
+        if given["profile"].value == "release":
+            _fill_from_release_profile(given)
         elif "profile" not in user_set:
             log.info(
                 "using the built-in defaults; --pflash-profile release keeps more of the prompt, and answers better"
             )
-    elif "drafter" in values and "enabled" not in values:
+    elif "drafter" in given and "enabled" not in given:
         log.warning("--prefill-drafter has no effect without --pflash on")
-    return Settings(**values, self_configured=self_configured, user_set=user_set)
+
+    values = {field: item.value for field, item in given.items()}
+    settings = Settings(**values, self_configured=self_configured, user_set=user_set)
+    if enabled:
+        cross_check(settings)
+    return settings, given
 
 
 def parse_value(field: str, text: str, source: str) -> Any:
@@ -49,33 +83,51 @@ def parse_value(field: str, text: str, source: str) -> Any:
         raise SettingsError(f"{source} must be {kind.allowed}, not {text!r}") from None
 
 
-def _given_values(flags: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, Any]:
-    values = {field: parse_value(field, text, TABLE[field].flags[0]) for field, text in flags.items()}
+def given_values(flags: Mapping[str, str], environment: Mapping[str, str] = os.environ) -> dict[str, Given]:
+    given = {field: Given.parsed(field, text, TABLE[field].names[0]) for field, text in flags.items()}
     for field, entry in TABLE.items():
         for variable in entry.variables:
             text = environment.get(variable)
-            # An empty serving variable means its default; an empty selection variable is a mistake.
-            is_selection = variable.startswith("PFLASH_SELECT_") and field != "paragraph_join"
-            if field not in values and text is not None and (text or is_selection or field in _EMPTY_MEANS_NONE):
-                values[field] = parse_value(field, text, variable)
-    return values
+            # An empty serving variable means its default; an empty selection or query variable is a mistake.
+            is_selection = variable.startswith(("PFLASH_SELECT_", "PFLASH_QUERY_")) and field != "paragraph_join"
+            if field not in given and text is not None and (text or is_selection or field in _EMPTY_MEANS_NONE):
+                given[field] = Given.parsed(field, text, variable)
+    return given
 
 
-def _fill_from_release_profile(values: dict[str, Any]) -> None:
-    profile = {field: entry for field, entry in TABLE.items() if entry.release}
-    if "keep_ratio" in values and "curve" not in values:
-        del profile["curve"]
-    kept = [entry.names[0] for field, entry in profile.items() if field in values]
-    for field, entry in profile.items():
-        values.setdefault(field, entry.kind.parse(entry.release or ""))
+def _fill_from_release_profile(given: dict[str, Given]) -> None:
+    profile = {field: entry.release for field, entry in TABLE.items() if entry.release}
+    for field in _not_applicable({field: item.value for field, item in given.items()}):
+        del profile[field]
+    kept = [TABLE[field].names[0] for field in profile if field in given]
+    for field, text in profile.items():
+        given.setdefault(field, Given.parsed(field, text, "release profile"))
     log.info(
         "release profile: filled %d values%s", len(profile) - len(kept), f"; kept {', '.join(kept)}" if kept else ""
     )
 
 
+def _not_applicable(values: Mapping[str, Any]) -> set[str]:
+    """The profile's values that lack their file, or that the user's own choices rule out."""
+    other_scorer = values.get("scorer", "head") != "head" or values.get("legacy_scorer")
+    other_query = values.get("identifier_query") == "heur" or values.get("query_probe") is False
+    left_out = set()
+    if "keep_ratio" in values and "curve" not in values:
+        left_out.add("curve")
+    if "segment_probe_file" not in values:
+        left_out |= {"segments", "query_candidates", "query_pin"}
+    if "request_probe_file" not in values or other_scorer or other_query:
+        left_out |= {"query_probe", "query_candidates", "query_pin"}
+    if "stage2_file" in values:
+        left_out |= {"query_candidates", "query_pin"}
+    return left_out
+
+
 def _warn_of_unknown_variables(environment: Mapping[str, str]) -> None:
     known = [variable for entry in TABLE.values() for variable in entry.variables]
     for name in environment:
-        if name.startswith("PFLASH_") and name not in known and name not in _BUILD_VARIABLES:
+        if name in _REMOVED:
+            log.warning("%s no longer exists: %s", name, _REMOVED[name])
+        elif name.startswith("PFLASH_") and name not in known and name not in _BUILD_VARIABLES:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             log.warning("%s is not a setting of this version and has no effect; the nearest is %s", name, nearest)

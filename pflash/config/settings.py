@@ -9,11 +9,15 @@ from pflash.config.values import (
     BOOLEAN,
     CURVE,
     DEVICE,
+    FRACTION,
     INTEGER,
+    MARGIN,
     MODEL,
     NUMBER,
     ON_OFF,
+    OUTPUT_PATH,
     PATH,
+    POSITIVE,
     RATIO,
     SECONDS,
     SHARE,
@@ -24,6 +28,7 @@ from pflash.config.values import (
     choice,
     integer,
     or_off,
+    or_word,
 )
 
 
@@ -104,6 +109,40 @@ class Settings:
     view_trace: Path | None = _entry(
         "PFLASH_VIEW_TRACE_PATH", PATH, None, "A JSONL file that gets a record of every request, with the served text."
     )
+    drafter_device: str | None = _entry(
+        "--prefill-drafter-device",
+        DEVICE,
+        None,
+        "Another card of the same kind as an explicit --target-device. Default: the target's.",
+    )
+    trim_pool: bool = _entry(
+        "PFLASH_DRAFTER_TRIM_POOL", BOOLEAN, "1", "Free the drafter's scratch memory after scoring."
+    )
+    offload_pinned: bool = _entry(
+        "PFLASH_SESSION_OFFLOAD_PINNED",
+        BOOLEAN,
+        "0",
+        "On a GPU, idle drafter sessions keep their recurrent state in pinned host memory, not in ordinary.",
+    )
+    selection_trace: Path | None = _entry(
+        "PFLASH_TRACE_PATH", PATH, None, "A JSONL file that gets a record of every strict selection, for pflash replay."
+    )
+    trace_logits: bool = _entry(
+        "PFLASH_TRACE_REQUEST_LOGITS", BOOLEAN, "0", "Add the request probe's logits to that record."
+    )
+    feature_trace: Path | None = _entry(
+        "PFLASH_TRACE_REQUEST_FEATURES", PATH, None, "A binary file that gets the request probe's inputs and logits."
+    )
+    stage2_trace: Path | None = _entry(
+        "PFLASH_TRACE_STAGE2_FEATURES", OUTPUT_PATH, None, "A binary file that gets stage 2's inputs and logits."
+    )
+    grid_file: Path | None = _entry(
+        "PFLASH_QUERY_GRID", PATH, None, "A JSON file of query configurations to try on every drafter pass."
+    )
+    grid_output: Path | None = _entry("PFLASH_QUERY_GRID_OUT", PATH, None, "The JSONL file that gets their results.")
+    oracle_folder: Path | None = _entry(
+        "PFLASH_QUERY_ORACLE_DIR", PATH, None, "The labelled queries for the grid's oracle mode; results go there too."
+    )
 
     # From here on, a setting shapes views, and so is part of a saved view's identity.
     enabled: bool = _entry("--pflash", ON_OFF, "off", "Compress long prompts.")
@@ -153,16 +192,51 @@ class Settings:
     )
     mode: str | None = _entry(
         "PFLASH_SELECT_MODE",
-        choice("budget_only"),
+        choice("budget_only", "top_p", "top_k"),
         None,
-        "Segments are kept, best first, until the budget is spent. With no mode, conversations get FlowKV.",
+        "Turns strict selection on, and says what ends it besides the budget. Unset: legacy selection.",
         release="budget_only",
     )
     segments: str = _entry(
         "PFLASH_SELECT_SEGMENTS",
-        choice("auto", "fixed"),
+        choice("auto", "fixed", "probe"),
         "auto",
-        "Self-configured, auto cuts at paragraph, line and sentence ends. Otherwise the cuts are a fixed grid.",
+        "auto uses the segment probe if it finds boundaries; else a grid or, self-configured, the text's own ends.",
+        release="probe",
+    )
+    top_p: float = _entry("PFLASH_SELECT_TOP_P", RATIO, "0.95", "The share of the optional scores at which top_p ends.")
+    top_k: int | None = _entry("PFLASH_SELECT_TOPK", integer(1), None, "How many optional segments top_k keeps.")
+    scorer: str = _entry(
+        "PFLASH_SELECT_SCORER",
+        choice("head", "legacy", "split"),
+        "head",
+        "The attention-mass head, the drafter's real attention, or one after the other.",
+    )
+    split: float = _entry("PFLASH_SELECT_SPLIT", FRACTION, "0.5", "The head's share of the budget under split.")
+    legacy_scorer: bool = _entry("PFLASH_QWEN35_LEGACY_SCORER", BOOLEAN, "0", "The same as the legacy scorer.")
+    anchor_radius: int | None = _entry(
+        "PFLASH_COMPRESS_ANCHOR_RADIUS",
+        integer(0),
+        None,
+        "Legacy selection: chunks kept on either side of an anchor. Default: 2, 4 or 8, by length.",
+    )
+    anchor_hits: int | None = _entry(
+        "PFLASH_COMPRESS_MAX_ANCHOR_HITS",
+        integer(0),
+        None,
+        "Legacy selection: a phrase found more often is no anchor. Default: 8, 16 or 32, by length.",
+    )
+    strategy: str = _entry(
+        "PFLASH_SELECT_STRATEGY",
+        choice("segments", "fold"),
+        "segments",
+        "fold completes the best segments to their functions, records or sections.",
+    )
+    fold_anchors: int = _entry("PFLASH_SELECT_FOLD_K", integer(1), "20", "How many segments fold completes.")
+    fold_cap: int = _entry("PFLASH_SELECT_FOLD_CAP", integer(1), "1500", "The longest block that fold keeps whole.")
+    fold_head: int = _entry("PFLASH_SELECT_FOLD_HEAD", integer(0), "150", "What it keeps of a longer one.")
+    fold_paragraphs: bool = _entry(
+        "PFLASH_SELECT_FOLD_PARAGRAPHS", BOOLEAN, "1", "Paragraphs are blocks, in text without records or headings."
     )
     segment_tokens: int | None = _entry(
         "PFLASH_SELECT_CHUNK_SIZE",
@@ -208,6 +282,80 @@ class Settings:
         "PFLASH_SELECT_QUERY_TAIL_TOKENS", integer(2, 512), "256", "The cap on the prose after."
     )
 
+    head_file: Path | None = _entry(
+        "PFLASH_SCORING_HEAD_GGUF", PATH, None, "A trained scoring head. It selects the release profile."
+    )
+    segment_probe_file: Path | None = _entry(
+        "PFLASH_SEGMENT_PROBE_GGUF", PATH, None, "A probe that finds where segments start."
+    )
+    request_probe_file: Path | None = _entry(
+        "PFLASH_REQUEST_PROBE_GGUF", PATH, None, "A probe that finds the user's own request."
+    )
+    stage2_file: Path | None = _entry(
+        "PFLASH_REQUEST_STAGE2_GGUF", PATH, None, "A combiner that adds what the request refers back to."
+    )
+    query_probe: bool = _entry(
+        "PFLASH_SELECT_QUERY_PROBE", BOOLEAN, "0", "Take the query from the request probe.", release="1"
+    )
+    probe_stub: bool = _entry(
+        "PFLASH_SELECT_QUERY_PROBE_STUB", BOOLEAN, "0", "For tests: a request probe that never finds anything."
+    )
+    policy_file: Path | None = _entry(
+        "PFLASH_REQUEST_PROBE_POLICY", PATH, None, "A JSON file that overrides when the request probe abstains."
+    )
+    recency_pin: int | None = _entry(
+        "PFLASH_SELECT_QUERY_PROBE_RECENCY_PIN",
+        integer(0, 4096),
+        None,
+        "Tokens pinned at the end of the latest user message. Default: the probe's.",
+    )
+    query_candidates: int = _entry(
+        "PFLASH_QUERY_CANDIDATES",
+        integer(0, 8),
+        "0",
+        "How many messages contribute their most request-like units as queries.",
+        release="1",
+    )
+    query_pin: int = _entry(
+        "PFLASH_QUERY_PIN",
+        integer(0, 4096),
+        "0",
+        "Tokens of the latest user message's most request-like units to pin.",
+        release="512",
+    )
+    unit_score: str = _entry(
+        "PFLASH_QUERY_UNIT_SCORE", choice("max", "mean"), "max", "A unit's score, from its tokens' logits."
+    )
+    aggregation: str = _entry(
+        "PFLASH_QUERY_AGG", choice("softmax", "wmax"), "softmax", "Add the weighted masses, or take their largest."
+    )
+    temperature: float = _entry("PFLASH_QUERY_TEMP", POSITIVE, "1", "Of the softmax that weighs the candidates.")
+    null_margin: float = _entry(
+        "PFLASH_QUERY_NULL_MARGIN",
+        NUMBER,
+        "0",
+        "The latest user message is no candidate if its best unit stands out less.",
+    )
+    extent: float | None = _entry(
+        "PFLASH_QUERY_EXTENT",
+        or_word(NUMBER, "gap"),
+        "gap",
+        "A query has the units this close to the best, or those above the largest drop.",
+    )
+    pin_margin: float | None = _entry("PFLASH_QUERY_PIN_MARGIN", or_word(MARGIN, "gap"), "gap", "The same for the pin.")
+    window_weight: float | None = _entry(
+        "PFLASH_QUERY_TW",
+        or_word(FRACTION, "score"),
+        "0.5",
+        "The query windows' weight beside the candidates; score makes them one more candidate.",
+    )
+    end_weight: float = _entry("PFLASH_QUERY_END", FRACTION, "0.25", "The weight of the main window's last token.")
+    identifier_query: str = _entry(
+        "PFLASH_EVAL_REF_IDENT_QUERY",
+        choice("off", "heur"),
+        "off",
+        "heur takes the query from the identifiers in the last three turns.",
+    )
     fallback_spread: float | None = _entry(
         "PFLASH_FALLBACK_SPREAD",
         or_off(NUMBER, "", "0"),
@@ -323,13 +471,23 @@ class Settings:
     self_configured: bool = False  # pflash chose the drafter and its defaults
     user_set: frozenset[str] = frozenset()  # field names
 
+    @property
+    def scorer_in_use(self) -> str:
+        return "legacy" if self.mode is None or self.legacy_scorer else self.scorer
+
+    @property
+    def uses_unified_view(self) -> bool:
+        return self.unified_view and self.scorer_in_use == "head" and self.strategy == "segments"
+
 
 _NO_EFFECT_ON_VIEWS = {"enabled", "drafter", "skip_park", "fail_closed"}
 TABLE: dict[str, Entry] = {item.name: item.metadata["entry"] for item in fields(Settings) if item.metadata}
+SHAPING_VIEWS = list(TABLE)[list(TABLE).index("enabled") :]
 
 
 def view_fingerprint(settings: Settings) -> str:
     """Names only what the user chose, so that it stays the same when a later release adds settings."""
-    shaping = list(TABLE)[list(TABLE).index("enabled") :]
-    chosen = {name: getattr(settings, name) for name in shaping if name in settings.user_set - _NO_EFFECT_ON_VIEWS}
-    return json.dumps([settings.self_configured, chosen], sort_keys=True)
+    chosen = {
+        name: getattr(settings, name) for name in SHAPING_VIEWS if name in settings.user_set - _NO_EFFECT_ON_VIEWS
+    }
+    return json.dumps([settings.self_configured, chosen], sort_keys=True, default=str)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -39,6 +40,11 @@ def choice(*names: str) -> Kind[str]:
     return Kind(" or ".join(names), lambda text: _checked(text, text in names))
 
 
+def or_word(kind: Kind[T], word: str) -> Kind[T | None]:
+    """The word means None."""
+    return Kind(f"{kind.allowed}, or {word}", lambda text: None if text == word else kind.parse(text))
+
+
 def or_off(kind: Kind[T], *words: str) -> Kind[T | None]:
     """`off`, and the other `words`, mean None."""
     return Kind(f"{kind.allowed}, or off", lambda text: None if text in ("off", *words) else kind.parse(text))
@@ -69,6 +75,10 @@ CURVE = Kind("TOKENS:RATIO points, each length once, ratios in (0, 1]", _curve)
 INTEGER = Kind("an integer", int)
 NUMBER = Kind("a number, 0 or more", lambda text: _checked(float(text), 0 <= float(text) < math.inf))
 SECONDS = Kind("seconds, from 0 to 86400", lambda text: _checked(float(text), 0 <= float(text) <= 86400))
+POSITIVE = Kind("a number above 0", lambda text: _checked(float(text), 0 < float(text) < math.inf))
+FRACTION = Kind("a number above 0 and below 1", lambda text: _checked(float(text), 0 < float(text) < 1))
+MARGIN = Kind("a number, 0 or more, or inf", lambda text: sys.float_info.max if text == "inf" else NUMBER.parse(text))
+OUTPUT_PATH = Kind("a path to write to (not 1)", lambda text: _checked(PATH.parse(text), text != "1"))
 SHARE = Kind("a number from 0 to 1", lambda text: _checked(float(text), 0 <= float(text) <= 1))
 TOOL_NAMES = Kind("*, names with commas between them, or empty for none", _tool_names)
 DEVICE = Kind(

@@ -1,7 +1,7 @@
 """A conversation in OpenAI's chat format, checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,18 @@ class Chat:
     messages: tuple[Message, ...]
     tools: list[Any] | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    query: str | None = None  # the text that the client names as its question
+    required: tuple[str, ...] = ()  # texts that it wants kept
+
+    def with_hints(self, query: str | None, required: Iterable[str] | None) -> "Chat":
+        chat = replace(
+            self, query=(query or "").strip() or None, required=tuple(filter(None, map(str.strip, required or ())))
+        )
+        for name, texts in (("pflash_query", [chat.query]), ("pflash_required", chat.required)):
+            for text in texts:
+                if text and not any(text in message.text for message in self.messages):
+                    raise RequestError(f"{name} must quote the messages, but {text[:80]!r} is not in any of them")
+        return chat
 
 
 def parse_chat(messages: object, tools: object = None, template_options: Mapping[str, Any] | None = None) -> Chat:

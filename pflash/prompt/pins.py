@@ -46,6 +46,16 @@ def pinned_tokens(prompt: Prompt, droppable: Iterable[Turn], also_pinned: Iterab
                 pinned[begin : end - (prompt.offsets[end] > turn.content.begin + body.end)] = False
         else:
             pinned[slice(*prompt.token_span(turn.content))] = False
-    for begin, end in also_pinned:
+    return with_pins(pinned, also_pinned)
+
+
+def with_pins(pinned: Mask, spans: Iterable[Span]) -> Mask:
+    pinned = pinned.copy()
+    for begin, end in spans:
         pinned[begin:end] = True
     return pinned
+
+
+def spans_of(flags: Mask) -> list[Span]:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return [Span(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]

@@ -1,5 +1,6 @@
 """A rendered conversation, tokenised."""
 
+import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,6 +75,14 @@ class Prompt:
             chosen += [bisect_right(starts, turn.content.begin) - 1, bisect_left(starts, turn.content.end)]
         places = {starts[index] for index in (*chosen, len(starts) - 1) if 0 <= index < len(starts)}
         return [self.token_span(Span(place, place)).begin for place in sorted(places)]
+
+    def occurrences(self, text: str) -> list[Span]:
+        """The tokens of each place where a message has the text."""
+        pattern = re.compile(re.escape(text.encode()))
+        matches = (
+            match for turn in self.rendering.turns for match in pattern.finditer(self.rendering.text, *turn.content)
+        )
+        return [self.token_span(Span(*match.span())) for match in matches]
 
     def byte_span(self, token_span: Span) -> Span:
         return Span(int(self.offsets[token_span.begin]), int(self.offsets[token_span.end]))

@@ -49,7 +49,7 @@ class _Markers:
 class Renderer:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._template = template
+        self.template = template
         self._reserved = _any_of(tokenizer.reserved)
         self._controls = _any_of(tokenizer.controls)
 
@@ -65,13 +65,13 @@ class Renderer:
             _shield(item, self._controls if item["role"] == "assistant" else self._reserved, markers) for item in fields
         ]
 
-        plain = self._template.render(messages, tools, options)
-        bracketed = self._template.render(
+        plain = self.template.render(messages, tools, options)
+        bracketed = self.template.render(
             [_bracket(item, n, markers) for n, item in enumerate(messages)], tools, options
         )
         # If the brackets changed what the template does, no turn is located, and so nothing can be dropped.
         rendering = self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
-        return replace(rendering, starts=_turn_starts(rendering, self._template.generation_prompt(options).encode()))
+        return replace(rendering, starts=_turn_starts(rendering, self.template.generation_prompt(options).encode()))
 
     def _scan(self, marked: str, messages: tuple[Message, ...], markers: _Markers) -> Rendering:
         opening = f"{markers.opening}(?P<message>\\d+){markers.opening}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from pflash.config.settings import Settings
+from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Prompt, Span, Turn
 from pflash.scoring.prose import asks, closing_request_start, edge_paragraphs, prose_blocks
 
@@ -24,7 +25,7 @@ class Query:
     windows: tuple[QueryWindow, ...]  # the first is the main window
     pins: tuple[Span, ...]
     open_suffix: bool  # whether the tokens after the main window are keys too
-    wording: tuple[Span, ...] = ()  # the question, if its words are evidence too
+    wording: tuple[Span, ...] = ()  # the question's own words
 
 
 def find_query(prompt: Prompt, settings: Settings) -> Query:
@@ -45,14 +46,46 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
     if from_last_token:
         lead_in = min(settings.query_tokens, last_token.begin) if is_answered else last_token.begin - endings[-1].begin
         windows.insert(0, QueryWindow(last_token, 1, lead_in))
-    for age, earlier in enumerate(questions[-2::-1][: settings.history_queries], start=1):
-        windows.append(_history_window(prompt, earlier, 0.5**age, from_last_token, settings))
+    windows += _history_windows(prompt, questions, from_last_token, settings)
     pins = (*head, *endings, *edges)
-    wording = (*head, *endings) if settings.self_configured else ()
-    return Query(tuple(windows), pins, is_answered and not from_last_token, wording)
+    return Query(tuple(windows), pins, is_answered and not from_last_token, (*head, *endings))
 
 
-def with_latest_step(query: Query, prompt: Prompt, settings: Settings) -> Query:
+def query_for(chat: Chat, prompt: Prompt, settings: Settings) -> Query:
+    """The query that these settings and the client's hints call for."""
+    if named := prompt.occurrences(chat.query) if chat.query else []:
+        query = _named_query(prompt, named[-1], settings)
+    elif settings.mode is None:
+        query = _legacy_query(prompt, settings)
+    else:
+        query = find_query(prompt, settings)
+        if settings.uses_unified_view and settings.tool_loop_recall:
+            query = _with_latest_step(query, prompt)
+
+    is_open = query.open_suffix and settings.scorer_in_use != "legacy"
+    closed = [] if is_open else [Span(query.windows[0].rows.begin, len(prompt))]  # no keys there, so no scores
+    required = [span for text in chat.required for span in prompt.occurrences(text)]
+    return replace(query, pins=(*query.pins, *closed, *required), open_suffix=is_open)
+
+
+def _named_query(prompt: Prompt, named: Span, settings: Settings) -> Query:
+    main = Span(max(named.begin, named.end - settings.query_tokens), named.end)
+    questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
+    is_answered = bool(questions) and questions[-1] != prompt.rendering.turns[-1]
+    in_latest = bool(questions) and named.begin >= prompt.token_span(questions[-1].content).begin
+    windows = (QueryWindow(main, 1), *_history_windows(prompt, questions, False, settings))
+    return Query(windows, (named,), settings.self_configured or (is_answered and in_latest), (named,))
+
+
+def _legacy_query(prompt: Prompt, settings: Settings) -> Query:
+    """Real attention is causal, so after a tool result only the prompt's end can see all that may be dropped."""
+    query = find_query(prompt, replace(settings, query_parser="latest_user", history_queries=0))
+    if not query.open_suffix:
+        return query
+    return Query((QueryWindow(Span(max(0, len(prompt) - settings.query_tokens), len(prompt)), 1),), query.pins, False)
+
+
+def _with_latest_step(query: Query, prompt: Prompt) -> Query:
     """In a tool loop, what the assistant last said and called tells what it is looking for."""
     turns, starts = prompt.rendering.turns, prompt.rendering.starts
     results = list(takewhile(lambda turn: turn.role == "tool", reversed(turns)))
@@ -61,8 +94,7 @@ def with_latest_step(query: Query, prompt: Prompt, settings: Settings) -> Query:
         return query
     step = prompt.token_span(Span(starts[opened - 1], starts[opened]))
     rows = Span(max(step.begin, step.end - _STEP_TOKENS), step.end)
-    wording = (*query.wording, rows) if settings.self_configured else ()
-    return replace(query, windows=(*query.windows, QueryWindow(rows, 1)), wording=wording)
+    return replace(query, windows=(*query.windows, QueryWindow(rows, 1)), wording=(*query.wording, rows))
 
 
 def _tokens_of(prompt: Prompt, turn: Turn, part: Span) -> Span:
@@ -109,6 +141,13 @@ def _likely_requests(prompt: Prompt, opening: list[Span], ending: Span) -> list[
     """If only the ending asks anything, the prose that a message opens with is probably part of the document."""
     *opening_asks, ending_asks = (asks(prompt.text_of(prompt.byte_span(rows))) for rows in (*opening, ending))
     return opening if any(opening_asks) or not ending_asks else []
+
+
+def _history_windows(
+    prompt: Prompt, questions: list[Turn], from_last_token: bool, settings: Settings
+) -> list[QueryWindow]:
+    earlier = [] if settings.stage2_file else questions[-2::-1][: settings.history_queries]
+    return [_history_window(prompt, turn, 0.5**age, from_last_token, settings) for age, turn in enumerate(earlier, 1)]
 
 
 def _history_window(

@@ -1,48 +1,47 @@
-"""Runs the drafter over a prompt and returns each token's share of the query's attention."""
+"""Runs the drafter over a prompt, finds the question, and returns each token's share of its attention."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.assets.loading import Assets
 from pflash.cancellation import Cancellation
+from pflash.config.settings import Settings
 from pflash.errors import CompressionError
 from pflash.models.devices import Device
 from pflash.models.model_file import ModelFile
-from pflash.prompt.pins import Mask
-from pflash.prompt.prompt import Prompt
-from pflash.scoring.heads import HeadSpec, choose_head, load_head
+from pflash.prompt.pins import with_pins
+from pflash.scoring.diagnostics import write_request_features
+from pflash.scoring.grid import Grid
+from pflash.scoring.identifiers import ask_by_identifiers
+from pflash.scoring.inquiry import Asked, Inquiry, Task
+from pflash.scoring.legacy_attention import LegacyAttention
 from pflash.scoring.lexical import Lexicon
-from pflash.scoring.query import Query
-from pflash.scoring.sessions import Session, Sessions
+from pflash.scoring.native_head import load_head
+from pflash.scoring.request_runs import ask_by_runs
+from pflash.scoring.request_units import RankedUnits
+from pflash.scoring.sessions import Sessions
+from pflash.scoring.stage2 import Stage2
 from pflash.scoring.whole_prompt import WholePromptReader
 from pflash.scoring.windows import WindowReader
-
-
-@dataclass(frozen=True)
-class Scores:
-    mass: NDArray[np.float64]  # per drafter token; sums to 1
-    reused_tokens: int = 0  # that an earlier request had read
+from pflash.selection.scores import Boundaries, Scores
 
 
 class Scorer:
-    def __init__(self, drafter: ModelFile, device: Device, spec: HeadSpec | None = None, sessions: int = 0) -> None:
-        self.tokenizer = drafter.tokenizer
-        self.spec = spec or choose_head(drafter)
-        self._lexicon = Lexicon(drafter.tokenizer)
-        self._context = drafter.shape.context
-        decoder, head = load_head(drafter, self.spec, device.backend)
-        self._whole_prompt = WholePromptReader(decoder, head, device.chunk_tokens)
-        self._windows = WindowReader(decoder, head, self._context)
-        self._sessions = Sessions(sessions)
+    def __init__(self, drafter: ModelFile, device: Device, assets: Assets, settings: Settings) -> None:
+        """`settings` decide what is loaded; a task's own may differ in everything else."""
+        self.tokenizer, self.spec = drafter.tokenizer, assets.head
+        self._by_head = _HeadScorer(drafter, device, assets, settings) if settings.scorer_in_use != "legacy" else None
+        self._legacy = LegacyAttention(drafter, device) if settings.scorer_in_use != "head" else None
 
-    def score(self, prompt: Prompt, query: Query, pinned: Mask, cancellation: Cancellation) -> Scores:
-        reader = self._windows if self.spec.in_windows or len(prompt) > self._context else self._whole_prompt
+    def score(self, task: Task, cancellation: Cancellation) -> Scores:
         for _attempt in range(2):
             try:
-                scores = self._scores(reader.read(prompt, query, self._sessions, cancellation), query, pinned)
-                if np.isfinite(scores.mass).all():
+                scores = self._score_once(task, cancellation)
+                if all(np.isfinite(mass).all() for mass in (scores.mass, scores.second_mass) if mass is not None):
                     return scores
                 failure = "nonfinite_scores", "the drafter's attention is not finite"
             except _native.NativeError as error:
@@ -50,22 +49,91 @@ class Scorer:
             self.forget()  # the sessions may be spoilt, or hold the memory that was missing
         raise CompressionError(*failure)
 
-    def forget(self) -> None:
-        self._sessions.recent.clear()
+    def tidy(self, settings: Settings) -> None:
+        """Gives device memory back. Nobody waits for this, so call it after the reply."""
+        if self._by_head:
+            self._by_head.sessions.offload_idle(settings.offload_pinned)
+        for part in (self._by_head, self._legacy):
+            if part and settings.trim_pool:
+                part.head.release_scratch()
 
-    def _scores(self, session: Session, query: Query, pinned: Mask) -> Scores:
-        main = query.windows[0].rows
-        keys = np.ones(len(session.tokens), np.bool_)
-        keys[main.begin : main.end if query.open_suffix else None] = False
-        mass = np.zeros(len(keys))
-        for window, slots in zip(query.windows, session.query_slots, strict=True):
-            visible = keys.copy()
-            visible[window.rows.begin : window.rows.end] = False
-            mass += window.weight * session.reading.mass(*slots, visible)
-        mass **= self.spec.sharpness
+    def forget(self) -> None:
+        if self._by_head:
+            self._by_head.sessions.recent.clear()
+
+    def _score_once(self, task: Task, cancellation: Cancellation) -> Scores:
+        legacy_mass = self._legacy.mass(task.prompt, task.query, cancellation) if self._legacy else None
+        if self._by_head:
+            return replace(self._by_head.score(task, cancellation), second_mass=legacy_mass)
+        assert legacy_mass is not None
+        return Scores(legacy_mass)
+
+
+class _HeadScorer:
+    def __init__(self, drafter: ModelFile, device: Device, assets: Assets, settings: Settings) -> None:
+        self._assets, self._context = assets, drafter.shape.context
+        self._grid = None
+        if settings.grid_file and settings.grid_output:
+            self._grid = Grid(settings.grid_file, settings.grid_output, settings.oracle_folder)
+        self._lexicon = Lexicon(drafter.tokenizer) if assets.head.lexical_weight else None
+        self._networks = [
+            probe.network for probe in (assets.segment_probe, assets.request_probe) if probe and probe.network
+        ]
+        decoder, self.head = load_head(drafter, assets.head, device.backend, self._networks)
+        asks_later = assets.request_probe is not None or settings.identifier_query == "heur"
+        self._whole_prompt = WholePromptReader(decoder, self.head, device.chunk_tokens, asks_later)
+        self._windows = WindowReader(decoder, self.head, self._context, asks_later)
+        self.sessions = Sessions(0 if assets.combiner else settings.drafter_sessions)
+
+    def score(self, task: Task, cancellation: Cancellation) -> Scores:
+        started = time.perf_counter()
+        inquiry = self._read(task, cancellation)
+        if not np.isfinite(inquiry.window_mass).all():  # this also waits for the device
+            return Scores(inquiry.window_mass)
+        forward_ms = 1000 * (time.perf_counter() - started)
+        scores = self._scores(inquiry, self._ask(inquiry))
+        if self._grid and self._assets.request_probe:
+            self._grid.run(inquiry, self._assets.request_probe, partial(self._scores, inquiry), forward_ms)
+        return replace(scores, forward_ms=forward_ms)
+
+    def _read(self, task: Task, cancellation: Cancellation) -> Inquiry:
+        length, assets = len(task.prompt), self._assets
+        reader = self._windows if assets.head.in_windows or length > self._context else self._whole_prompt
+        session = reader.read(task.prompt, task.query, self.sessions, cancellation)
+        boundaries, logits = None, np.zeros(length, np.float32)
+        if probe := assets.segment_probe:
+            probabilities = probe.probabilities(session.reading.probe_values(0).reshape(-1, length))
+            boundaries = Boundaries(probabilities[0], probabilities[-1], probe.rules)
+        if assets.request_probe and assets.request_probe.network:
+            logits = session.reading.probe_values(len(self._networks) - 1)
+        return Inquiry(task, session, boundaries, logits)
+
+    def _ask(self, inquiry: Inquiry) -> Asked:
+        """The one place where the way of finding the question is chosen."""
+        settings, probe, combiner = inquiry.task.settings, self._assets.request_probe, self._assets.combiner
+        if settings.identifier_query == "heur":
+            asked = ask_by_identifiers(inquiry)
+            return replace(asked, details={"ident_query": asked.details})
+        if probe is None:
+            return Asked()
+        if settings.feature_trace:
+            write_request_features(settings.feature_trace, inquiry)
+        asked = ask_by_runs(inquiry, probe, Stage2(inquiry, combiner).complete if combiner else None)
+        if settings.query_candidates or settings.query_pin:
+            asked = RankedUnits(inquiry, settings).ask(asked)
+        return replace(asked, details={"request_probe": asked.details})
+
+    def _scores(self, inquiry: Inquiry, asked: Asked) -> Scores:
+        task, spec = inquiry.task, self._assets.head
+        mass = inquiry.mass(asked) ** spec.sharpness
         mass /= mass.sum()
         # Most attention goes to pins, the first token above all. Words share out only what is left.
-        if query.wording and (material := keys & ~pinned).any():
-            by_words = self._lexicon.mass(session.tokens, query.wording, material)[material] * mass[material].sum()
-            mass[material] += self.spec.lexical_weight * (by_words - mass[material])
-        return Scores(mass, session.reused_tokens)
+        if (
+            self._lexicon
+            and task.query.wording
+            and (material := inquiry.keys & ~with_pins(task.pinned, asked.pins)).any()
+        ):
+            by_words = self._lexicon.mass(task.prompt.tokens, task.query.wording, material)[material]
+            mass[material] += spec.lexical_weight * (by_words * mass[material].sum() - mass[material])
+        reused = inquiry.session.reused_tokens
+        return Scores(mass, reused, None, inquiry.boundaries, asked.pins, asked.is_vague, asked.details)

@@ -35,3 +35,9 @@ class Sessions:
         """Call this before reading, so that what was read before a disconnect is kept."""
         sessions = [other for other in self.recent if other is not in_place_of] + [session]
         self.recent = sessions[max(0, len(sessions) - self._capacity) :]
+
+    def offload_idle(self, pinned: bool) -> None:
+        """Moves the recurrent state of all but the newest to the host."""
+        for session in self.recent[:-1]:
+            if session.checkpoint:
+                session.checkpoint.spill(pinned)

@@ -15,8 +15,9 @@ _CARRIED_QUERIES = 2048  # rows of earlier questions, which later turns ask with
 
 
 class WholePromptReader:
-    def __init__(self, decoder: _native.Decoder, head: _native.Head, pass_tokens: int) -> None:
+    def __init__(self, decoder: _native.Decoder, head: _native.Head, pass_tokens: int, keeps_features: bool) -> None:
         self._decoder, self._head, self._pass_tokens = decoder, head, pass_tokens
+        self._keeps_features = keeps_features
 
     def read(self, prompt: Prompt, query: Query, sessions: Sessions, cancellation: Cancellation) -> Session:
         session = self._open(prompt, query, sessions)
@@ -47,7 +48,8 @@ class WholePromptReader:
         rows = np.union1d(asked, earlier.query_rows[first:last]) if earlier else asked
 
         slots = [Span(*(int(slot) for slot in np.searchsorted(rows, window.rows))) for window in query.windows]
-        session = Session(_native.Reading(self._head, len(prompt), len(rows)), prompt.tokens, slots, reused, rows)
+        reading = _native.Reading(self._head, len(prompt), len(rows), self._keeps_features)
+        session = Session(reading, prompt.tokens, slots, reused, rows)
         if earlier:
             session.reading.copy_keys(earlier.reading, 0, 0, reused)
             session.reading.copy_queries(earlier.reading, first, 0, last - first)

@@ -16,14 +16,16 @@ _OVERLAP = 16  # a window's first few tokens attract attention for being first, 
 
 
 class WindowReader:
-    def __init__(self, decoder: _native.Decoder, head: _native.Head, context: int) -> None:
-        self._decoder, self._head = decoder, head
+    def __init__(self, decoder: _native.Decoder, head: _native.Head, context: int, keeps_features: bool) -> None:
+        self._decoder, self._head, self._keeps_features = decoder, head, keeps_features
         self._size = max(1, min(_WINDOW_TOKENS, context - 1 - _OVERLAP))
 
     def read(self, prompt: Prompt, query: Query, sessions: Sessions, cancellation: Cancellation) -> Session:
         ends = accumulate((window.rows.size for window in query.windows), initial=0)
         slots = [Span(*pair) for pair in pairwise(ends)]
-        session = Session(_native.Reading(self._head, len(prompt), slots[-1].end), prompt.tokens, slots)
+        session = Session(
+            _native.Reading(self._head, len(prompt), slots[-1].end, self._keeps_features), prompt.tokens, slots
+        )
         windows = [(rows, _with_lead_in(prompt, rows, _OVERLAP)) for rows in self._key_windows(prompt)]
 
         for rows, tokens in self._reuse_keys(session, windows, sessions):

@@ -4,7 +4,9 @@ import numpy as np
 
 from pflash.config.settings import Settings
 from pflash.prompt.pins import Mask
-from pflash.selection.segments import grid_cuts
+from pflash.selection.segments import cuts_follow_text, grid_cuts, segment_tokens, tokens_touching
+
+VAGUE_WIDENING = 1.5
 
 
 def keep_ratio(settings: Settings, prompt_tokens: int) -> float:
@@ -14,18 +16,9 @@ def keep_ratio(settings: Settings, prompt_tokens: int) -> float:
     return float(np.interp(prompt_tokens, lengths, ratios))
 
 
-def segment_tokens(settings: Settings, length: int) -> int:
-    return settings.segment_tokens or (128 if length < 500 else 512 if length < 3000 else 1024)
-
-
-def cuts_follow_text(settings: Settings) -> bool:
-    return settings.self_configured and settings.segments == "auto"
-
-
 def kept_share(pinned: Mask, ratio: float, settings: Settings) -> float:
-    """Pins are free and the ratio applies to the rest. On a grid, a segment that touches a pin is pinned whole."""
+    """Pins are free and the ratio applies to the rest. A grid segment that touches a pin counts as pinned whole."""
     mandatory = int(pinned.sum())
     if not cuts_follow_text(settings):
-        cuts = grid_cuts(len(pinned), segment_tokens(settings, len(pinned)))
-        mandatory = int(np.diff(cuts)[np.logical_or.reduceat(pinned, cuts[:-1])].sum())
+        mandatory = tokens_touching(grid_cuts(len(pinned), segment_tokens(settings, len(pinned))), pinned)
     return min(1.0, (mandatory + ratio * (len(pinned) - mandatory) + 1) / len(pinned))

@@ -1,22 +1,35 @@
-"""Scored segments, and the best of them that fit a budget."""
+"""Scored segments, and the walk that takes the best of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pflash import _native
 from pflash.config.settings import Settings
 from pflash.errors import CompressionError
 from pflash.prompt.pins import Mask
-from pflash.prompt.prompt import Prompt
-from pflash.selection.budget import cuts_follow_text, segment_tokens
-from pflash.selection.segments import Cuts, grid_cuts, text_cuts
+from pflash.selection.scores import Mass
+from pflash.selection.segments import Cuts, Segmenter
 
 
-def cut_prompt(prompt: Prompt, pinned: Mask, settings: Settings) -> Cuts:
-    size = segment_tokens(settings, len(prompt))
-    return text_cuts(prompt, pinned, size) if cuts_follow_text(settings) else grid_cuts(len(prompt), size)
+def walk(
+    tokens: ArrayLike,
+    scores: ArrayLike,
+    mandatory: Mask,
+    budget: int,
+    settings: Settings,
+    skip_misfits: bool,
+    gap_tokens: int = 0,
+) -> tuple[Mask, str]:
+    """Per segment whether it is kept, and why the walk ended."""
+    top_p = settings.top_p if settings.mode == "top_p" else 0
+    top_k = min(settings.top_k or 0, len(mandatory)) if settings.mode == "top_k" else 0
+    kept, end = _native.walk_budget(tokens, scores, mandatory, budget, skip_misfits, gap_tokens, top_p, top_k)
+    if end == _native.WalkEnd.MANDATORY_EXCEEDS_BUDGET:
+        raise CompressionError("selection_failed", f"the pinned tokens exceed a budget of {budget}")
+    return np.isin(np.arange(len(mandatory)), kept), end.name.lower()
 
 
 @dataclass(frozen=True)
@@ -28,26 +41,20 @@ class Candidates:
     by_density: bool
 
     @classmethod
-    def of(cls, prompt: Prompt, mass: NDArray[np.float64], pinned: Mask, settings: Settings) -> "Candidates":
-        uneven, cuts = cuts_follow_text(settings), cut_prompt(prompt, pinned, settings)
-        scores = np.add.reduceat(mass, cuts[:-1])
+    def of(cls, segmenter: Segmenter, mass: Mass, pinned: Mask) -> "Candidates":
+        settings, cuts, uneven = segmenter.settings, segmenter.cuts(pinned), segmenter.kind != "fixed"
         by_density = settings.segment_score == "density" or (settings.segment_score == "auto" and uneven)
-        if by_density:
-            scores /= np.diff(cuts)
+        by_density |= settings.scorer_in_use == "legacy"
+        scores = np.add.reduceat(mass, cuts[:-1]) / (np.diff(cuts) if by_density else 1)
         return cls(cuts, scores, np.logical_or.reduceat(pinned, cuts[:-1]), uneven, by_density)
 
     @property
-    def mandatory_tokens(self) -> int:
-        return int(np.diff(self.cuts)[self.mandatory].sum())
+    def lengths(self) -> Cuts:
+        return np.diff(self.cuts)
 
-    def select(self, budget: int) -> Mask:
-        """Per segment, whether it is kept."""
-        kept, end = _native.walk_budget(np.diff(self.cuts), self.scores, self.mandatory, budget, self.uneven)
-        if end == _native.WalkEnd.MANDATORY_EXCEEDS_BUDGET:
-            raise CompressionError(
-                "selection_failed", f"{self.mandatory_tokens} pinned tokens exceed a budget of {budget}"
-            )
-        return np.isin(np.arange(len(self.scores)), kept)
+    @property
+    def mandatory_tokens(self) -> int:
+        return int(self.lengths[self.mandatory].sum())
 
     def spread(self, kept: Mask, first_token_mass: float) -> float:
         """How many segments the scores are effectively shared among, per optional segment kept. The first token soaks
@@ -58,3 +65,11 @@ class Candidates:
             scores = np.concatenate([[first_token_mass, rest / (first - 1 if self.by_density else 1)], scores[1:]])
         shares = scores[scores > 0] / scores[scores > 0].sum()
         return float(np.exp(-(shares * np.log(shares)).sum())) / max(1, int((kept & ~self.mandatory).sum()))
+
+
+@dataclass(frozen=True)
+class Choice:
+    kept: Mask  # per token
+    selected: Mask  # per candidate; under fold, the anchors and the mandatory ones
+    stop_reason: str
+    details: dict[str, Any] = field(default_factory=dict)  # for the trace

@@ -1,12 +1,18 @@
 """Cuts a prompt into the segments that are kept or dropped whole. Cuts are token positions, from 0 to the length."""
 
 import re
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash.config.settings import Settings
 from pflash.prompt.pins import Mask
-from pflash.prompt.prompt import Prompt
+from pflash.prompt.prompt import Prompt, Span
+from pflash.selection.scores import Boundaries
 
 Cuts = NDArray[np.int64]
 
@@ -19,6 +25,81 @@ _TEXT_ENDS = [
         rb"[.!?][\"')\]]?(?= )|" + "|".join("。！？").encode(),
     )
 ]
+_FEWEST_BOUNDARIES = 4  # with fewer, the probe does not understand this text
+
+
+def segment_tokens(settings: Settings, length: int) -> int:
+    return settings.segment_tokens or (128 if length < 500 else 512 if length < 3000 else 1024)
+
+
+def cuts_follow_text(settings: Settings) -> bool:
+    return settings.self_configured and settings.segments == "auto"
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    prompt: Prompt
+    settings: Settings
+    main: Span  # the main query window
+    open_suffix: bool = False
+    boundaries: Boundaries | None = None
+
+    @cached_property
+    def kind(self) -> str:
+        if (found := self.boundaries) and self.settings.segments != "fixed":
+            starts = found.starts > found.rules.threshold
+            among_keys = starts[1 : self.main.begin].sum() + self.open_suffix * starts[self.main.end :].sum()
+            if self.settings.segments == "probe" or among_keys >= _FEWEST_BOUNDARIES:
+                return "probe"
+        return "text" if cuts_follow_text(self.settings) else "fixed"
+
+    def cuts(self, pinned: Mask) -> Cuts:
+        if self.kind == "probe":
+            return self.probe_cuts(pinned)
+        size = segment_tokens(self.settings, len(self.prompt))
+        return text_cuts(self.prompt, pinned, size) if self.kind == "text" else grid_cuts(len(self.prompt), size)
+
+    def mandatory_tokens(self, pinned: Mask) -> int:
+        return tokens_touching(self.cuts(pinned), pinned) if self.kind == "fixed" else int(pinned.sum())
+
+    def probe_cuts(self, pinned: Mask) -> Cuts:
+        assert self.boundaries is not None
+        rules = self.boundaries.rules
+        starts = np.flatnonzero(self.boundaries.starts > rules.threshold).tolist()
+        cuts = [0]
+        for forced in sorted({*_pin_edges(pinned), *self.main, len(pinned)} - {0}):
+            while (index := bisect_left(starts, cuts[-1] + rules.shortest)) < len(starts) and starts[index] < forced:
+                cuts.append(starts[index])
+            cuts.append(forced)
+
+        for begin, end in pairwise(list(cuts)):
+            while end - begin > rules.longest:
+                first = begin + max(rules.shortest, rules.longest // 2)
+                options = self._split_preference[first : max(0, min(end - rules.shortest, begin + rules.longest) + 1)]
+                begin = first + int(options.argmax()) if len(options) else begin + rules.longest
+                cuts.append(begin)
+        return np.sort(cuts)
+
+    @cached_property
+    def _split_preference(self) -> NDArray[np.float64]:
+        """The sub-unit probability; if splits align with lines, after a blank line above all, then after a newline."""
+        assert self.boundaries is not None
+        preference = self.boundaries.splits.astype(np.float64)
+        if self.boundaries.rules.line_aligned:
+            text, offsets = self.prompt.rendering.text, self.prompt.offsets
+            blank_ends = [match.end() - 1 for match in _TEXT_ENDS[0].finditer(text)]
+            for newlines in (np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")), blank_ends):
+                following = np.searchsorted(offsets, newlines, "right")
+                preference[following[following < len(preference)]] += 2
+        return preference
+
+
+def tokens_touching(cuts: Cuts, pinned: Mask) -> int:
+    return int(np.diff(cuts)[np.logical_or.reduceat(pinned, cuts[:-1])].sum())
+
+
+def _pin_edges(pinned: Mask) -> list[int]:
+    return (np.flatnonzero(pinned[1:] != pinned[:-1]) + 1).tolist()
 
 
 def grid_cuts(length: int, size: int) -> Cuts:
@@ -30,7 +111,7 @@ def text_cuts(prompt: Prompt, pinned: Mask, size: int) -> Cuts:
     quality = _cut_quality(prompt)
     shortest = max(1, size // 4)
     cuts = [0]
-    for forced in (*np.flatnonzero(pinned[1:] != pinned[:-1]) + 1, len(prompt)):
+    for forced in (*_pin_edges(pinned), len(prompt)):
         while forced - cuts[-1] > size:
             options = quality[cuts[-1] + shortest : cuts[-1] + size + 1]
             cuts.append(cuts[-1] + size - int(np.argmax(options[::-1])))  # the last of the best

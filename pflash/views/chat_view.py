@@ -17,7 +17,8 @@ from pflash.views.whole_prompt import Selection, select
 
 def serve(scene: Scene, parent: View | None) -> Outcome:
     settings = scene.settings
-    parent = parent if settings.chat_view else None
+    if parent and (not settings.chat_view or scene.omitted_but_asked_for(parent)):
+        parent = None
     if parent and parent.length > scene.last and scene.fits(repeated := scene.serve(parent)):
         return Outcome(repeated, False, {"view": {"mode": "repeat"}})
     if settings.admission == "cache" and scene.tools.is_session:

@@ -6,9 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
-from pflash import _native
 from pflash.prompt.prompt import Span
-from pflash.views.scene import Mass, Scene
+from pflash.selection.candidates import walk
+from pflash.selection.scores import Mass
+from pflash.views.scene import Scene
 from pflash.views.units import Units
 from pflash.views.view import Excerpt, Piece, Pieces, Region, View
 
@@ -37,18 +38,19 @@ def overhead(scene: Scene, group: list[Units]) -> int:
 def page(scene: Scene, group: list[Units], cap: int, rank: Ranking, emptied: Collection[int] = ()) -> View:
     """The messages of a group share `cap`, which must cover their overhead. `emptied` ones keep no optional unit."""
     costs = [np.where(u.fixed, 0, _UNAFFORDABLE if u.message in emptied else u.tokens) for u in group]
-    chosen, _ = _native.walk_budget(
+    chosen, _ = walk(
         np.concatenate(costs),
         np.concatenate([rank(scene, units) for units in group]),
         np.concatenate([units.fixed for units in group]),
         cap - _note_tokens(scene, group),
+        scene.settings,
         skip_misfits=True,
         gap_tokens=_marker_tokens(scene, group),
     )
     ends = np.cumsum([len(units.tokens) for units in group])
     optional_tokens = sum(units.optional_tokens for units in group)
     shortened, regions = {}, []
-    for units, kept in zip(group, np.split(np.isin(np.arange(ends[-1]), chosen), ends[:-1]), strict=True):
+    for units, kept in zip(group, np.split(chosen, ends[:-1]), strict=True):
         if not kept.all():
             share = cap * units.optional_tokens // optional_tokens
             region = Region(units.message, units.layout.kind, tuple(units.cuts.tolist()), tuple(kept.tolist()), share)

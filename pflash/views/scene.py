@@ -6,22 +6,23 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pflash.config.settings import Settings
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.chat import Chat
-from pflash.prompt.pins import Mask, droppable_turns, pinned_tokens
+from pflash.prompt.pins import Mask, droppable_turns, pinned_tokens, with_pins
 from pflash.prompt.prompt import Prompt, Turn
 from pflash.prompt.renderer import Renderer
-from pflash.scoring.query import Query, find_query, with_latest_step
-from pflash.selection.candidates import cut_prompt
+from pflash.scoring.inquiry import Task
+from pflash.scoring.query import Query, query_for
+from pflash.selection.budget import keep_ratio
+from pflash.selection.scores import Mass, Scores
+from pflash.selection.segments import Segmenter
+from pflash.selection.strict import Decision
 from pflash.views.layout import Positions
 from pflash.views.room import Room, threshold
 from pflash.views.tool_history import ToolHistory
 from pflash.views.view import View
-
-Mass = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Models:
 
     renderer: Renderer
     for_drafter: Callable[[Prompt], Prompt]
-    score: Callable[[Prompt, Query, Mask], Mass]
+    score: Callable[[Task], Scores]
     restorable: Callable[[Tokens], int]  # how long a prefix the target's caches hold
 
 
@@ -55,6 +56,7 @@ class Scene:
         self.turns = {turn.message: turn for turn in raw.rendering.turns}
         self.tools = ToolHistory(chat)
         self.last = len(chat.messages) - 1
+        self.latest_selection: Decision | None = None  # over the whole prompt; for the trace
 
     def with_settings(self, **changes: Any) -> "Scene":
         return Scene(self.chat, self.raw, replace(self.settings, **changes), self.room, self.models)
@@ -95,22 +97,50 @@ class Scene:
 
     @cached_property
     def query(self) -> Query:
-        query = find_query(self.prompt, self.settings)
-        follows_steps = self.settings.unified_view and self.settings.mode and self.settings.tool_loop_recall
-        return with_latest_step(query, self.prompt, self.settings) if follows_steps else query
+        return query_for(self.chat, self.prompt, self.settings)
+
+    @cached_property
+    def task(self) -> Task:
+        pinned = pinned_tokens(self.prompt, self.droppable, self.query.pins)
+        return Task(self.prompt, self.query, pinned, self.settings, keep_ratio(self.settings, len(self.raw)))
+
+    @cached_property
+    def scores(self) -> Scores:
+        return self.models.score(self.task)
+
+    @property
+    def mass(self) -> Mass:
+        return self.scores.mass
+
+    # Without probes, these need no drafter pass.
 
     @cached_property
     def pinned(self) -> Mask:
-        return pinned_tokens(self.prompt, self.droppable, self.query.pins)
+        return with_pins(self.task.pinned, self.scores.pins if self.settings.query_probe else ())
+
+    @property
+    def is_vague(self) -> bool:
+        return self.settings.stage2_file is not None and self.scores.is_vague
+
+    @cached_property
+    def segmenter(self) -> Segmenter:
+        return self.task.segmenter(self.scores.boundaries if self.settings.segment_probe_file else None)
 
     @cached_property
     def segment_cuts(self) -> Positions:
         """In bytes of the prompt."""
-        return self.prompt.offsets[cut_prompt(self.prompt, self.pinned, self.settings)]
+        return self.prompt.offsets[self.segmenter.cuts(self.pinned)]
 
-    @cached_property
-    def mass(self) -> Mass:
-        return self.models.score(self.prompt, self.query, self.pinned)
+    def omitted_but_asked_for(self, view: View) -> dict[int, list[int]]:
+        """By region, the omitted units that hold text which the client named in pflash_query or pflash_required."""
+        spans = [span for text in self.chat.required for span in self.raw.occurrences(text)]
+        spans += self.raw.occurrences(self.chat.query)[-1:] if self.chat.query else []
+        found: dict[int, list[int]] = {}
+        for region in view.regions if spans else ():
+            rows = self.positions(self.raw, region.message, region.cuts)
+            touched = [unit for unit in region.omitted if any(b < rows[unit + 1] and e > rows[unit] for b, e in spans)]
+            found |= {region.message: touched} if touched else {}
+        return found
 
     def positions(self, prompt: Prompt, message: int, cuts: Sequence[int] | Positions) -> Positions:
         """From bytes of a message to tokens of the raw prompt. A token belongs to the unit that it starts in."""

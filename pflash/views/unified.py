@@ -29,6 +29,7 @@ class _Turn:
         self._is_broad = self._settings.broad_questions and asks_about_everything(scene.chat)
         self._rank: Ranking = evenly if self._is_broad else by_density
         self._confirmed = self._confirmed_reads()
+        self._asked_for = scene.omitted_but_asked_for(self._continued.view)
         self._report: dict[str, Any] = {
             "decision": "raw",
             "reason": None,
@@ -39,14 +40,16 @@ class _Turn:
 
     def outcome(self) -> Outcome:
         scene = self._scene
+        if self._since > scene.last and self._asked_for:
+            return serve(scene, None, reset="new_pin")
         if self._since > scene.last and scene.fits(self._continued):
             return self._finish(self._continued, "repeat")
-        admission = admit(scene, self._continued, self._since)
-        if not self._parent and admission.unpageable_tokens >= scene.threshold:
-            return self._hand_back()
-        if self._is_broad and (answer := self._show_everything(admission)):
-            return answer
         try:
+            admission = admit(scene, self._continued, self._since)
+            if not self._parent and admission.unpageable_tokens >= scene.threshold:
+                return self._hand_back()
+            if self._is_broad and (answer := self._show_everything(admission)):
+                return answer
             return self._within_context(self._extended(admission))
         except CompressionError as error:
             if self._settings.fail_closed or not scene.fits(self._continued):
@@ -82,8 +85,11 @@ class _Turn:
         scored = [region for region in earlier if region.message not in chosen]
         if scored and settings.recall and (role == "user" or (role == "tool" and settings.tool_loop_recall)):
             paged_now = [region for region in view.regions if region.message >= self._since]
-            asked_for, self._report["recall_gate"] = recall.choose(scene, scored, paged_now)
-            chosen |= asked_for
+            missed, self._report["recall_gate"] = recall.choose(scene, scored, paged_now)
+            chosen |= missed
+        for region in view.regions:
+            if named := set(self._asked_for.get(region.message, ())).intersection(region.omitted):
+                chosen[region.message] = sorted(named.union(chosen.get(region.message, ())))
         return chosen
 
     def _confirmed_reads(self) -> set[int]:

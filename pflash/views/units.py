@@ -6,7 +6,7 @@ import numpy as np
 
 from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Turn
-from pflash.selection.budget import segment_tokens
+from pflash.selection.segments import segment_tokens
 from pflash.views.layout import Layout, Positions
 from pflash.views.scene import Scene
 

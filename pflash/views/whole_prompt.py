@@ -8,8 +8,10 @@ import numpy as np
 from pflash.errors import CompressionError
 from pflash.prompt.pins import Mask, pinned_tokens
 from pflash.prompt.prompt import Span, Turn
-from pflash.selection.budget import kept_share
-from pflash.selection.candidates import Candidates
+from pflash.selection.budget import VAGUE_WIDENING, kept_share
+from pflash.selection.legacy import CHUNK_TOKENS, choose_legacy
+from pflash.selection.segments import Cuts, grid_cuts
+from pflash.selection.strict import Decision, Selector
 from pflash.views.layout import Layout
 from pflash.views.scene import Scene, Served
 from pflash.views.view import Excerpt, Piece, Pieces, Region, View
@@ -29,7 +31,13 @@ def select(scene: Scene, turns: list[Turn], ratio: float, join: bool, limit: int
     """Only `turns` are shortened. The result exceeds `limit` target tokens only if nothing but pins is left."""
     prompt, raw_tokens = scene.prompt, len(scene.raw)
     pinned = pinned_tokens(prompt, turns, scene.query.pins)
-    share = kept_share(pinned, ratio, scene.settings)
+    if scene.settings.mode is None and limit is None:
+        kept = pinned | choose_legacy(prompt.tokens, scene.mass, ratio, scene.settings)
+        return Selection(
+            scene.serve(_view_of(scene, turns, grid_cuts(len(prompt), CHUNK_TOKENS), kept, ratio, join)), ratio
+        )
+
+    share = kept_share(pinned, ratio, scene.settings) * (VAGUE_WIDENING if scene.is_vague else 1)
     lowered = False
     if limit is not None and math.floor(share * raw_tokens) > limit:
         lowered, ratio = True, max(0, limit) / raw_tokens
@@ -37,21 +45,24 @@ def select(scene: Scene, turns: list[Turn], ratio: float, join: bool, limit: int
     if share >= 1:
         return Selection(scene.serve(View()), ratio)
 
-    candidates = Candidates.of(prompt, scene.mass, pinned, scene.settings)
+    selector = Selector(scene.segmenter, scene.scores, pinned)
+    candidates = selector.candidates
     budget, ceiling = math.floor(share * len(prompt)), math.floor(share * raw_tokens)
     for _ in range(_ATTEMPTS):
-        kept = candidates.select(max(budget, candidates.mandatory_tokens))
-        served = scene.serve(_view_of(scene, turns, candidates, kept, ratio, join))
-        kept_tokens = int(np.diff(candidates.cuts)[kept].sum())
+        choice = selector.choose(budget)
+        scene.latest_selection = Decision(selector, choice, budget, ratio)
+        served = scene.serve(_view_of(scene, turns, candidates.cuts, choice.kept, ratio, join))
+        kept_tokens = int(choice.kept.sum())
         if len(served.prompt) <= ceiling or kept_tokens == candidates.mandatory_tokens:
-            return Selection(served, ratio, lowered, candidates.spread(kept, scene.mass[0]))
+            return Selection(served, ratio, lowered, candidates.spread(choice.selected, scene.mass[0]))
         # Measured from what was kept, not from the budget, so that every attempt drops something.
         budget = min(kept_tokens - 1, math.floor(kept_tokens * (ceiling - 1) / len(served.prompt)))
     raise CompressionError("ceiling_exceeded", f"the kept text stayed above {ceiling} target tokens")
 
 
-def _view_of(scene: Scene, turns: list[Turn], candidates: Candidates, kept: Mask, ratio: float, join: bool) -> View:
-    starts = scene.prompt.offsets[candidates.cuts[:-1]]
+def _view_of(scene: Scene, turns: list[Turn], cuts: Cuts, kept_tokens: Mask, ratio: float, join: bool) -> View:
+    begins = np.union1d(cuts[:-1], np.flatnonzero(np.diff(kept_tokens)) + 1)
+    starts, kept = scene.prompt.offsets[begins], kept_tokens[begins]
     shortened, regions = {}, []
     for turn in turns:
         layout = Layout(scene.chat.messages[turn.message].data)

@@ -7,8 +7,8 @@ import signal
 
 from luce_server.app import listening
 from luce_server.service import Service
-from pflash.config.command_line import add_flags, describe_variables, given_flags, run_command
-from pflash.config.resolve import resolve_settings
+from pflash.config.command_line import add_flags, describe_values, describe_variables, given_flags, run_command
+from pflash.config.resolve import resolve_with_sources
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,19 @@ def main() -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("model", metavar="MODEL", help="a GGUF path, or hf:owner/repo[:type]")
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="a GGUF path, or hf:owner/repo[:type]")
+    parser.add_argument("--print-config", action="store_true", help="print each setting with its source, and exit")
     add_flags(parser)
     arguments = parser.parse_args()
+    if arguments.model is None and not arguments.print_config:
+        parser.error("the following arguments are required: MODEL")
 
     def serve() -> None:
-        asyncio.run(_serve_until_signalled(Service(arguments.model, resolve_settings(given_flags(arguments)))))
+        settings, given = resolve_with_sources(given_flags(arguments))
+        if arguments.print_config:
+            print(describe_values(given))
+        else:
+            asyncio.run(_serve_until_signalled(Service(arguments.model, settings)))
 
     return run_command(parser.prog, serve)
 

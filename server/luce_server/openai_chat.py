@@ -13,6 +13,7 @@ from aiohttp import web
 from luce_server.exchange import UNCOMPRESSED_SUFFIX, Event, Finished, Request, Text
 from luce_server.failures import describe_failure
 from luce_server.service import Service
+from pflash.config.json_files import describe_problems
 from pflash.errors import RequestError
 from pflash.prompt.chat import parse_chat
 
@@ -26,8 +27,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
     "tool_choice": ("auto", "none"),
-    "pflash_query": (),
-    "pflash_required": ([],),
 }
 
 
@@ -37,6 +36,8 @@ class _Body(pydantic.BaseModel):
     messages: list[Any]
     model: str | None = None
     pflash: bool | None = None
+    pflash_query: str | None = None
+    pflash_required: list[str] | None = None
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     stream: bool | None = None
@@ -49,9 +50,9 @@ class _Body(pydantic.BaseModel):
     stop: list[str] | None = None
     ignore_eos: bool | None = None
 
-    @pydantic.field_validator("stop", mode="before")
+    @pydantic.field_validator("stop", "pflash_required", mode="before")
     @classmethod
-    def _one_stop_is_a_list(cls, value: object) -> object:
+    def _one_string_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
 
@@ -68,10 +69,7 @@ def _parse_body(data: bytes) -> _Body:
     try:
         body = _Body.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except pydantic.ValidationError as error:
-        problems = (
-            f"{'.'.join(map(str, item['loc'])) or 'request body'}: {item['msg']}" for item in error.errors()[:5]
-        )
-        raise RequestError("; ".join(problems)) from None
+        raise RequestError(describe_problems(error, "request body")) from None
     for name, neutral in _UNSUPPORTED.items():
         if (body.model_extra or {}).get(name) not in (None, *neutral):
             raise RequestError(f"{name} is not supported by this version; leave it out")
@@ -83,7 +81,9 @@ def _to_request(body: _Body, request_id: str, received: float) -> Request:
     tools = None if (body.model_extra or {}).get("tool_choice") == "none" else body.tools
     return Request(
         id=request_id,
-        chat=parse_chat(body.messages, tools, body.chat_template_kwargs),
+        chat=parse_chat(body.messages, tools, body.chat_template_kwargs).with_hints(
+            body.pflash_query, body.pflash_required
+        ),
         compress=body.pflash is not False and not (body.model or "").endswith(UNCOMPRESSED_SUFFIX),
         received=received,
         sampling=body.model_dump(include={"temperature", "top_p", "top_k", "seed"}, exclude_none=True),

@@ -10,9 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from luce_server.exchange import Accepted, Event, Finished, Request, Text
+from pflash.assets.own_heads import default_drafter
 from pflash.cancellation import Cancellation, CancelledError
 from pflash.config.settings import Settings, view_fingerprint
 from pflash.disk import Disk, Shelf
+from pflash.drafting import Drafting
 from pflash.engine.engine import Engine
 from pflash.engine.reply_text import ReplyText
 from pflash.engine.sampling import Sampling
@@ -23,11 +25,9 @@ from pflash.models.model_file import ModelFile
 from pflash.pipeline import Pipeline, Prepared
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
-from pflash.scoring.heads import default_drafter
-from pflash.scoring.scorer import Scorer
+from pflash.tracing.view_trace import ViewTrace
 from pflash.views.room import Room, threshold
 from pflash.views.store import ViewStore
-from pflash.views.trace import ViewTrace
 
 log = logging.getLogger(__name__)
 
@@ -43,26 +43,28 @@ class Service:
         self._recommended = Sampling.recommended_by(target.file)
         self._trace = ViewTrace(settings.view_trace) if settings.view_trace else None
         self._disk = _open_disk(settings)
-        scorer = Scorer(drafter, self.device, sessions=settings.drafter_sessions) if drafter else None
+        self._drafting = drafting = Drafting.open(drafter, self.renderer, self.device, settings) if drafter else None
         self._engine = Engine(target, self.device, settings.chunk)
         self._engine.warm_up()
         self.context = self._engine.usable_context(settings.max_context)
         self._engine.start_caching(settings, self.context, self._disk)
         shelf = None
-        if self._disk and drafter:
-            identity = [target.file.identity, drafter.file.identity, template.source, view_fingerprint(settings)]
+        if self._disk and drafting:
+            identity = [target.file.identity, *drafting.identity, template.source, view_fingerprint(settings)]
             shelf = Shelf(self._disk, "view", json.dumps(identity))
-        self._pipeline = Pipeline(self.renderer, scorer, ViewStore(shelf), self._engine.cache.restorable)
+        scorer, trace = (drafting.scorer, drafting.trace) if drafting else (None, None)
+        self._pipeline = Pipeline(self.renderer, scorer, ViewStore(shelf), self._engine.cache.restorable, trace)
         self._worker = ThreadPoolExecutor(1, "inference")
 
         log.info("%s on %s, context %d", target.file.path.name, self.device.backend.description, self.context)
-        if drafter:
+        if drafter and drafting:
             log.info(
-                "compressing from %d droppable tokens on, with %s",
+                "compressing from %d droppable tokens on, with %s on %s",
                 threshold(settings, self.context),
                 drafter.file.path.name,
+                drafting.device.backend.description,
             )
-            if self.device.is_gpu and not settings.skip_park:
+            if self.device.is_gpu and drafting.device is self.device and not settings.skip_park:
                 log.warning(
                     "this version cannot park the target: both models stay on the GPU, as with --prefill-skip-park"
                 )
@@ -80,7 +82,7 @@ class Service:
                         for event in self._answer(request, cancellation):
                             loop.call_soon_threadsafe(queue.put_nowait, event)
                     finally:
-                        self._engine.cache.spill_old_states()
+                        self._tidy()
             except CancelledError:
                 log.info("a client left, and its request was stopped")
             except Exception as error:
@@ -108,6 +110,11 @@ class Service:
         with self.device.lock:
             self._pipeline.forget()
             self._engine.cache.clear()
+
+    def _tidy(self) -> None:
+        self._engine.cache.spill_old_states()
+        if self._drafting:
+            self._drafting.scorer.tidy(self.settings)
 
     def _answer(self, request: Request, cancellation: Cancellation) -> Iterator[Event]:
         cancellation.check()

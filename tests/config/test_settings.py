@@ -27,6 +27,7 @@ def test_without_a_drafter_the_release_profile_applies():
     assert [threshold(settings, context) for context in (8192, 262144)] == [2048, 16384]
 
 
+@pytest.mark.setting("profile")
 def test_with_a_drafter_the_built_in_defaults_apply_unless_the_profile_is_named():
     builtin = resolve("--pflash on --prefill-drafter d.gguf")
     assert (threshold(builtin, 8192), builtin.keep_ratio, builtin.curve, builtin.query_tokens) == (32000, 0.05, None, 8)
@@ -56,6 +57,7 @@ def test_caps_clamp_empty_means_default_and_a_flag_beats_its_variable():
     assert (settings.history_queries, settings.fail_closed, settings.device) == (8, False, "cpu")
 
 
+@pytest.mark.setting("cache_dir")
 def test_the_cache_folder():
     assert resolve("", XDG_CACHE_HOME="/x").cache_dir == Path("/x/pflash")
     assert resolve("", XDG_CACHE_HOME="/x", PFLASH_CACHE_DIR="/y").cache_dir == Path("/y")
@@ -75,7 +77,7 @@ def test_the_cache_folder():
         ("", {"PFLASH_REGION_TOOLS": "read,,grep"}, "PFLASH_REGION_TOOLS must be"),
         ("", {"PFLASH_RECALL_GATE": "2"}, "from 0 to 1, or off"),
         ("", {"PFLASH_CHAT_REBUILD_RATIO": "inf"}, "PFLASH_CHAT_REBUILD_RATIO"),
-        ("", {"PFLASH_SELECT_MODE": ""}, "PFLASH_SELECT_MODE must be budget_only"),
+        ("", {"PFLASH_SELECT_MODE": ""}, "PFLASH_SELECT_MODE must be budget_only or top_p"),
     ],
 )
 def test_a_bad_value_is_named(flags, environment, message):

@@ -87,6 +87,7 @@ def test_a_template_that_drops_reasoning_goes_on_from_the_question_however_long_
     ("flags", "most_entries", "most_bytes"),
     [({"cache_slots": "3"}, 3, np.inf), ({"cache_slots": "1"}, 1, np.inf), ({"cache_mib": "8"}, 32, 8 << 20)],
 )
+@pytest.mark.setting("cache_slots", "cache_mib")
 def test_the_cache_is_bounded_and_keeps_the_newest(engine_for, flags, most_entries, most_bytes):
     engine = engine_for(**flags)
     for number in range(8):
@@ -152,6 +153,7 @@ def test_another_models_snapshots_are_ignored(engine_for, tmp_path, caplog):
     assert saved_to(tmp_path, engine_for, FIRST)[0].cached_tokens == history_tokens(*FIRST)
 
 
+@pytest.mark.setting("disk_least_tokens")
 def test_short_snapshots_are_not_saved(engine_for, tmp_path):
     saved_to(tmp_path, engine_for, FIRST, disk_least_tokens=str(history_tokens(*FIRST) + 1))
     assert not list(tmp_path.iterdir())

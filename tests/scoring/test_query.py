@@ -16,11 +16,13 @@ def windows_of(settings, *turns):
     return [(text_at(prompt, window.rows), window.weight) for window in find_query(prompt, settings).windows]
 
 
+@pytest.mark.setting("query_tokens")
 def test_the_main_window_is_the_last_token_beside_the_turns_tail():
     assert windows_of(with_drafter(), "user", "0123456789") == [("\n", 1), ("23456789", 1)]
     assert windows_of(with_drafter(PFLASH_SELECT_QUERY_TOKENS="3"), "user", "0123456789") == [("\n", 1), ("789", 1)]
 
 
+@pytest.mark.setting("query_parser")
 def test_latest_user_opens_the_suffix_when_turns_follow():
     settings = with_drafter(PFLASH_SELECT_QUERY_PARSER="latest_user")
     assert windows_of(settings, "user", "0123456789", "tool", "result") == [("23456789", 1)]
@@ -28,6 +30,7 @@ def test_latest_user_opens_the_suffix_when_turns_follow():
     assert not find_query(prompt_of("user", "1"), settings).open_suffix
 
 
+@pytest.mark.setting("history_queries")
 def test_earlier_questions_count_half_as_much_each():
     turns = [text for number in "1234" for text in ("user", number, "assistant", "ok")] + ["user", "5"]
     by_turn_ends = with_drafter(PFLASH_SELECT_QUERY_PARSER="latest_user")
@@ -70,6 +73,7 @@ def test_without_pasted_lines_only_a_short_opening_question_is_a_block():
     assert prose_blocks(b"Why.\n\n" + b"words " * 9) == prose_blocks(b"Why?\n\nwords") == (None, None)
 
 
+@pytest.mark.setting("query_head", "query_head_tokens", "query_tail_tokens")
 def test_prose_blocks_are_windows_if_long_enough_and_are_split_above_their_cap():
     message = f"{REQUEST}\n{CODE}\n{'1234567890' * 2}"
     assert windows_of(with_drafter(RELEASE), "user", message)[1:] == [("1234567890" * 2, 1), (REQUEST, 1)]

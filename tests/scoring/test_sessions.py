@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pflash.cancellation import Cancellation, CancelledError
+from pflash.assets.head import HeadSpec
+from pflash.cancellation import CancelledError
 from pflash.models.devices import Device
-from pflash.models.model_file import ModelFile
-from pflash.scoring.heads import HeadSpec
 from pflash.scoring.query import find_query
-from pflash.scoring.scorer import Scorer
 from support.decoding import CancelledAfter
 from support.prompts import prompt_of, self_configured
+from support.scoring import scorer_for, scores_of
 from support.talks import document
 
 FIRST = ("user", f"Please tell me what this is for?\n\n{document(130)}\n\nWhich item?")
@@ -25,14 +24,13 @@ class ShortPasses(Device):
 
 
 def scorer_on(device, synthetic, in_windows, sessions):
-    drafter = ModelFile(synthetic("tiny-qwen35", "q8_0"))
-    return Scorer(drafter, ShortPasses(device.backend, device.is_gpu), HeadSpec({3: (0, 1)}, in_windows), sessions)
+    settings, spec = self_configured(PFLASH_DRAFTER_SESSIONS=str(sessions)), HeadSpec({3: (0, 1)}, in_windows)
+    return scorer_for(synthetic("tiny-qwen35", "q8_0"), ShortPasses(device.backend, device.is_gpu), settings, spec)
 
 
 def score(scorer, turns, cancellation=None, **changes):
     prompt = prompt_of(*turns)
-    query = find_query(prompt, replace(self_configured(), **changes))
-    scores = scorer.score(prompt, query, np.zeros(len(prompt), bool), cancellation or Cancellation())
+    scores = scores_of(scorer, prompt, find_query(prompt, replace(self_configured(), **changes)), None, cancellation)
     return scores.mass, scores.reused_tokens, len(prompt)
 
 
@@ -65,6 +63,7 @@ def test_windows_are_found_wherever_their_message_stands(synthetic, cpu):
 
 @pytest.mark.parametrize("in_windows", [False, True])
 @pytest.mark.parametrize("sessions", [1, 2])
+@pytest.mark.setting("drafter_sessions")
 def test_the_least_recently_used_session_goes(synthetic, cpu, in_windows, sessions):
     scorer = scorer_on(cpu, synthetic, in_windows, sessions)
     for turns in (FIRST, ("user", document(60, "thing")), ("user", document(60, "thing"))):
@@ -80,3 +79,17 @@ def test_what_was_read_before_a_disconnect_is_kept(synthetic, cpu, in_windows):
     mass, reused, _ = score(scorer, FIRST)
     assert reused >= 1024
     np.testing.assert_array_equal(mass, score(scorer_on(cpu, synthetic, in_windows, 0), FIRST)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.setting("offload_pinned")
+@pytest.mark.parametrize("pinned", ["0", "1"])
+def test_an_idle_session_waits_on_the_host_and_resumes_exactly(synthetic, gpu, pinned):
+    scorer, before = scorer_on(gpu, synthetic, False, 2), gpu.backend.pinned_bytes
+    for turns in (FIRST, ("user", document(60, "thing"))):
+        score(scorer, turns)
+    scorer.tidy(self_configured(PFLASH_SESSION_OFFLOAD_PINNED=pinned))
+    assert (gpu.backend.pinned_bytes > before) == (pinned == "1")
+    mass, reused, _ = score(scorer, SECOND)
+    assert reused > 1000
+    np.testing.assert_array_equal(mass, score(scorer_on(gpu, synthetic, False, 0), SECOND)[0])

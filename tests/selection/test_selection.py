@@ -5,9 +5,11 @@ from hypothesis import strategies as st
 
 from pflash import _native
 from pflash.prompt.prompt import Span
-from pflash.selection.budget import keep_ratio, kept_share, segment_tokens
+from pflash.selection.budget import keep_ratio, kept_share
 from pflash.selection.candidates import Candidates
-from pflash.selection.segments import text_cuts
+from pflash.selection.scores import Scores
+from pflash.selection.segments import Segmenter, segment_tokens, text_cuts
+from pflash.selection.strict import Selector
 from support.prompts import prompt_of, self_configured, text_at, with_drafter
 
 END = _native.WalkEnd
@@ -18,6 +20,7 @@ def test_the_release_curve(tokens, ratio):
     assert keep_ratio(self_configured(), tokens) == pytest.approx(ratio)
 
 
+@pytest.mark.setting("segment_tokens")
 def test_pins_are_free_and_on_a_grid_so_are_their_chunks():
     pinned = np.zeros(1000, bool)
     pinned[[0, 199, 200, 999]] = True  # four chunks of 100
@@ -25,6 +28,12 @@ def test_pins_are_free_and_on_a_grid_so_are_their_chunks():
     assert kept_share(pinned, 0.05, grid) == pytest.approx(0.431)
     assert kept_share(pinned, 1, grid) == 1
     assert kept_share(pinned, 0.5, self_configured()) == pytest.approx((4 + 498 + 1) / 1000)
+
+
+@pytest.mark.setting("curve")
+def test_a_curve_is_linear_between_its_points_and_wins_over_the_ratio():
+    chosen = with_drafter({"curve": "100:0.5 300:0.1", "keep_ratio": "0.9"})
+    assert [keep_ratio(chosen, length) for length in (1, 150, 999)] == pytest.approx([0.5, 0.4, 0.1])
 
 
 def test_built_in_segments_grow_with_the_prompt():
@@ -62,12 +71,14 @@ def test_spread_is_the_effective_number_of_segments_per_kept_one():
 
 
 @pytest.mark.parametrize(("score", "kept"), [("auto", 0), ("sum", 0), ("density", 1)])
+@pytest.mark.setting("segment_score")
 def test_segments_rank_by_sum_or_density(score, kept):
     prompt = prompt_of("user", "1234567890")
     assert len(prompt) == 24
     mass = np.array([0.04] * 20 + [0.05] * 4)
-    settings = with_drafter(PFLASH_SELECT_CHUNK_SIZE="20", PFLASH_SELECT_SCORE=score)
-    assert np.flatnonzero(Candidates.of(prompt, mass, np.zeros(24, bool), settings).select(20)).tolist() == [kept]
+    settings = with_drafter(PFLASH_SELECT_MODE="budget_only", PFLASH_SELECT_CHUNK_SIZE="20", PFLASH_SELECT_SCORE=score)
+    selector = Selector(Segmenter(prompt, settings, Span(23, 24)), Scores(mass), np.zeros(24, bool))
+    assert np.flatnonzero(selector.choose(20).selected).tolist() == [kept]
 
 
 @pytest.mark.parametrize(
@@ -88,9 +99,9 @@ def test_cuts_fall_at_the_best_kind_of_end(text, ending):
 
 def test_fixed_segments_can_be_asked_for():
     prompt = prompt_of("user", "One two three. " * 200)
-    flat, unpinned = np.ones(len(prompt)), np.zeros(len(prompt), bool)
+    unpinned = np.zeros(len(prompt), bool)
     fixed, by_text = (
-        Candidates.of(prompt, flat, unpinned, self_configured(PFLASH_SELECT_SEGMENTS=how)).cuts
+        Segmenter(prompt, self_configured(PFLASH_SELECT_SEGMENTS=how), Span(0, 1)).cuts(unpinned)
         for how in ("fixed", "auto")
     )
     assert fixed[:4].tolist() == [0, 256, 512, 768] != by_text[:4].tolist()

@@ -27,6 +27,7 @@ def text_of(reply):
     return reply.choices[0].message.content
 
 
+@pytest.mark.setting("model_name", "max_context")
 def test_health_and_models(server):
     assert server.send("/health") == (200, {"status": "ok"})
     (model,) = server.client.models.list()
@@ -68,6 +69,7 @@ def test_a_stop_string_ends_the_reply_before_it(server):
         assert (text_of(reply), reply.choices[0].finish_reason) == (full.partition(stop)[0], "stop")
 
 
+@pytest.mark.setting("default_max_tokens")
 def test_reply_limits(server):
     assert server.ask("Hello", max_tokens=None, **ENDLESS).usage.completion_tokens == 30
     assert server.ask("Hello", max_tokens=None, max_completion_tokens=45, **ENDLESS).usage.completion_tokens == 45
@@ -123,6 +125,7 @@ def test_a_client_that_leaves_frees_the_server(synthetic):
         assert server.process.wait() == 0
 
 
+@pytest.mark.setting("chat_template_file")
 def test_another_template_its_options_and_the_files_sampling(synthetic, tmp_path):
     (tmp_path / "own.jinja").write_text("{{ messages[0].content * repeats }}")
     model = rewrite(synthetic("tiny-llama"), tmp_path / "top1.gguf", {"general.sampling.top_k": 1})
@@ -159,6 +162,7 @@ def test_compression_is_reported(request, synthetic, device_name):
 
 
 @pytest.mark.parametrize("fail_closed", ["0", "1"])
+@pytest.mark.setting("fail_closed")
 def test_a_failing_drafter(synthetic, tmp_path, fail_closed):
     nan = {"blk.0.attn_norm.weight": StoredTensor.from_floats(np.full(256, np.nan))}
     drafter = rewrite(synthetic("tiny-llama"), tmp_path / "nan.gguf", tensors=nan)
@@ -175,6 +179,7 @@ def test_a_failing_drafter(synthetic, tmp_path, fail_closed):
         assert server.ask("Hello").usage.completion_tokens > 0
 
 
+@pytest.mark.setting("port")
 def test_startup_errors_are_one_line(server, synthetic, tmp_path):
     model, taken_port = synthetic("tiny-qwen35", "q8_0"), server.url.rpartition(":")[2]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}

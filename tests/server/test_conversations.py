@@ -41,6 +41,7 @@ def follow(server, messages, question):
 
 
 @pytest.mark.parametrize("device_name", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.setting("view_trace")
 def test_ten_turns_only_append_and_the_trace_says_what_was_served(request, flags, tmp_path, device_name):
     if device_name != "cpu":
         request.getfixturevalue("gpu")
@@ -66,6 +67,7 @@ def test_ten_turns_only_append_and_the_trace_says_what_was_served(request, flags
     assert (short["kind"], short["served_text"]) == ("raw", prompt_of("user", "Hello").rendering.text.decode())
 
 
+@pytest.mark.setting("max_raw_tokens")
 def test_a_request_can_turn_compression_off_and_the_limits_are_listed(flags):
     with running_server(*flags, "--max-ctx", 4000, "--max-raw-tokens", 9000) as server:
         assert [(model.id, model.context_length, model.max_raw_tokens) for model in server.client.models.list()] == [
@@ -82,6 +84,7 @@ def test_a_request_can_turn_compression_off_and_the_limits_are_listed(flags):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.setting("disk_folder")
 def test_a_conversation_survives_a_restart(flags, tmp_path, stop):
     flags, messages = [*flags, "--kv-cache-dir", tmp_path], list(FIRST)
     with running_server(*flags) as server:

@@ -6,13 +6,13 @@ import re
 
 import numpy as np
 
+from pflash.assets.head import HeadSpec
 from pflash.cancellation import Cancellation
 from pflash.errors import CompressionError
 from pflash.models.tokenizer import shared_length
 from pflash.pipeline import Pipeline
 from pflash.prompt.chat import parse_chat
-from pflash.scoring.heads import HeadSpec
-from pflash.scoring.scorer import Scores
+from pflash.selection.scores import Scores
 from pflash.views.room import Room
 from support.prompts import renderer, self_configured
 
@@ -33,13 +33,14 @@ def wish(*words):
 class WishScorer:
     """Mass is even, but for the words that the chat's last wish names. Without a wish in the last turns, it is even."""
 
-    spec = HeadSpec({}, True)
+    spec = HeadSpec({}, True, preferred={"fallback_spread": None, "recall_floor": 1.25})
 
     def __init__(self):
         self.tokenizer, self.calls, self.fails = renderer().tokenizer, 0, False
+        self.extras = lambda task: {}
 
-    def score(self, prompt, query, pinned, cancellation):
-        self.calls += 1
+    def score(self, task, cancellation):
+        prompt, self.calls = task.prompt, self.calls + 1
         if self.fails:
             raise CompressionError("compress_failed", "as the test asked")
         text, starts = prompt.rendering.text, prompt.rendering.starts
@@ -48,7 +49,7 @@ class WishScorer:
         for word in re.findall(rb"find\((.*?)\)", latest):
             for match in re.finditer(re.escape(word), text):
                 mass[np.searchsorted(prompt.offsets, match.end() - 1, "right") - 1] = len(prompt)
-        return Scores(mass / mass.sum())
+        return Scores(mass / mass.sum(), **self.extras(task))
 
     def forget(self):
         pass
@@ -61,6 +62,7 @@ class Talk:
         self.settings = profile(flags, **{"PFLASH_SELECT_CHUNK_SIZE": "64"} | environment)
         self.room, self.tools, self.scorer = Room(context, None), tools, WishScorer()
         self.pipeline = Pipeline(renderer(), self.scorer, store, self._restorable)
+        self.hints = None, None
         self.messages, self.prefilled, self.latest = [], [], None
 
     def add(self, role, content, **fields):
@@ -83,7 +85,7 @@ class Talk:
 
     def send(self):
         """Returns the served text of the last message."""
-        chat = parse_chat(list(self.messages), self.tools)
+        chat = parse_chat(list(self.messages), self.tools).with_hints(*self.hints)
         self.latest = self.pipeline.prepare(chat, self.settings, self.room, Cancellation())
         self.prefilled.append(self.latest.served.prompt)
         return self.served(-1)

@@ -89,6 +89,7 @@ def test_bench_reports_each_length(synthetic):
         "tokens",
         "served_tokens",
         "score_s",
+        "select_s",
         "prefill_s",
         "ttft_s",
         "decode_tok_s",

@@ -21,6 +21,7 @@ def begun(**options):
 
 
 @pytest.mark.parametrize("recall", ["1", "0"])
+@pytest.mark.setting("unified_view", "chat_recall")
 def test_a_follow_up_appends_and_quotes_what_a_fresh_selection_adds(recall):
     talk = begun(PFLASH_CHAT_RECALL=recall)
     served = talk.ask(wish("item200"))
@@ -29,6 +30,7 @@ def test_a_follow_up_appends_and_quotes_what_a_fresh_selection_adds(recall):
     assert (talk.send(), talk.report["mode"]) == (served, "repeat")
 
 
+@pytest.mark.setting("chat_view")
 def test_without_a_view_every_turn_is_fresh():
     talk = begun(PFLASH_CHAT_VIEW="0")
     talk.ask(wish("item200"))
@@ -36,6 +38,7 @@ def test_without_a_view_every_turn_is_fresh():
 
 
 @pytest.mark.parametrize(("extra", "mode"), [(0, "continue-compressed"), (1, "continue")])
+@pytest.mark.setting("compress_new_tokens")
 def test_new_material_is_compressed_from_a_size_on(extra, mode):
     talk = begun(PFLASH_CHAT_COMPRESS_NEW_TOKENS=str(tokens_in(SECOND) + extra), PFLASH_CHAT_RECALL="0")
     assert (talk.ask(SECOND) == SECOND) == (mode == "continue")
@@ -52,6 +55,7 @@ def test_new_material_is_compressed_from_a_size_on(extra, mode):
         ({"context": 6000}, "rebuild"),
     ],
 )
+@pytest.mark.setting("rebuild_ratio", "rebuild_tokens")
 def test_a_view_is_rebuilt_when_it_has_grown_too_far(options, mode):
     talk = begun(**options)
     talk.ask(SECOND)
@@ -59,6 +63,7 @@ def test_a_view_is_rebuilt_when_it_has_grown_too_far(options, mode):
 
 
 @pytest.mark.parametrize(("arrive", "mode"), [("1", "arrive"), ("0", "continue")])
+@pytest.mark.setting("arrive")
 def test_arrival_selects_only_the_new_tail(arrive, mode):
     talk = begun(PFLASH_ADMISSION="cache", PFLASH_ARRIVE=arrive)
     served = talk.ask(SECOND)
@@ -77,6 +82,7 @@ def test_arrival_selects_only_the_new_tail(arrive, mode):
     ],
     ids=range(5),
 )
+@pytest.mark.setting("admission")
 def test_admission_of_a_conversation_that_was_prefilled_raw(
     environment, question, decision, history_stays, question_stays
 ):
@@ -89,6 +95,7 @@ def test_admission_of_a_conversation_that_was_prefilled_raw(
 
 
 @pytest.mark.parametrize("paste", ["0", "1"])
+@pytest.mark.setting("agent_paste")
 def test_a_tool_session_keeps_its_history_and_may_compress_a_paste(paste):
     talk = chatting(tools=EDITING_TOOLS, PFLASH_ADMISSION="cache", PFLASH_AGENT_PASTE=paste).add("user", "Go.")
     assert talk.call("fetch", {}, document()) == document()
@@ -109,12 +116,14 @@ def test_a_failure_serves_the_raw_prompt_and_forgets_the_view():
 
 
 @pytest.mark.parametrize(("question", "is_spread"), [("What?", True), (wish("item100"), False)])
+@pytest.mark.setting("fallback_spread")
 def test_scores_that_single_nothing_out_serve_the_raw_prompt(question, is_spread):
     talk = chatting(PFLASH_FALLBACK_SPREAD="3", PFLASH_FAIL_CLOSED="1")
     assert (talk.ask(f"{document()}\n\n{question}") == f"{document()}\n\n{question}") == is_spread
 
 
 @pytest.mark.parametrize(("window", "shortened"), [("2", [1, 2]), ("-1", [1, 2]), ("3", [1]), ("1", [1, 2, 3])])
+@pytest.mark.setting("hot_messages")
 def test_flow_kv_compresses_the_middle_once(window, shortened):
     talk = Talk(profile=with_drafter, PFLASH_FREEZE_HOT_WINDOW=window)
     texts = [document(100, f"m{number}_") for number in range(5)]
@@ -132,3 +141,11 @@ def test_without_a_mode_a_first_turn_is_selected_whole_and_a_short_question_stay
     talk, question = Talk(profile=with_drafter).add("user", document()), document(20, "ask")
     assert talk.ask(question) == question
     assert tokens_in(talk.served(0)) < 0.3 * tokens_in(document())
+
+
+@pytest.mark.setting("paragraph_join")
+@pytest.mark.parametrize(("join", "blank_lines"), [("0", 0), ("1", 2)])
+def test_a_blank_line_can_stand_for_each_gap(join, blank_lines):
+    """The start, the wanted line and the question are kept, so there are two gaps."""
+    served = chatting(PFLASH_SELECT_PARAGRAPH_JOIN=join, PFLASH_SELECT_MODE="top_k", PFLASH_SELECT_TOPK="3").ask(FIRST)
+    assert served.count("\n\n") == blank_lines

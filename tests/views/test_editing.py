@@ -107,6 +107,7 @@ def test_file_unchanged_brings_every_omitted_line_back(switch):
 
 @pytest.mark.parametrize("context", [10**6, 12000])
 @pytest.mark.parametrize(("switch", "sees_stale_code"), [("1", False), ("0", True)])
+@pytest.mark.setting("safe_edits")
 def test_sixty_turns_of_reading_and_editing(context, switch, sees_stale_code):
     """No writing tool is declared, so reads are paged, and there is much to recall."""
     talk, recalled, stale = Talk(context, PFLASH_SAFE_EDITS=switch).add("user", "Go."), 0, 0

@@ -43,6 +43,7 @@ def test_times_are_not_taken_for_line_numbers():
     assert lines_named_by_markers(served) == [n for n, line in enumerate(LINES, 1) if line not in served]
 
 
+@pytest.mark.setting("line_numbers")
 def test_the_original_markers_only_count():
     _, served = fetched(document(), PFLASH_GAP_LINE_NUMBERS="0")
     assert sum(int(what.removesuffix(" lines")) for what in MARKER.findall(served)) == sum(
@@ -80,6 +81,7 @@ def test_the_original_rule_cannot_page_a_long_line(text, reason):
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])
 @pytest.mark.parametrize(("switch", "paged"), [("1", ["out", "err"]), ("0", ["out"])])
+@pytest.mark.setting("page_any_text")
 def test_the_strings_of_a_json_result_are_paged_and_it_stays_valid(ensure_ascii, switch, paged):
     result = {"code": 1, "out": document(), "k" * 400: "short", "err": document(200, 'é"\\n😀\t')}
     _, served = fetched(json.dumps(result, ensure_ascii=ensure_ascii), PFLASH_PAGE_ANY_TEXT=switch)
@@ -91,6 +93,7 @@ def test_the_strings_of_a_json_result_are_paged_and_it_stays_valid(ensure_ascii,
 
 
 @pytest.mark.parametrize(("names", "verdict"), [("fetch, grep", "region"), ("grep", "unlisted"), ("", "unlisted")])
+@pytest.mark.setting("region_tools")
 def test_only_listed_tools_are_paged(names, verdict):
     talk, served = fetched(document(), PFLASH_REGION_TOOLS=names)
     assert (talk.verdicts, served == document()) == ([verdict], verdict != "region")
@@ -133,6 +136,7 @@ def test_an_uncached_history_is_paged_and_can_be_recalled_from():
     assert talk.only_appended
 
 
+@pytest.mark.setting("page_history")
 def test_the_original_rule_adopts_an_uncached_history_without_regions():
     talk = history_of_mid_sized_results(PFLASH_PAGE_HISTORY="0", PFLASH_ADMISSION="length")
     talk.ask(wish("page2_20"))
@@ -143,6 +147,7 @@ def test_the_original_rule_adopts_an_uncached_history_without_regions():
 
 
 @pytest.mark.parametrize("switch", ["1", "0"])
+@pytest.mark.setting("front_ends")
 def test_sources_in_the_system_message_are_paged_and_its_instructions_are_not(switch):
     rules, more = document(30, "rule") + '\nCite <source id="n"> tags.\n', "\n" + document(30, "law")
     system = f'{rules}<source id="1">{document()}</source>\n<source id="2">{document(word="thing")}</source>{more}'

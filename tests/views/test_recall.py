@@ -41,18 +41,21 @@ def test_a_question_that_needs_nothing_new_recalls_nothing(question):
 
 
 @pytest.mark.parametrize("setting", [{"PFLASH_RECALL_GATE": "off"}, {"PFLASH_RECALL_FLOOR": "0"}])
+@pytest.mark.setting("recall_gate", "recall_floor")
 def test_without_a_gate_or_a_floor_even_mass_fills_the_cap(setting):
     talk = begun(**setting)
     cap = talk.report["admission"][0]["cap"]
     assert 0.8 * cap < tokens_in(talk.ask("Thanks!")) - tokens_in("Thanks!") <= cap
 
 
+@pytest.mark.setting("recall")
 def test_with_recall_off_a_follow_up_needs_no_drafter():
     talk = begun(PFLASH_RECALL="0")
     assert (talk.ask(wish("item200")), talk.scorer.calls) == (wish("item200"), 1)
 
 
 @pytest.mark.parametrize("switch", ["1", "0"])
+@pytest.mark.setting("tool_loop_recall")
 def test_recall_inside_a_tool_loop_names_the_call_and_unescapes(switch):
     talk = Talk(PFLASH_TOOL_LOOP_RECALL=switch).add("user", "Go.")
     talk.call("fetch", {"url": "é" * 100}, json.dumps({"body": document(word='"é"')}))
@@ -109,6 +112,7 @@ def test_questions_about_everything_are_recognised(question, is_broad):
 
 
 @pytest.mark.parametrize("switch", ["1", "0"])
+@pytest.mark.setting("broad_questions")
 def test_a_question_about_everything_gets_everything_if_it_fits(switch):
     talk = begun(PFLASH_BROAD_QUESTIONS=switch)
     talk.ask("Now summarise it.")
@@ -132,16 +136,19 @@ def test_a_first_question_about_everything_respects_an_explicit_ratio(ratio, who
 
 
 @pytest.mark.parametrize("switch", ["1", "0"])
+@pytest.mark.setting("repage")
 def test_a_view_that_outgrows_the_context_is_paged_again(switch):
     talk, resets = begun(context=2600, PFLASH_REPAGE=switch), 0
     for number in (200, 250, 170, 280, 130, 220):
         talk.ask(wish(f"item{number}"))
-        resets += talk.report["reset"] == "context"
+        if talk.report["reset"] == "context":
+            resets += 1
+            # The original rule starts again from admission, at the usual cap and with no room to spare.
+            assert talk.latest.report.get("lowered_to_fit", False) == (switch == "1")
         assert f"of item{number};" in talk.latest.served.prompt.rendering.text.decode()
         assert talk.report["reset"] or talk.only_appended
         assert len(talk.latest.served.prompt) < 2600
     assert resets
-    # Starting again from the raw prompt goes through admission; paging again does not.
     assert talk.report["regions"] == 1
 
 

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = resolve_settings({"port": "0"} | given_flags(arguments), drafter=arguments.bench_drafter)
     if settings.disk_folder:
         raise PflashError("bench times cold caches, so it does not take --kv-cache-dir")
-    settings = replace(settings, fallback_spread=None)
+    settings = replace(settings, fallback_spread=None, user_set=settings.user_set | {"fallback_spread"})
     service = Service(arguments.target, settings)
     rows = asyncio.run(_measure_all(service, arguments))
     if arguments.json:
@@ -91,6 +91,7 @@ async def _measure(service: Service, url: str, tokens: int, reply_tokens: int, s
         "tokens": reply.usage["prompt_tokens"],
         "served_tokens": timings["effective_prompt_tokens"],
         "score_s": compression.get("compress_ms", 0) / 1000,
+        "select_s": compression.get("select_ms", 0) / 1000,
         "prefill_s": timings["prefill_ms"] / 1000,
         "ttft_s": reply.first_token_seconds,
         "decode_tok_s": timings["decode_tokens_per_sec"],

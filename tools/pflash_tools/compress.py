@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from pflash import Compressor
@@ -11,6 +10,7 @@ from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import parse_value
 from pflash.errors import PflashError, RequestError
 from pflash.prompt.chat import parse_chat
+from pflash_tools.json_lines import read_json_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,29 +43,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _read_records(file: str) -> dict[str, dict[str, Any]]:
     """Checks every line before any is compressed. The keys say where each record stands."""
-    data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{file}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-
-    records = {}
-    # Not splitlines(): JSON strings may hold other line separators as they are.
-    for number, content in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
-        where = f"{file}, line {number}"
-        if not content.strip():
-            continue
+    records = dict(read_json_lines(file))
+    for where, record in records.items():
         try:
-            record = json.loads(content)
             if not isinstance(record, dict) or "messages" not in record:
                 raise RequestError('each line must be an object with "messages"')
             parse_chat(record["messages"], record.get("tools"))
-        except json.JSONDecodeError as error:
-            raise RequestError(
-                f"{where}: not valid JSON ({error.msg}, column {error.colno}); each line must hold one whole object"
-            ) from None
-        except (RequestError, RecursionError) as error:
+        except RequestError as error:
             raise RequestError(f"{where}: {error}") from None
-        records[where] = record
     return records

@@ -3,13 +3,19 @@
 import argparse
 
 from pflash.config.command_line import run_command
-from pflash_tools import bench, compress, convert, synth
+from pflash_tools import bench, compress, convert, replay, synth
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="pflash", description="Tools around luce_server.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"convert": convert, "compress": compress, "synth": synth, "bench": bench}.items():
+    for name, module in {
+        "convert": convert,
+        "compress": compress,
+        "synth": synth,
+        "bench": bench,
+        "replay": replay,
+    }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -93,6 +93,17 @@ void Device::release(uint8_t* data) noexcept {
   if (cudaFree(data) != cudaSuccess) cudaGetLastError();
 }
 
+uint8_t* Device::acquire_pinned(size_t bytes) {
+  stream();
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), ("pin " + std::to_string(bytes >> 20) + " MiB of host memory").c_str());
+  return static_cast<uint8_t*>(data);
+}
+
+void Device::release_pinned(uint8_t* data) noexcept {
+  if (cudaFreeHost(data) != cudaSuccess) cudaGetLastError();
+}
+
 void Device::copy(void* to, const void* from, size_t bytes) {
   if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copy memory");
 }

@@ -1,8 +1,5 @@
 """The view trace: one JSON line per request, with what was served and why."""
 
-import json
-import logging
-import os
 from bisect import bisect_right
 from pathlib import Path
 from typing import Any
@@ -10,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from pflash.errors import SettingsError
+from pflash.output_files import append, append_or_log, json_line
 from pflash.prompt.chat import Chat
 from pflash.views.scene import Served
 from pflash.views.view import Excerpt, text_of
-
-log = logging.getLogger(__name__)
 
 
 class ViewTrace:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            self._append(b"")
+            append(path, b"")
         except OSError as error:
             raise SettingsError(f"PFLASH_VIEW_TRACE_PATH {path} cannot be written to: {error.strerror}") from None
 
@@ -38,14 +34,7 @@ class ViewTrace:
             "served_text": served.prompt.rendering.text.decode(),
             "pflash": details,
         } | {key: report[key] for key in report.keys() & {"pflash_fallback"}}
-        try:
-            self._append(json.dumps(record).encode() + b"\n")
-        except OSError as error:
-            log.warning("could not write to %s: %s", self._path, error.strerror)
-
-    def _append(self, data: bytes) -> None:
-        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(data)
+        append_or_log(self._path, json_line(record))
 
 
 def _pieces(chat: Chat, served: Served) -> list[list[Any]]:

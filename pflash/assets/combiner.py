@@ -1,0 +1,80 @@
+"""The file of the stage-2 combiner."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pflash.assets.asset_file import ORIGINAL_BLOCK, AssetFile, Floats
+from pflash.assets.probes import SEEDED_RULE, RequestProbe
+from pflash.models.loading import as_floats
+
+FEATURES, HEADS, LOGIT_CLAMP = 143, 8, 16.0
+_EMBEDDING, _HIDDEN = 32, 64
+_FIXED_KEYS: dict[str, object] = {
+    "feature_version": "s2_features_v4_lognd8_back_role3_relpos_loglen_s1c16_emb32x4_seedcap1024minusR",
+    "assembly_version": "s2_query_v4_reserve256_seed_lookback512_postlatest_pinned",
+    "fallback_version": "s2_fallback_v2_budget_x1.5_rawfits",
+    "stage1_candidate_rule": SEEDED_RULE,
+    "s1_clamp": LOGIT_CLAMP,
+    "budget_factor": 1.5,
+    "query_cap": 1024,
+    "promoted_cap": 512,
+    "post_reserve": 256,
+    "min_run": 2,
+    "input_dim": FEATURES,
+    "hidden": _HIDDEN,
+    "embed": _EMBEDDING,
+    "heads": HEADS,
+}
+
+
+@dataclass(frozen=True)
+class Combiner:
+    layers: dict[str, tuple[Floats, Floats]]  # weight and bias
+    drafter_norm: Floats
+    rms_epsilon: float
+    epsilon: float
+    run_threshold: float
+    lookback_threshold: float
+    vague_threshold: float
+
+
+def read_combiner(asset: AssetFile, head_sha256: str, probe: RequestProbe) -> Combiner:
+    asset.check_schema(("qwen3_5_0_8b_request_stage2_v3",), None)
+    shape = asset.drafter.shape
+    for key, value in _FIXED_KEYS.items():
+        asset.one_of(key, value)
+    asset.one_of("tau_source", "calibration-pool", "dev-provisional")
+    asset.one_of("rms_eps", float(np.float32(shape.epsilon)))
+    asset.get("head_gguf_sha256", str, f"the head file's, {head_sha256}", head_sha256.__eq__)
+    allowed = f"the request probe's checkpoint_sha256, {probe.checkpoint!r}"
+    asset.get("stage1_checkpoint_sha256", str, allowed, lambda value: value and value == probe.checkpoint)
+    if probe.rule != SEEDED_RULE:
+        raise asset.error("stage1_candidate_rule", "is not the request probe's candidate_rule")
+    if shape.heads != HEADS:
+        raise asset.error("heads", f"is {HEADS}, but the drafter has {shape.heads}")
+
+    sizes = dict.fromkeys(("cand", "lat_all", "lat_s1"), (_EMBEDDING, shape.width)) | {
+        "norm": (FEATURES,),
+        "fc1": (_HIDDEN, FEATURES),
+        "fc2": (_HIDDEN,),
+        "msg_fc1": (_EMBEDDING, 2 * shape.width),
+        "msg_fc2": (2, _EMBEDDING),
+    }
+    if extra := asset.tensor_names() - {f"{name}.{part}" for name in sizes for part in ("weight", "bias")}:
+        raise asset.error(min(extra), "is not a tensor of this schema")
+    layers = {
+        name: (asset.tensor(f"{name}.weight", *size), asset.tensor(f"{name}.bias", 1 if name == "fc2" else size[0]))
+        for name, size in sizes.items()
+    }
+    thresholds = (
+        asset.get(key, float, "a number", lambda v: not math.isnan(v)) for key in ("tau2", "tau_lb", "tau_fb")
+    )
+    return Combiner(
+        layers,
+        as_floats(asset.drafter.tensors[f"blk.{ORIGINAL_BLOCK}.attn_norm.weight"]),
+        shape.epsilon,
+        asset.get("norm_eps", float, "above 0", lambda value: 0 < value < math.inf),
+        *thresholds,
+    )

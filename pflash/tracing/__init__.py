@@ -1,0 +1,1 @@
+"""Records of what was selected and served, and running them again."""

@@ -1,0 +1,24 @@
+import numpy as np
+
+from pflash.assets.loading import Assets, load_assets
+from pflash.cancellation import Cancellation
+from pflash.models.model_file import ModelFile
+from pflash.prompt.prompt import Prompt, Rendering
+from pflash.scoring.inquiry import Task
+from pflash.scoring.scorer import Scorer
+from support.prompts import self_configured
+
+
+def scorer_for(path, device, settings=None, spec=None):
+    drafter, settings = ModelFile(path), settings or self_configured(PFLASH_DRAFTER_SESSIONS="0")
+    return Scorer(drafter, device, Assets(spec) if spec else load_assets(drafter, settings), settings)
+
+
+def bare_prompt(tokens, turns=()):
+    """One byte a token."""
+    return Prompt(Rendering(b"x" * len(tokens), (), turns), np.asarray(tokens, np.int32), np.arange(len(tokens) + 1))
+
+
+def scores_of(scorer, prompt, query, settings=None, cancellation=None):
+    task = Task(prompt, query, np.zeros(len(prompt), bool), settings or self_configured(), 0.5)
+    return scorer.score(task, cancellation or Cancellation())

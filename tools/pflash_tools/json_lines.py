@@ -1,0 +1,31 @@
+"""Reads JSONL as editors and shells save it."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pflash.errors import RequestError
+
+
+def read_json_lines(file: str) -> Iterator[tuple[str, Any]]:
+    """Each value with where it stands. `-` is standard input."""
+    data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RequestError(f"{file}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+    # Not splitlines(): JSON strings may hold other line separators as they are.
+    for number, content in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
+        where = f"{file}, line {number}"
+        try:
+            if content.strip():
+                yield where, json.loads(content)
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON ({error.msg}, column {error.colno}); each line must hold one whole object"
+            raise RequestError(f"{where}: {problem}") from None
+        except RecursionError:
+            raise RequestError(f"{where}: nested too deeply") from None
