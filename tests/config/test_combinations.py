@@ -95,11 +95,13 @@ def test_print_config_gives_each_value_and_its_source_and_opens_no_model():
 
 
 def test_every_setting_has_a_test_of_what_it_does():
-    """A test is marked with the settings that it shows, and its file must set them."""
+    """A test is marked with the settings that it shows, and its file or its launch helpers must set them."""
     shown = set()
     for file in Path(__file__).parents[1].rglob("test_*.py"):
         text = file.read_text()
         unmarked = re.sub(r"mark\.setting\([^)]*\)", "", text)
+        for helper in re.findall(r"from support\.(assets|launches) import", text):
+            unmarked += (Path(__file__).parents[1] / "support" / f"{helper}.py").read_text()
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "pytest.mark.setting":
                 for field in (argument.value for argument in node.args):
