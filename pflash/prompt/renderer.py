@@ -74,8 +74,9 @@ class Renderer:
         return replace(rendering, starts=_turn_starts(rendering, self.template.generation_prompt(options).encode()))
 
     def _scan(self, marked: str, messages: tuple[Message, ...], markers: _Markers) -> Rendering:
+        # Every branch starts with a literal, which lets the search skip plain text quickly.
         opening = f"{markers.opening}(?P<message>\\d+){markers.opening}"
-        pattern = f"{opening}|(?P<closing>{markers.closing})|{markers.shield}|(?P<reserved>{self._reserved.pattern})"
+        pattern = f"{opening}|{markers.closing}|{markers.shield}|{self._reserved.pattern}"
         text = bytearray()
         reserved, turns = [], []
         position, opened = 0, None
@@ -84,14 +85,14 @@ class Renderer:
             position = match.end()
             if match["message"]:
                 opened = int(match["message"]), len(text)
-            elif match["closing"] and opened:
+            elif match[0] == markers.closing and opened:
                 (index, begin), opened = opened, None
                 message = messages[index]
                 content = _content_range(message.role, message.text)
                 if text[begin:] == message.text[content].encode():
                     offset = len(message.text[: content.start].encode())
                     turns.append(Turn(index, message.role, Span(begin, len(text)), offset))
-            elif match["reserved"]:
+            elif match[0] not in (markers.closing, markers.shield):
                 reserved.append(Span(len(text), len(text) + len(match[0].encode())))
                 text += match[0].encode()
         return Rendering(bytes(text + marked[position:].encode()), tuple(reserved), tuple(turns))

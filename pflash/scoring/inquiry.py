@@ -108,6 +108,8 @@ def rows_of(spans: Iterable[Span]) -> Rows:
 
 def best_rows(rows: Rows, scores: Floats, count: int) -> Rows:
     """By the score at each position; of equals, the later."""
+    if 0 < count < len(rows):
+        rows = rows[~(scores[rows] < -np.partition(-scores[rows], count - 1)[count - 1])]
     return np.sort(rows[np.lexsort((-rows, -scores[rows]))[: max(0, count)]])
 
 

@@ -52,7 +52,8 @@ def ask_by_runs(inquiry: Inquiry, probe: RequestProbe, complete: Completion | No
     used = _messages_used(inquiry, probe, runs, latest)
     found = _query_set(inquiry, probe, runs, used, complete)
     rows = found.rows[-QUERY_CAP:]
-    pins = inquiry.spans(rows)
+    spans = inquiry.spans(rows)
+    pins = spans.copy()
     if recent := min(probe.policy.recency_pin_tokens, latest.rows.size):
         pins.append(Span(latest.rows.end - recent, latest.rows.end))
 
@@ -64,7 +65,7 @@ def ask_by_runs(inquiry: Inquiry, probe: RequestProbe, complete: Completion | No
     details |= found.details | {
         "fallback": fallback,
         "query_tokens": len(rows),
-        "query_spans": inquiry.spans(rows),
+        "query_spans": spans,
         "capped": len(rows) == QUERY_CAP < sum(map(len, runs.values())),
         "mandatory_tokens": inquiry.mandatory_tokens(pins),
     }
@@ -91,7 +92,8 @@ def _query_set(
     if complete:
         return complete(seed)
     rows = np.union1d(seed.core, best_rows(later, inquiry.logits, reserve))
-    others = np.setdiff1d(everything, np.union1d(rows, runs[latest]))
+    others = everything[everything < latest.rows.begin]
+    others = np.concatenate([others, np.setdiff1d(later, rows, assume_unique=True)])
     return QuerySet(np.union1d(rows, best_rows(others, inquiry.logits, QUERY_CAP - len(rows))))
 
 

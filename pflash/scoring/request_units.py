@@ -18,9 +18,26 @@ _DEVIATIONS_PER_MAD, _LEAST_DEVIATION = 1.4826, 0.25
 
 
 @dataclass(frozen=True)
-class Unit:
-    rows: Span
-    score: float
+class Ranking:
+    """A message's units, best first; of equals, the later."""
+
+    begins: Rows
+    ends: Rows
+    scores: Mass
+
+    def top(self, margin: float | None, cap: int) -> list[Span]:
+        """Those within `margin` of the best or, with none, above the first largest drop; whole, as far as they fit."""
+        count = len(self.scores)
+        if margin is not None:
+            count = int(np.count_nonzero(self.scores[0] - self.scores <= margin))
+        elif count >= 3:
+            count = int(np.argmin(np.diff(self.scores))) + 1
+        taken = []
+        for begin, end in zip(self.begins[:count].tolist(), self.ends[:count].tolist(), strict=True):
+            if end - begin <= cap:
+                taken.append(Span(begin, end))
+                cap -= end - begin
+        return taken
 
 
 class RankedUnits:
@@ -28,12 +45,12 @@ class RankedUnits:
         self._inquiry, self._settings = inquiry, settings
         cuts = inquiry.segmenter.probe_cuts(inquiry.task.pinned)
         self.system_used = False
-        self.by_message = self._rank(inquiry.messages, cuts)  # each message's best first
+        self.by_message = self._rank(inquiry.messages, cuts)
         if not self.by_message:
             self.system_used, self.by_message = True, self._rank(inquiry.system_messages, cuts)
         if not self.by_message:
             raise CompressionError("mapping_failed", "the request probe found no unit in any message")
-        self._latest = self.by_message.get(inquiry.latest, []) if inquiry.latest else []
+        self._latest = self.by_message.get(inquiry.latest) if inquiry.latest else None
 
     def ask(self, by_runs: Asked) -> Asked:
         """Candidates replace what the runs gave; a pin alone adds to it."""
@@ -49,9 +66,9 @@ class RankedUnits:
 
     @property
     def count(self) -> int:
-        return sum(map(len, self.by_message.values()))
+        return sum(len(ranking.scores) for ranking in self.by_message.values())
 
-    def _rank(self, messages: list[Message], cuts: Rows) -> dict[Message, list[Unit]]:
+    def _rank(self, messages: list[Message], cuts: Rows) -> dict[Message, Ranking]:
         ranked = {}
         for message in messages:
             begin, end = message.rows
@@ -59,18 +76,15 @@ class RankedUnits:
                 [[begin], cuts[np.searchsorted(cuts, begin, "right") : np.searchsorted(cuts, end)], [end]]
             )
             scores = _unit_scores(self._inquiry.logits[begin:end], edges[:-1] - begin, self._settings.unit_score)
-            units = [
-                Unit(Span(*pair), score)
-                for *pair, score in zip(edges.tolist(), edges[1:].tolist(), scores, strict=False)
-            ]
-            if units := [unit for unit in reversed(units) if math.isfinite(unit.score)]:
-                ranked[message] = sorted(units, key=lambda unit: -unit.score)
+            order = np.flatnonzero(np.isfinite(scores))[::-1]
+            if len(order := order[np.argsort(-scores[order], kind="stable")]):
+                ranked[message] = Ranking(edges[order], edges[order + 1], scores[order])
         return ranked
 
     def _candidates(self) -> Asked:
         inquiry, settings = self._inquiry, self._settings
         others = [message for message in reversed(self.by_message) if message != inquiry.latest]
-        messages = sorted(others, key=lambda message: -self.by_message[message][0].score)
+        messages = sorted(others, key=lambda message: -self.by_message[message].scores[0])
         prominence = self._latest_prominence()
         is_null = bool(others) and prominence is not None and prominence < settings.null_margin
         if inquiry.latest and self._latest and not is_null:
@@ -78,7 +92,7 @@ class RankedUnits:
         messages = messages[: settings.query_candidates]
 
         chosen = [self._extent(self.by_message[message]) for message in messages]
-        scores = [self.by_message[message][0].score for message in messages]
+        scores = [float(self.by_message[message].scores[0]) for message in messages]
         window_score = self._window_score() if settings.window_weight is None else None
         shares = _softmax(scores + ([] if window_score is None else [window_score]), settings.temperature)
         shares = shares * (1 - (settings.window_weight or 0) - settings.end_weight)
@@ -109,59 +123,44 @@ class RankedUnits:
 
     def _latest_prominence(self) -> float | None:
         """How many robust deviations the latest message's best unit stands above its median."""
-        if len(self._latest) < 3:
+        if not self._latest or len(scores := self._latest.scores) < 3:
             return None
-        scores = np.array([unit.score for unit in self._latest])
         deviation = _DEVIATIONS_PER_MAD * np.median(np.abs(scores - np.median(scores)))
         return float((scores[0] - np.median(scores)) / max(deviation, _LEAST_DEVIATION))
 
-    def _extent(self, units: list[Unit]) -> tuple[Rows, int]:
+    def _extent(self, units: Ranking) -> tuple[Rows, int]:
         """The query's rows, and how many units they come from."""
-        if units[0].rows.size > _EXTENT_CAP:
-            return best_rows(np.arange(*units[0].rows), self._inquiry.logits, _EXTENT_CAP), 1
-        taken = _top_units(units, self._settings.extent, _EXTENT_CAP)
+        if len(best := np.arange(units.begins[0], units.ends[0])) > _EXTENT_CAP:
+            return best_rows(best, self._inquiry.logits, _EXTENT_CAP), 1
+        taken = units.top(self._settings.extent, _EXTENT_CAP)
         return rows_of(taken), len(taken)
 
     def _window_score(self) -> float | None:
         inquiry = self._inquiry
         windows, contents = ([w.rows for w in inquiry.task.query.windows], [m.rows for m in inquiry.messages])
         rows = np.intersect1d(rows_of(windows), rows_of(contents), assume_unique=True)
-        scores = (
-            _unit_scores(inquiry.logits[rows], np.zeros(1, np.int64), self._settings.unit_score) if len(rows) else []
-        )
-        return next((score for score in scores if math.isfinite(score)), None)
+        if not len(rows):
+            return None
+        score = float(_unit_scores(inquiry.logits[rows], np.zeros(1, np.int64), self._settings.unit_score)[0])
+        return score if math.isfinite(score) else None
 
     def _pin(self, other_pins: tuple[Span, ...]) -> tuple[list[Span], int]:
         cap = self._settings.query_pin
-        while (pin := _top_units(self._latest, self._settings.pin_margin, cap)) and (
+        while (pin := self._latest.top(self._settings.pin_margin, cap) if self._latest else []) and (
             self._inquiry.mandatory_tokens((*other_pins, *pin)) > self._inquiry.task.budget
         ):
             cap //= 2
         return sorted(pin), cap
 
 
-def _unit_scores(logits: Floats, starts: Rows, how: str) -> list[float]:
+def _unit_scores(logits: Floats, starts: Rows, how: str) -> Mass:
     """Of the finite logits; a unit without any gets a score that is not finite."""
     finite = np.isfinite(logits)
     if how == "max":
-        return np.maximum.reduceat(np.where(finite, logits, -np.inf), starts).tolist()  # type: ignore[no-any-return]
+        return np.maximum.reduceat(np.where(finite, logits, -np.inf), starts).astype(np.float64)
     counts = np.add.reduceat(finite.astype(np.int64), starts)
     sums = np.add.reduceat(np.where(finite, logits, 0).astype(np.float64), starts)
-    return np.where(counts, sums / np.maximum(counts, 1), -np.inf).tolist()  # type: ignore[no-any-return]
-
-
-def _top_units(ranked: list[Unit], margin: float | None, cap: int) -> list[Span]:
-    """Those within `margin` of the best or, with none, above the first largest drop; whole, as far as they fit."""
-    if margin is not None:
-        ranked = [unit for unit in ranked if ranked[0].score - unit.score <= margin]
-    elif len(ranked) >= 3:
-        ranked = ranked[: int(np.argmin(np.diff([unit.score for unit in ranked]))) + 1]
-    taken = []
-    for unit in ranked:
-        if unit.rows.size <= cap:
-            taken.append(unit.rows)
-            cap -= unit.rows.size
-    return taken
+    return np.where(counts, sums / np.maximum(counts, 1), -np.inf)
 
 
 def _softmax(scores: list[float], temperature: float) -> Mass:

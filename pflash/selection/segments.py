@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,20 +64,30 @@ class Segmenter:
     def probe_cuts(self, pinned: Mask) -> Cuts:
         assert self.boundaries is not None
         rules = self.boundaries.rules
-        starts = np.flatnonzero(self.boundaries.starts > rules.threshold).tolist()
+        starts, successors = self._starts
         cuts = [0]
         for forced in sorted({*_pin_edges(pinned), *self.main, len(pinned)} - {0}):
-            while (index := bisect_left(starts, cuts[-1] + rules.shortest)) < len(starts) and starts[index] < forced:
+            index, stop = bisect_left(starts, cuts[-1] + rules.shortest), bisect_left(starts, forced)
+            while index < stop:
                 cuts.append(starts[index])
+                index = successors[index]
             cuts.append(forced)
 
-        for begin, end in pairwise(list(cuts)):
+        for index in np.flatnonzero(np.diff(cuts) > rules.longest).tolist():
+            begin, end = cuts[index : index + 2]
             while end - begin > rules.longest:
                 first = begin + max(rules.shortest, rules.longest // 2)
                 options = self._split_preference[first : max(0, min(end - rules.shortest, begin + rules.longest) + 1)]
                 begin = first + int(options.argmax()) if len(options) else begin + rules.longest
                 cuts.append(begin)
         return np.sort(cuts)
+
+    @cached_property
+    def _starts(self) -> tuple[list[int], list[int]]:
+        """Where the probe sees a unit start, and for each the index of the next that is far enough from it."""
+        assert self.boundaries is not None
+        starts = np.flatnonzero(self.boundaries.starts > self.boundaries.rules.threshold)
+        return starts.tolist(), np.searchsorted(starts, starts + self.boundaries.rules.shortest).tolist()
 
     @cached_property
     def _split_preference(self) -> NDArray[np.float64]:

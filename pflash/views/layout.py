@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
 from functools import cached_property
 from typing import Literal
 
@@ -34,6 +35,7 @@ class Layout:
                     starts.append(start)
                     ends.append(end)
         self.line_starts, self.line_ends = np.array(starts, np.int64), np.array(ends, np.int64)
+        self._starts = starts  # single lookups are far quicker in a list
 
     @classmethod
     def best(cls, role: str, text: bytes, any_text: bool) -> "Layout":
@@ -50,6 +52,10 @@ class Layout:
     def line_at(self, positions: Positions) -> Positions:
         return np.maximum(np.searchsorted(self.line_starts, positions, "right") - 1, 0)
 
+    def lines_of(self, span: Span) -> range:
+        first, last = (max(bisect_right(self._starts, position) - 1, 0) for position in (span.begin, span.end - 1))
+        return range(first, last + 1)
+
     def is_in_body(self, positions: Positions) -> NDArray[np.bool_]:
         return np.searchsorted(np.ravel(self.bodies), positions, "right") % 2 == 1  # type: ignore[no-any-return]
 
@@ -65,7 +71,7 @@ class Layout:
         return json.dumps(note, ensure_ascii=False)[1:-1] if self.escaped else note
 
     def starts_line(self, position: int) -> bool:
-        return bool(self.line_starts[self.line_at(np.array([position]))[0]] == position)
+        return bisect_left(self._starts, position) < bisect_right(self._starts, position)
 
     def lines(self, without_numbers: bool) -> list[bytes]:
         """As plain text, without CR."""
@@ -78,7 +84,8 @@ class Layout:
 
     def describe(self, span: Span) -> str:
         """Such as "lines 3-9": the numbers that the tool printed, else those within the body."""
-        first, last = (int(line) for line in self.line_at(np.array([span.begin, span.end - 1])))
+        lines = self.lines_of(span)
+        first, last = lines[0], lines[-1]
         if first != last:
             return f"lines {self._number(first, 1)}-{self._number(last, -1)}"
         is_whole = span.begin == self.line_starts[first] and span.end >= self.line_ends[first]
@@ -93,8 +100,8 @@ class Layout:
             for near in range(line, len(self.line_starts) if inward > 0 else -1, inward):
                 if printed := self._printed_number(near):
                     return printed
-        body = max(body.begin for body in self.bodies if body.begin <= self.line_starts[line])
-        return line - int(np.searchsorted(self.line_starts, body)) + 1
+        body = max(body.begin for body in self.bodies if body.begin <= self._starts[line])
+        return line - bisect_left(self._starts, body) + 1
 
     def _printed_number(self, line: int) -> int | None:
         opening = self.text[self.line_starts[line] : self.line_ends[line]][:32]

@@ -61,7 +61,7 @@ def page(scene: Scene, group: list[Units], cap: int, rank: Ranking, emptied: Col
 
 def _assemble(scene: Scene, units: Units, region: Region) -> Pieces:
     layout, gaps = units.layout, region.runs(region.omitted)
-    lines = [range(first, last + 1) for first, last in (layout.line_at(np.subtract(gap, (0, 1))) for gap in gaps)]
+    lines = [layout.lines_of(gap) for gap in gaps]
     remaining = len(layout.line_starts) - len(set().union(*lines))
     insertions = [(Span(units.lead_end, units.lead_end), _note(scene, units, remaining))]
     for gap, touched in zip(gaps, lines, strict=True):

@@ -46,11 +46,10 @@ class Region:
 
     def runs(self, units: Iterable[int]) -> list[Span]:
         """The bytes of those units, with neighbours joined."""
-        runs: list[Span] = []
-        for unit in sorted(units):
-            begin = runs.pop().begin if runs and runs[-1].end == self.cuts[unit] else self.cuts[unit]
-            runs.append(Span(begin, self.cuts[unit + 1]))
-        return runs
+        chosen = set(units)
+        begins = sorted(self.cuts[unit] for unit in chosen if unit - 1 not in chosen)
+        ends = sorted(self.cuts[unit + 1] for unit in chosen if unit + 1 not in chosen)
+        return [Span(*pair) for pair in zip(begins, ends, strict=True)]
 
 
 @dataclass(frozen=True)
