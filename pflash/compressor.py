@@ -14,8 +14,8 @@ from pflash.drafting import Drafting
 from pflash.models.devices import open_device
 from pflash.models.hub import locate_model
 from pflash.models.model_file import ModelFile
-from pflash.pipeline import Pipeline
-from pflash.prompt.chat import parse_chat
+from pflash.pipeline import Pipeline, Prepared
+from pflash.prompt.chat import Chat, parse_chat
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash.views.room import Room
@@ -28,16 +28,7 @@ class Compressor:
     """
 
     def __init__(self, drafter: str | os.PathLike[str] | None = None, *, device: str | None = None) -> None:
-        name = default_drafter(None) if drafter is None else os.fspath(drafter)
-        settings = resolve_settings({"threshold": "0"} | ({"device": device} if device else {}), drafter=name)
-        # Each chat stands alone, and comes back as its own words: no view, no notes, no markers.
-        self._settings = replace(settings, unified_view=False, chat_view=False, admission="length")
-        opened = open_device(self._settings.device)
-        model = ModelFile(locate_model(name, self._settings.cache_dir))
-        renderer = Renderer(ChatTemplate.of(model), model.tokenizer)
-        drafting = Drafting.open(model, renderer, opened, self._settings)
-        self._scorer, self._pipeline = drafting.scorer, Pipeline(renderer, drafting.scorer, trace=drafting.trace)
-        self._one_at_a_time = threading.Lock()
+        self._shortener = Shortener(None if drafter is None else os.fspath(drafter), device)
 
     def compress(
         self,
@@ -52,7 +43,27 @@ class Compressor:
         `keep_ratio` is the share of the unpinned tokens to keep; by default it follows the prompt's length.
         A chat with fewer than `threshold` droppable tokens comes back unchanged.
         """
-        settings = replace(self._settings, threshold=parse_value("threshold", str(threshold), "threshold"))
+        return as_record(self._shortener.prepare(parse_chat(messages, tools), keep_ratio, threshold))
+
+
+class Shortener:
+    """What `Compressor` and `pflash compress` share."""
+
+    def __init__(self, drafter: str | None, device: str | None, **overrides: Any) -> None:
+        name = default_drafter(None) if drafter is None else drafter
+        settings = resolve_settings({"threshold": "0"} | ({"device": device} if device else {}), drafter=name)
+        # Each chat stands alone, and comes back as its own words: no view, no notes, no markers.
+        self._settings = replace(settings, unified_view=False, chat_view=False, admission="length", **overrides)
+        opened = open_device(self._settings.device)
+        model = ModelFile(locate_model(name, self._settings.cache_dir))
+        renderer = Renderer(ChatTemplate.of(model), model.tokenizer)
+        drafting = Drafting.open(model, renderer, opened, self._settings)
+        self._scorer, self._pipeline = drafting.scorer, Pipeline(renderer, drafting.scorer, trace=drafting.trace)
+        self._one_at_a_time = threading.Lock()
+
+    def prepare(self, chat: Chat, keep_ratio: float | None, threshold: int) -> Prepared:
+        least = parse_value("threshold", str(threshold), "threshold")
+        settings = replace(self._settings, threshold=least, max_raw_tokens=sys.maxsize)
         if keep_ratio is not None:
             settings = replace(
                 settings,
@@ -61,14 +72,15 @@ class Compressor:
                 fallback_spread=None,
                 user_set=settings.user_set | {"fallback_spread"},
             )
-        chat = parse_chat(messages, tools)
         with self._one_at_a_time:
-            prepared = self._pipeline.prepare(
-                chat, replace(settings, max_raw_tokens=sys.maxsize), Room(sys.maxsize, None), Cancellation()
-            )
+            prepared = self._pipeline.prepare(chat, settings, Room(sys.maxsize, None), Cancellation())
             self._scorer.tidy(settings)
-        return {
-            "messages": [dict(message.original) for message in prepared.served.chat.messages],
-            "prompt_tokens": prepared.raw_tokens,
-            "served_tokens": len(prepared.served.prompt),
-        }
+        return prepared
+
+
+def as_record(prepared: Prepared) -> dict[str, Any]:
+    return {
+        "messages": [dict(message.original) for message in prepared.served.chat.messages],
+        "prompt_tokens": prepared.raw_tokens,
+        "served_tokens": len(prepared.served.prompt),
+    }

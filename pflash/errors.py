@@ -18,7 +18,11 @@ class RequestError(PflashError):
 
 
 class ContextOverflowError(RequestError):
-    """A prompt does not fit."""
+    """A prompt does not fit. The counts are 0 if they are not known."""
+
+    def __init__(self, message: str, prompt_tokens: int = 0, most_tokens: int = 0) -> None:
+        super().__init__(message)
+        self.prompt_tokens, self.most_tokens = prompt_tokens, most_tokens
 
 
 class CompressionError(PflashError):

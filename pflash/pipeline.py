@@ -15,12 +15,12 @@ from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Prompt
 from pflash.prompt.renderer import Renderer
 from pflash.scoring.inquiry import Task
-from pflash.selection.scores import Scores
+from pflash.selection.scores import Mass, Scores
 from pflash.tracing.selection_trace import SelectionTrace
 from pflash.views import chat_view, unified
 from pflash.views.flow_kv import FlowKv
 from pflash.views.moved_material import with_material_put_back
-from pflash.views.room import Room
+from pflash.views.room import Room, threshold
 from pflash.views.scene import Models, Outcome, Scene, Served
 from pflash.views.store import ViewStore, history_keys
 from pflash.views.view import View
@@ -46,6 +46,7 @@ class Prepared:
     raw_tokens: int
     served: Served
     report: dict[str, Any] = field(default_factory=dict)  # empty if the prompt bypassed compression
+    scored: tuple[Prompt, Mass] | None = None  # in the drafter's tokens, if it read them
 
 
 class Pipeline:
@@ -64,12 +65,29 @@ class Pipeline:
 
     def prepare(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
         scorer = self._scorer if settings.enabled else None
-        raw = self._encode(chat, settings, room, compresses=scorer is not None)
+        rendering = self._renderer.render(chat)
+        self._refuse_far_too_long(rendering.text, settings, room)
+        raw = Prompt.encode(rendering, self._renderer.tokenizer)
         prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
         if scorer and len(raw) <= settings.max_raw_tokens:
             prepared = self._compress(scorer, prepared, scorer.spec.tuned(settings), room, cancellation)
         if not room.fits(len(prepared.served.prompt)):
             raise room.overflow(len(raw), _raw_limit(settings) if scorer else "")
+        return prepared
+
+    def prepare_verbatim(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
+        """The one message is compressed as a user's message would be, and served without the template."""
+        text = chat.messages[0].text
+        self._refuse_far_too_long(text.encode(), settings, room)
+        raw = self._renderer.verbatim(text)
+        prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
+        if settings.enabled and (len(raw) >= threshold(settings, room.context) or not room.fits(len(raw))):
+            markers = sorted(marker for marker in self._renderer.tokenizer.controls if marker in text)
+            prepared = self.prepare(replace(chat, required=(*chat.required, *markers)), settings, room, cancellation)
+            served = replace(prepared.served, prompt=self._renderer.verbatim(prepared.served.chat.messages[0].text))
+            prepared = replace(prepared, raw_tokens=len(raw), served=served)
+        if not room.fits(len(prepared.served.prompt)):
+            raise room.overflow(len(raw))
         return prepared
 
     def forget(self) -> None:
@@ -80,18 +98,15 @@ class Pipeline:
             self._scorer.forget()
             self._scorer.tokenizer.forget()
 
-    def _encode(self, chat: Chat, settings: Settings, room: Room, compresses: bool) -> Prompt:
-        """A text far over the limit is refused by its beginning, without tokenising the rest."""
-        rendering = self._renderer.render(chat)
+    def _refuse_far_too_long(self, text: bytes, settings: Settings, room: Room) -> None:
+        """By its beginning, without tokenising the rest."""
+        compresses = settings.enabled and self._scorer is not None
         limit = max(room.context, settings.max_raw_tokens if compresses else 0)
-        if len(rendering.text) > 2 * _BYTES_PER_TOKEN * limit:
-            beginning = rendering.text[: _BYTES_PER_TOKEN * limit].decode(errors="ignore")
+        if len(text) > 2 * _BYTES_PER_TOKEN * limit:
+            beginning = text[: _BYTES_PER_TOKEN * limit].decode(errors="ignore")
             if (count := len(self._renderer.tokenizer.encode(beginning)[0])) > limit * 1.25:
-                estimate = count * len(rendering.text) // len(beginning.encode())
-                raise room.overflow(
-                    estimate, "That count is an estimate. " + (_raw_limit(settings) if compresses else "")
-                )
-        return Prompt.encode(rendering, self._renderer.tokenizer)
+                detail = "That count is an estimate. " + (_raw_limit(settings) if compresses else "")
+                raise room.overflow(count * len(text) // len(beginning.encode()), detail)
 
     def _compress(
         self, scorer: Scoring, given: Prepared, settings: Settings, room: Room, cancellation: Cancellation
@@ -123,7 +138,9 @@ class Pipeline:
         }
         if self._trace and settings.mode and meter.scores:
             self._trace.write(scene, meter.scores, parent, meter.lookups, served)
-        return Prepared(chat, given.raw_tokens, served, report)
+        return Prepared(
+            chat, given.raw_tokens, served, report, (scene.prompt, meter.scores.mass) if meter.scores else None
+        )
 
     def _apply_policy(self, scene: Scene, parent: View | None, keys: list[str]) -> Outcome:
         try:

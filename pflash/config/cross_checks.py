@@ -9,6 +9,7 @@ from pflash.errors import SettingsError
 log = logging.getLogger(__name__)
 
 _QUERY_TUNING = ("unit_score", "aggregation", "temperature", "null_margin", "extent", "pin_margin")
+_NEED_A_TARGET = ("chunk", "cache_slots", "cache_mib", "disk_least_tokens", "answer_tokens")
 _STRICT_HEAD = "PFLASH_SELECT_MODE and the head scorer"
 
 
@@ -20,6 +21,19 @@ def cross_check(settings: Settings) -> None:
         for field in settings.user_set.intersection(fields.split()):
             if not is_in_use:
                 log.warning("%s has no effect without %s", TABLE[field].names[0], need)
+
+
+def check_upstream(settings: Settings) -> None:
+    if settings.upstream and not settings.enabled:
+        raise SettingsError("--prefill-upstream-base needs --pflash on")
+    for field in settings.user_set.intersection(
+        _NEED_A_TARGET if settings.upstream else ("upstream_key", "upstream_model")
+    ):
+        log.warning(
+            "%s has no effect %s --prefill-upstream-base",
+            TABLE[field].names[0],
+            "with" if settings.upstream else "without",
+        )
 
 
 def _needs(s: Settings) -> Iterator[tuple[str, object, str]]:

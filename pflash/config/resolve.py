@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pflash.config.cross_checks import cross_check
+from pflash.config.cross_checks import check_upstream, cross_check
 from pflash.config.settings import TABLE, Settings
+from pflash.config.values import BASE_URL, SECRET
 from pflash.errors import SettingsError
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Given:
 
     @classmethod
     def parsed(cls, field: str, text: str, source: str) -> "Given":
-        return cls(parse_value(field, text, source), text, source)
+        return cls(parse_value(field, text, source), "(hidden)" if TABLE[field].kind is SECRET else text, source)
 
 
 def resolve_settings(
@@ -53,6 +54,8 @@ def resolve_with_sources(
     if drafter is not None:
         derive("drafter", drafter)
         derive("enabled", "on")
+    if "upstream" in given:
+        derive("enabled", "on")
     derive("cache_dir", str(Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pflash"))
     _warn_of_unknown_variables(environment)
 
@@ -70,6 +73,7 @@ def resolve_with_sources(
 
     values = {field: item.value for field, item in given.items()}
     settings = Settings(**values, self_configured=self_configured, user_set=user_set)
+    check_upstream(settings)
     if enabled:
         cross_check(settings)
     return settings, given
@@ -80,7 +84,8 @@ def parse_value(field: str, text: str, source: str) -> Any:
     try:
         return kind.parse(text)
     except (ValueError, KeyError):
-        raise SettingsError(f"{source} must be {kind.allowed}, not {text!r}") from None
+        shown = "" if kind in (SECRET, BASE_URL) else f", not {text!r}"
+        raise SettingsError(f"{source} must be {kind.allowed}{shown}") from None
 
 
 def given_values(flags: Mapping[str, str], environment: Mapping[str, str] = os.environ) -> dict[str, Given]:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from pydantic import SecretStr
+
 from pflash.config.values import (
+    BASE_URL,
     BOOLEAN,
     CURVE,
     DEVICE,
@@ -15,11 +18,13 @@ from pflash.config.values import (
     MODEL,
     NUMBER,
     ON_OFF,
+    ORIGINS,
     OUTPUT_PATH,
     PATH,
     POSITIVE,
     RATIO,
     SECONDS,
+    SECRET,
     SHARE,
     TEXT,
     TOOL_NAMES,
@@ -59,6 +64,47 @@ class Settings:
     host: str = _entry("--host", TEXT, "127.0.0.1", "The address to listen on.")
     port: int = _entry("--port", integer(0, 65535), "8080", "The port to listen on; 0 picks a free one.")
     model_name: str = _entry("--model-name", TEXT, "luce", "The model's name in replies.")
+    api_key: SecretStr | None = _entry("--api-key PFLASH_API_KEY", SECRET, None, "Clients must send this key.")
+    allowed_origins: tuple[str, ...] | None = _entry(
+        "--allow-origin", ORIGINS, None, "The web pages that may call the server."
+    )
+    max_queue: int = _entry("--max-queue", integer(0), "64", "How many requests may wait. One more gets a 503.")
+    keep_alive_seconds: float = _entry(
+        "--keep-alive", POSITIVE, "15", "Seconds of silence after which a stream gets a sign of life."
+    )
+    drain_seconds: float = _entry("--drain-timeout", SECONDS, "30", "How long shutdown waits for replies to finish.")
+    inspect: bool = _entry(
+        "--inspect", BOOLEAN, "0", "Show the text of the latest requests, and what was kept, under /status."
+    )
+    upstream: str | None = _entry(
+        "--prefill-upstream-base",
+        BASE_URL,
+        None,
+        "An OpenAI-style server that generates the replies. With no path, /v1 is added.",
+    )
+    upstream_key: SecretStr | None = _entry("--prefill-upstream-key PFLASH_UPSTREAM_KEY", SECRET, None, "Its key.")
+    upstream_model: str | None = _entry(
+        "--prefill-upstream-model",
+        TEXT,
+        None,
+        "Its model. Default: the client's if the upstream lists it, else the first that it lists.",
+    )
+    thinking_tokens: int | None = _entry(
+        "--think-max-tokens", integer(0), None, "The most that any reply may spend on reasoning."
+    )
+    answer_tokens: int = _entry(
+        "--hard-limit-reply-budget",
+        integer(0),
+        "4096",
+        "End reasoning when only this many tokens are left, or half of the limit if that is less; 0 never does.",
+    )
+    effort_low: int | None = _entry(
+        "--reasoning-effort-low", or_off(integer(0)), "2048", "The reasoning budget of that effort, and of minimal."
+    )
+    effort_medium: int | None = _entry("--reasoning-effort-medium", or_off(integer(0)), "8192", "The same for medium.")
+    effort_high: int | None = _entry("--reasoning-effort-high", or_off(integer(0)), "32768", "The same for high.")
+    effort_xhigh: int | None = _entry("--reasoning-effort-x-high", or_off(integer(0)), "off", "The same for xhigh.")
+    effort_max: int | None = _entry("--reasoning-effort-max", or_off(integer(0)), "off", "The same for max.")
     max_context: int | None = _entry(
         "--max-ctx",
         integer(16),

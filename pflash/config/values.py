@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Generic, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
 
 T = TypeVar("T")
 Curve = tuple[tuple[int, float], ...]  # (prompt tokens, keep ratio), ascending
@@ -65,6 +68,25 @@ def _curve(text: str) -> Curve:
     return _checked(curve, bool(curve) and curve[0][0] >= 0 and all(a[0] < b[0] for a, b in pairwise(curve)))
 
 
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    is_plain = not (parts.query or parts.fragment or "@" in parts.netloc) and parts.port != 0
+    return _checked(text.rstrip("/"), parts.scheme in ("http", "https") and bool(parts.hostname) and is_plain)
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    origins = tuple(origin.lower().rstrip("/") for origin in text.replace(",", " ").split())
+    return _checked(origins, all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*]+", origin) for origin in origins))
+
+
+BASE_URL = Kind(
+    "an http or https URL without a password or query",
+    lambda text: _url(text) + "/v1" * (urlsplit(text).path in ("", "/")),
+)
+ORIGINS = Kind("origins such as https://example.com with commas between them, or *", _origins)
+SECRET = Kind(
+    "printable ASCII without spaces", lambda text: SecretStr(_checked(text, bool(re.fullmatch("[!-~]+", text))))
+)
 TEXT = Kind("text", lambda text: _checked(text, bool(text)))
 PATH = Kind("a path", lambda text: Path(TEXT.parse(text)).expanduser())
 MODEL = Kind("a GGUF path or hf:owner/repo[:type]", TEXT.parse)

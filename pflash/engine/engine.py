@@ -121,11 +121,17 @@ class Engine:
         return Prefilled(sequence, logits, cached)
 
     def decode(
-        self, prefilled: Prefilled, sampling: Sampling, max_tokens: int, cancellation: Cancellation
+        self,
+        prefilled: Prefilled,
+        sampling: Sampling,
+        max_tokens: int,
+        cancellation: Cancellation,
+        steer: Callable[[NDArray[np.float32]], NDArray[np.float32]] = lambda logits: logits,
     ) -> Iterator[int]:
+        """`steer` is called once per token, after the one before it was taken."""
         sampler, logits = Sampler(sampling), prefilled.logits
         for produced in range(1, max_tokens + 1):
-            token = sampler.pick(logits)
+            token = sampler.pick(steer(logits))
             yield token
             if produced < max_tokens:
                 cancellation.check()

@@ -1,6 +1,7 @@
 """Text to token ids with byte offsets, and back. Text is always plain: the caller says where reserved tokens stand."""
 
 import re
+import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -53,6 +54,7 @@ class Tokenizer:
         self._bpe = _build_bpe(vocabulary, plain)
         # Every turn of a conversation brings the earlier ones again.
         self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda encoded: len(encoded[0]) + 32)
+        self._recent_lock = threading.Lock()
 
     def encode(self, text: str) -> tuple[Tokens, Offsets]:
         return self.encode_parts([text])
@@ -84,15 +86,17 @@ class Tokenizer:
         return self.vocabulary.tokens[token].translate(_SPELLED_BYTES).encode("latin-1", errors="ignore")
 
     def forget(self) -> None:
-        self._recent.clear()
+        with self._recent_lock:
+            self._recent.clear()
 
     def _encode_pieces(self, pieces: set[str]) -> dict[str, _Encoded]:
-        encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
+        with self._recent_lock:
+            encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
         new = [piece for piece in pieces if piece not in encoded]
         for piece, encoding in zip(new, self._bpe.encode_batch_fast(new), strict=True):
             tokens = np.array(encoding.ids, np.int32)
             encoded[piece] = tokens, self._source_lengths(piece, tokens)
-            with suppress(ValueError):  # too long to remember
+            with self._recent_lock, suppress(ValueError):  # too long to remember
                 self._recent[piece] = encoded[piece]
         return encoded
 

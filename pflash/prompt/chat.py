@@ -1,10 +1,12 @@
 """A conversation in OpenAI's chat format, checked."""
 
-import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+import pydantic_core
 
 from pflash.errors import RequestError
 
@@ -98,8 +100,13 @@ def _is_call(call: object) -> bool:
 
 
 def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
-    try:
-        return function | {"arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
-    except (ValueError, RecursionError):
-        return function  # a model once wrote this, and the conversation has to go on
+    given = arguments = function.get("arguments") or {}
+    with suppress(ValueError):
+        arguments = parse_json(given) if isinstance(given, str) else given
+    # A model once wrote this, and the conversation has to go on.
+    return function | {"arguments": arguments if isinstance(arguments, dict) else {"unparsed": given}}
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raises ValueError, also for NaN, for a lone surrogate and for more than 200 levels."""
+    return pydantic_core.from_json(text.encode() if isinstance(text, str) else text, allow_inf_nan=False)

@@ -2,7 +2,9 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +66,18 @@ class Prompt:
         """The tokens that overlap some bytes."""
         begin = int(np.searchsorted(self.offsets, byte_span.begin, "right")) - 1
         return Span(max(begin, 0), int(np.searchsorted(self.offsets, byte_span.end, "left")))
+
+    @cached_property
+    def turns(self) -> dict[int, Turn]:
+        """By message."""
+        return {turn.message: turn for turn in self.rendering.turns}
+
+    def positions(self, message: int, cuts: Sequence[int] | Offsets) -> Offsets:
+        """From bytes of a message to tokens. A token belongs to the unit that it starts in."""
+        if (turn := self.turns.get(message)) is None:
+            return np.zeros(len(cuts), np.int64)
+        places = np.clip(np.add(cuts, turn.content.begin - turn.message_offset), *turn.content)
+        return np.searchsorted(self.offsets, places)
 
     def boundaries(self) -> list[int]:
         """The tokens at which later prompts are likely to part from this one: after the system prompt, around the

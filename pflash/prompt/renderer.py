@@ -56,6 +56,12 @@ class Renderer:
     def prompt(self, chat: Chat) -> Prompt:
         return Prompt.encode(self.render(chat), self.tokenizer)
 
+    def verbatim(self, text: str) -> Prompt:
+        """Without the template. The client has applied its own, so reserved strings are tokens."""
+        data = (self.template.opening + text.removeprefix(self.template.opening)).encode()
+        reserved = (Span(*match.span()) for match in re.finditer(self._reserved.pattern.encode(), data))
+        return Prompt.encode(Rendering(data, tuple(reserved), ()), self.tokenizer)
+
     def render(self, chat: Chat) -> Rendering:
         fields = [message.for_template() for message in chat.messages]
         markers = _Markers.absent_from([fields, chat.tools, dict(chat.template_options)])

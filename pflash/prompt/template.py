@@ -11,6 +11,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pflash.errors import ModelError, RequestError
 from pflash.models.model_file import ModelFile
 from pflash.models.vocabulary import Vocabulary
+from pflash.prompt.dialect import Dialect
+from pflash.prompt.settling import settle
 
 
 class ChatTemplate:
@@ -26,7 +28,8 @@ class ChatTemplate:
         self.source = source
         self._template = environment.from_string(source)
         self._tokens = {"bos_token": vocabulary.text_of("bos"), "eos_token": vocabulary.text_of("eos")}
-        self._opening = self._tokens["bos_token"] if vocabulary.adds_bos else ""
+        self.opening = self._tokens["bos_token"] if vocabulary.adds_bos else ""
+        self.dialect = Dialect.of(source, self._run)
 
     @classmethod
     def of(cls, model: ModelFile, override: Path | None = None) -> "ChatTemplate":
@@ -45,12 +48,7 @@ class ChatTemplate:
     def render(
         self, messages: list[Any], tools: list[Any] | None, options: dict[str, Any], opens_reply: bool = True
     ) -> str:
-        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
-        try:
-            text = self._template.render(options | self._tokens | fixed)
-        except Exception as error:  # a template is a program, and fails in any way on input that it did not expect
-            raise RequestError(f"the model's chat template rejected the messages: {error}") from None
-        return text if text.startswith(self._opening) else self._opening + text
+        return self._run(settle(messages, tools, self.dialect), tools, options, opens_reply)
 
     def generation_prompt(self, options: dict[str, Any]) -> str:
         """What the template adds in order to open the reply, if that can be told."""
@@ -61,6 +59,16 @@ class ChatTemplate:
         except RequestError:
             return ""
         return opened[len(closed) :] if opened.startswith(closed) else ""
+
+    def _run(
+        self, messages: list[Any], tools: list[Any] | None, options: dict[str, Any], opens_reply: bool = True
+    ) -> str:
+        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
+        try:
+            text = self._template.render(options | self._tokens | fixed)
+        except Exception as error:  # a template is a program, and fails in any way on input that it did not expect
+            raise RequestError(f"the model's chat template rejected the messages: {error}") from None
+        return text if text.startswith(self.opening) else self.opening + text
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

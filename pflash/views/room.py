@@ -28,7 +28,9 @@ class Room:
         return ContextOverflowError(
             f"This model's maximum context length is {self.context} tokens. However, you requested "
             f"{prompt_tokens + reply} tokens ({prompt_tokens} in the messages, {reply} in the completion). "
-            f"{detail}Please reduce the length of the messages or completion."
+            f"{detail}Please reduce the length of the messages or completion.",
+            prompt_tokens,
+            max(0, self.context - (reply or 1)),
         )
 
 

@@ -53,7 +53,7 @@ class Scene:
     def __init__(self, chat: Chat, raw: Prompt, settings: Settings, room: Room, models: Models) -> None:
         self.chat, self.raw, self.settings, self.room, self.models = chat, raw, settings, room, models
         self.threshold = max(1, threshold(settings, room.context))
-        self.turns = {turn.message: turn for turn in raw.rendering.turns}
+        self.turns = raw.turns
         self.tools = ToolHistory(chat)
         self.last = len(chat.messages) - 1
         self.latest_selection: Decision | None = None  # over the whole prompt; for the trace
@@ -137,23 +137,16 @@ class Scene:
         spans += self.raw.occurrences(self.chat.query)[-1:] if self.chat.query else []
         found: dict[int, list[int]] = {}
         for region in view.regions if spans else ():
-            rows = self.positions(self.raw, region.message, region.cuts)
+            rows = self.raw.positions(region.message, region.cuts)
             touched = [unit for unit in region.omitted if any(b < rows[unit + 1] and e > rows[unit] for b, e in spans)]
             found |= {region.message: touched} if touched else {}
         return found
 
-    def positions(self, prompt: Prompt, message: int, cuts: Sequence[int] | Positions) -> Positions:
-        """From bytes of a message to tokens of the raw prompt. A token belongs to the unit that it starts in."""
-        if (turn := self.turns.get(message)) is None:
-            return np.zeros(len(cuts), np.int64)
-        places = np.clip(np.add(cuts, turn.content.begin - turn.message_offset), *turn.content)
-        return np.searchsorted(prompt.offsets, places)
-
     def unit_tokens(self, message: int, cuts: Sequence[int] | Positions) -> Positions:
-        return np.diff(self.positions(self.raw, message, cuts))
+        return np.diff(self.raw.positions(message, cuts))
 
     def unit_mass(self, message: int, cuts: Sequence[int] | Positions) -> tuple[Mass, Positions]:
         """With each unit's length in drafter tokens."""
-        rows = self.positions(self.prompt, message, cuts)
+        rows = self.prompt.positions(message, cuts)
         totals = np.append(0, np.cumsum(self.mass[rows[0] : rows[-1]]))
         return np.diff(totals[rows - rows[0]]), np.diff(rows)

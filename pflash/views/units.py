@@ -33,7 +33,7 @@ class Units:
 
         edges = [0, lead_end, trail_begin, *np.ravel(layout.bodies), len(layout.text)]
         cuts = np.unique(np.concatenate([edges, at_lines, in_lines]).astype(np.int64))
-        pins_before = np.append(0, np.cumsum(scene.pinned))[scene.positions(scene.prompt, turn.message, cuts)]
+        pins_before = np.append(0, np.cumsum(scene.pinned))[scene.prompt.positions(turn.message, cuts)]
         begins = cuts[:-1]
         fixed = (np.diff(pins_before) > 0) | (begins < lead_end) | (begins >= trail_begin) | ~layout.is_in_body(begins)
         return cls(turn.message, layout, cuts, scene.unit_tokens(turn.message, cuts), fixed, int(lead_end))
@@ -50,7 +50,7 @@ def _move_to_lines(scene: Scene, turn: Turn, layout: Layout) -> tuple[Positions,
     cuts = cuts[layout.is_in_body(cuts)]
     lines = layout.line_at(cuts)
     begins, ends = layout.line_starts[lines], layout.line_ends[lines]
-    tokens = scene.positions(scene.prompt, turn.message, ends) - scene.positions(scene.prompt, turn.message, begins)
+    tokens = scene.prompt.positions(turn.message, ends) - scene.prompt.positions(turn.message, begins)
     is_long = (tokens > segment_tokens(scene.settings, len(scene.prompt))) & scene.settings.page_any_text
     at_end = is_long & (cuts >= ends - 1)  # at most a CR is left of the line
     inside = is_long & ~at_end & (cuts > begins)

@@ -1,5 +1,7 @@
-"""Routes, and listening."""
+"""Routes, listening, and shutting down."""
 
+import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,48 +10,71 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from luce_server.exchange import UNCOMPRESSED_SUFFIX
-from luce_server.failures import describe_failure
-from luce_server.openai_chat import chat_completions
+from luce_server import guards, pages
+from luce_server.failures import Failure
+from luce_server.protocols import messages, models
+from luce_server.protocols.chat_completions import ChatCompletions
+from luce_server.protocols.completions import Completions
+from luce_server.protocols.responses import Responses
+from luce_server.protocols.transport import MAX_BODY_BYTES, count_tokens, generate
 from luce_server.service import Service
 from pflash.errors import SettingsError
 
-_MAX_BODY_BYTES = 64 << 20
-_SHUTDOWN_SECONDS = 2
+log = logging.getLogger(__name__)
+
+_CLOSING_SECONDS = 0.5
+_http_log = logging.getLogger("luce_server.http")
+_http_log.disabled = True  # aiohttp quotes the bytes of a request that it cannot parse
 
 
 def create_app(service: Service) -> web.Application:
-    started = int(time.time())
+    settings = service.settings
 
-    async def health(_: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"})
+    @web.middleware
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            guards.check_origin(request, settings)
+            if request.method == "OPTIONS":
+                return web.Response(status=204)
+            guards.check_key(request, settings)
+            return await handler(request)
+        except Exception as error:
+            failure = Failure.of(error)
+            is_anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+            body = messages.error_body(failure) if is_anthropic else failure.in_openai_form()
+            return web.json_response(body, status=failure.status, headers=failure.headers)
 
-    async def models(_: web.Request) -> web.Response:
-        settings, context = service.settings, service.context
-        raw_limits = {settings.model_name: context}
-        if settings.enabled:
-            raw_limits[settings.model_name] = max(context, settings.max_raw_tokens)
-            raw_limits[settings.model_name + UNCOMPRESSED_SUFFIX] = context
-        entry = {"object": "model", "created": started, "owned_by": "pflash"}
-        entry |= {"context_length": context, "max_context_length": context}
-        data = [{"id": name, **entry, "max_raw_tokens": limit} for name, limit in raw_limits.items()]
-        return web.json_response({"object": "list", "data": data})
+    async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update({"Vary": "Origin", "X-Content-Type-Options": "nosniff"})
+        if (origin := http.headers.get("Origin")) and guards.is_allowed(origin, settings):
+            response.headers.update(
+                {
+                    "Access-Control-Allow-Origin": origin,
+                    "Access-Control-Allow-Methods": "GET, POST",
+                    "Access-Control-Allow-Headers": http.headers.get("Access-Control-Request-Headers", "*"),
+                    "Access-Control-Expose-Headers": "Retry-After",
+                }
+            )
 
-    app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_errors_as_json])
-    app.router.add_get("/", health)
-    app.router.add_get("/health", health)
-    app.router.add_get("/v1/models", models)
-    app.router.add_post("/v1/chat/completions", partial(chat_completions, service))
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guarded])
+    app.on_response_prepare.append(add_headers)
+    for path, page in {
+        "/": pages.health,
+        "/health": pages.health,
+        "/v1/models": models.listing,
+        "/v1/models/{name:.+}": models.entry,
+        "/metrics": pages.metrics,
+        "/props": pages.properties,
+        "/status": pages.status_page,
+        "/status/json": pages.status_json,
+        "/status/events": pages.status_events,
+        "/status/requests/{id}": pages.inspection,
+    }.items():
+        app.router.add_get(path, partial(page, service))
+    for protocol in (ChatCompletions, Completions, Responses, messages.Messages):
+        app.router.add_post(protocol.path, partial(generate, service, protocol))
+    app.router.add_post("/v1/messages/count_tokens", partial(count_tokens, service, messages.Messages))
     return app
-
-
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Exception as error:
-        status, body = describe_failure(error)
-        return web.json_response(body, status=status)
 
 
 @asynccontextmanager
@@ -57,10 +82,15 @@ async def listening(service: Service) -> AsyncIterator[str]:
     """Serves while the context is open, and yields the base URL."""
     host, port = service.settings.host, service.settings.port
     runner = web.AppRunner(
-        create_app(service), handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
+        create_app(service),
+        handler_cancellation=True,
+        access_log=None,
+        logger=_http_log,
+        shutdown_timeout=_CLOSING_SECONDS,
     )
     await runner.setup()
     try:
+        await service.start()
         try:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
@@ -69,3 +99,12 @@ async def listening(service: Service) -> AsyncIterator[str]:
     finally:
         await runner.cleanup()
         await service.close()
+
+
+async def drain(service: Service, impatient: asyncio.Event) -> None:
+    """Refuses new requests, and lets those that it has finish."""
+    monitor, deadline = service.monitor, time.monotonic() + service.settings.drain_seconds
+    monitor.is_draining = True
+    log.info("shutting down; waiting for %d requests", len(monitor.live))
+    while monitor.live and time.monotonic() < deadline and not impatient.is_set():
+        await asyncio.sleep(0.05)

@@ -1,44 +1,136 @@
 """What every protocol translates to: one Request in, one stream of Events out."""
 
+import time
+import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
+from pflash.config.settings import Settings
+from pflash.errors import RequestError
 from pflash.prompt.chat import Chat
+from pflash.replies.grammar import ReplyShape, Schema
+from pflash.replies.parser import Piece
 
 UNCOMPRESSED_SUFFIX = ":full"  # of the model's name, for clients that cannot add a field
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex[:24]
+
+
+@dataclass(frozen=True)
+class Thinking:
+    enabled: bool | None = None  # None leaves it to the template
+    effort: str | None = None
+    budget: int | None = None
+    answer_tokens: int | None = None  # to keep for what follows the reasoning
+
+    def most_tokens(self, settings: Settings) -> int | None:
+        tier = "low" if self.effort == "minimal" else self.effort
+        asked = self.budget if self.budget is not None or tier is None else getattr(settings, f"effort_{tier}")
+        return min((limit for limit in (asked, settings.thinking_tokens) if limit is not None), default=None)
 
 
 @dataclass(frozen=True)
 class Request:
     id: str
     chat: Chat
-    compress: bool
-    received: float  # time.perf_counter() when its headers arrived
-    sampling: Mapping[str, Any]  # the fields of Sampling that the client set
-    max_tokens: int | None
-    stops: tuple[str, ...]
-    ignore_eos: bool
+    model: str | None = None
+    compress: bool = True
+    received: float = field(default_factory=time.perf_counter)
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of Sampling that the client set
+    max_tokens: int | None = None
+    may_end_at_context: bool = False  # its protocol demands a limit, and can say that the context ended the reply first
+    stops: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    shape: ReplyShape = field(default_factory=ReplyShape)
+    thinking: Thinking = Thinking()
+    reply_start: str = ""  # the client's own beginning of the reply
+    verbatim: bool = False  # the one message is the whole prompt
+    logprobs: int | None = None  # how many alternatives to give for each token
+    unknown_fields: Mapping[str, Any] = field(default_factory=dict)  # an upstream may know them
+
+    @cached_property
+    def tools(self) -> dict[str, Schema]:
+        """Those that may be called, with their schemas."""
+        functions = (tool["function"] for tool in self.chat.tools or ())
+        declared = {function["name"]: function.get("parameters") or {} for function in functions}
+        if missing := [name for name in self.shape.only or () if name not in declared]:
+            raise RequestError(f"tool_choice names {missing[0]!r}, which is not one of the tools")
+        allowed = declared if self.shape.only is None else {name: declared[name] for name in self.shape.only}
+        if self.shape.calls == "required" and not allowed:
+            raise RequestError("tool_choice requires a call, but there is no tool to call")
+        return {} if self.shape.calls == "none" else allowed
 
 
 @dataclass(frozen=True)
 class Accepted:
-    """The prompt is ready for the target, so the request can no longer be refused."""
+    """The request can no longer be refused."""
+
+    prompt_tokens: int
 
 
 @dataclass(frozen=True)
-class Text:
-    """One per generated token, so it may be empty."""
+class Call(Piece):
+    id: str
 
-    text: str
+
+@dataclass(frozen=True)
+class Logprob:
+    offset: int  # in characters of the reply's text
+    token: str
+    value: float
+    alternatives: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Finished:
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "context", "tool_calls"]
     prompt_tokens: int
     completion_tokens: int
     timings: dict[str, Any]
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
+    reasoning_was_cut: bool = False
+
+    @property
+    def cached_tokens(self) -> int:
+        """Never the whole prompt: clients take 0 new tokens for a missing count."""
+        return max(0, min(int(self.timings["cached_prefix_tokens"]), self.prompt_tokens - 1))
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.reason in ("length", "context")
 
 
-Event = Accepted | Text | Finished
+# A piece of empty text marks the first token, whatever that turns out to be part of.
+Event = Accepted | Piece | Logprob | Finished
+
+
+@dataclass
+class Stopwatch:
+    received: float
+    started: float = field(default_factory=time.perf_counter)  # the start of prefill
+    first_token: float = 0
+    last_token: float = 0
+
+    def tick(self) -> None:
+        self.last_token = time.perf_counter()
+        self.first_token = self.first_token or self.last_token
+
+    def timings(self, served: int, cached: int, generated: int, report: dict[str, Any]) -> dict[str, Any]:
+        decode_seconds = self.last_token - self.first_token
+        timings = {
+            "ttft_ms": 1000 * (self.first_token - self.received),
+            "prefill_ms": 1000 * (self.first_token - self.started),
+            "decode_ms": 1000 * decode_seconds,
+            "decode_tokens_per_sec": max(0, generated - 1) / decode_seconds if decode_seconds else 0.0,
+            "effective_prompt_tokens": served,
+            "prefilled_tokens": served - cached,
+            "cached_prefix_tokens": cached,
+            "cache_hit": cached > 0,
+            "agent_turn_cache_hit": False,  # generated tokens are never cached
+        }
+        return timings | ({"pflash": report} if report else {})

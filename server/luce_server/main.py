@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import logging
 import signal
+import sys
 
-from luce_server.app import listening
+from luce_server.app import drain, listening
+from luce_server.lacking_flags import refuse_lacking_flags
 from luce_server.service import Service
 from pflash.config.command_line import add_flags, describe_values, describe_variables, given_flags, run_command
 from pflash.config.resolve import resolve_with_sources
@@ -16,7 +18,7 @@ log = logging.getLogger(__name__)
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="luce_server",
-        description="Serves a GGUF model over OpenAI's chat API, and compresses long prompts with --pflash on.",
+        description="Serves a GGUF model over OpenAI's and Anthropic's APIs. --pflash on compresses long prompts.",
         epilog=describe_variables(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -24,8 +26,9 @@ def main() -> int:
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a GGUF path, or hf:owner/repo[:type]")
     parser.add_argument("--print-config", action="store_true", help="print each setting with its source, and exit")
     add_flags(parser)
+    refuse_lacking_flags(parser, sys.argv[1:])
     arguments = parser.parse_args()
-    if arguments.model is None and not arguments.print_config:
+    if arguments.model is None and not (arguments.print_config or arguments.upstream):
         parser.error("the following arguments are required: MODEL")
 
     def serve() -> None:
@@ -45,3 +48,5 @@ async def _serve_until_signalled(service: Service) -> None:
     async with listening(service) as url:
         log.info("listening on %s", url)
         await stopping.wait()
+        stopping.clear()  # a second signal ends the waiting
+        await drain(service, stopping)

@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from pflash.cancellation import Cancellation, CancelledError
 from pflash.engine.engine import Engine
-from pflash.engine.reply_text import ReplyText
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.errors import PflashError, SettingsError
 from pflash.models.model_file import ModelFile
@@ -57,16 +60,30 @@ def test_broken_logits_are_an_error():
         Sampler(GREEDY).pick(np.array([1, np.nan, 3], np.float32))
 
 
-@given(
-    text=st.text("ab語👍", max_size=20),
-    stops=st.lists(st.text("ab語", min_size=1, max_size=3), max_size=1),
-    step=st.integers(1, 5),
+def test_min_p_leaves_the_tokens_that_transformers_leaves():
+    logits = np.random.default_rng(0).normal(0, 1.5, 20).astype(np.float32)
+    left = MinPLogitsWarper(0.2)(None, torch.tensor(logits)[None])[0].isfinite().nonzero().flatten().tolist()
+    sampler = Sampler(Sampling(min_p=0.2, seed=1))
+    assert sorted({sampler.pick(logits) for _ in range(500)}) == left
+
+
+def test_the_repetition_penalty_is_that_of_transformers():
+    rows, wanted = np.random.default_rng(0).normal(0, 1, (30, 6)).astype(np.float32), []
+    for row in rows:
+        earlier = torch.tensor([wanted[-3:]], dtype=torch.long)
+        wanted.append(int(RepetitionPenaltyLogitsProcessor(3.0)(earlier, torch.tensor(row)[None]).argmax()))
+    sampler = Sampler(Sampling(temperature=0, repetition_penalty=3, rep_window=3))
+    assert [sampler.pick(row) for row in rows] == wanted != rows.argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("fields", "wanted"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.4}, [0, 0, 0, 1, 0]),
+        ({"logit_bias": {2: 9}}, [2] * 5),
+    ],
 )
-def test_streamed_text_ends_before_the_stop_string_whatever_the_pieces(text, stops, step):
-    reply, data, sent = ReplyText(stops), text.encode(), ""
-    for start in range(0, len(data), step):
-        sent += reply.add(data[start : start + step], final=start + step >= len(data))
-        if reply.stopped:
-            break
-    assert sent == (text.partition(stops[0])[0] if stops else text)
-    assert reply.stopped == any(stop in text for stop in stops)
+def test_additive_penalties_and_bias(fields, wanted):
+    sampler = Sampler(Sampling(temperature=0, **fields))
+    assert [sampler.pick(np.array([3, 2, -5], np.float32)) for _ in range(5)] == wanted

@@ -99,7 +99,7 @@ def test_a_prompt_over_the_context(server, stream):
         ({"messages": conversation("user", 5)}, "messages[0].content"),
         ({"messages": conversation("user", [{"type": "image_url"}])}, "only text is supported"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
-        ({"messages": HELLO, "tools": ["read"]}, "tools must be"),
+        ({"messages": HELLO, "tools": ["read"]}, "tools.0"),
         ({"messages": HELLO, "temperature": -1}, "temperature"),
         ({"messages": HELLO, "top_p": 2}, "top_p"),
         ({"messages": HELLO, "max_tokens": "many"}, "max_tokens"),

@@ -64,8 +64,9 @@ def service_for(synthetic, **flags):
 
 def answer(service, text):
     async def run():
-        request = Request("id", parse_chat([{"role": "user", "content": text}]), True, 0, {}, 1, (), False)
-        return [event async for event in service.events(request)]
+        request = Request("id", parse_chat([{"role": "user", "content": text}]), max_tokens=1)
+        with service.monitor.watching("id", "/") as activity:
+            return [event async for event in service.events(request, activity)]
 
     return asyncio.run(run())
 

@@ -19,10 +19,14 @@ def renderer(template=CHAT_TEMPLATE):
 
 
 def real_template(name):
+    return template_file(name).read_text(encoding="utf-8")
+
+
+def template_file(name):
     package = importlib.util.find_spec("trl")
     if package is None:
         pytest.skip("the published templates come from `pip install --no-deps trl`")
-    return (Path(package.origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    return Path(package.origin).parent / "chat_templates" / f"{name}.jinja"
 
 
 def conversation(*turns):

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import openai
@@ -22,14 +23,21 @@ def run_module(module, *arguments, environment=None, **options):
 
 
 @dataclass
-class Server:
+class Endpoint:
     url: str
-    process: subprocess.Popen
-    log: Path
 
-    @property
+    @cached_property
     def client(self):
-        return openai.OpenAI(base_url=self.url + "/v1", api_key="unused", max_retries=0)
+        """Both SDKs check every reply and event against their own types."""
+        return openai.OpenAI(
+            base_url=self.url + "/v1", api_key="unused", max_retries=0, _strict_response_validation=True
+        )
+
+    @cached_property
+    def anthropic(self):
+        import anthropic  # the GPU tests need only the other SDK
+
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0, _strict_response_validation=True)
 
     def ask(self, content, **fields):
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -37,14 +45,28 @@ class Server:
             model="any", messages=messages, **{"temperature": 0, "max_tokens": 12} | fields
         )
 
-    def send(self, path, body=None):
-        """The status and JSON of a plain request."""
+    def open(self, path, body=None, headers=None, method=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            with urllib.request.urlopen(self.url + path, data) as response:
-                return response.status, json.load(response)
+            return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers or {}, method=method))
         except urllib.error.HTTPError as error:
-            return error.code, json.load(error)
+            return error
+
+    def send(self, path, body=None, headers=None):
+        """The status and JSON of a plain request."""
+        with self.open(path, body, headers) as response:
+            return response.status, json.load(response)
+
+    def await_status(self, condition):
+        while not condition(status := self.send("/status/json")[1]):
+            time.sleep(0.01)
+        return status
+
+
+@dataclass
+class Server(Endpoint):
+    process: subprocess.Popen
+    log: Path
 
     def await_log(self, pattern):
         while not (match := re.search(pattern, self.log.read_text())):

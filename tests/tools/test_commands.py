@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -8,10 +9,11 @@ import pflash
 from pflash.models.loading import as_floats
 from pflash.models.model_file import TENSOR_TYPES, ModelFile
 from pflash.models.shape import tensor_shapes
+from pflash_tools.documents import read_document
 from pflash_tools.synth import PRESETS
 from support.prompts import conversation, prompt_of
 from support.servers import run_module
-from support.texts import numbered_lines
+from support.texts import is_subsequence, numbered_lines
 
 LONG = [{"role": "user", "name": "ana", "content": [{"type": "text", "text": numbered_lines(150) + "\n\nWhich 語?"}]}]
 RECORDS = [{"id": 7, "messages": LONG}, {"messages": conversation("user", "Hi\u2028there")}]
@@ -51,6 +53,50 @@ def test_compress_names_the_bad_line_before_it_starts(line, message):
     assert (result.returncode, result.stdout) == (1, "")
     assert "line 3" in result.stderr
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_documents_are_read_however_they_were_saved(tmp_path, encoding, line_end):
+    (tmp_path / "a").write_bytes(f"Café “crème”{line_end}€5{line_end}".encode(encoding))
+    assert read_document(str(tmp_path / "a")) == "Café “crème”\n€5\n"
+
+
+def test_compress_shortens_documents_for_a_question(synthetic, tmp_path):
+    texts = {"a.txt": numbered_lines(200), "b.txt": numbered_lines(200, "café")}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, "cp1252")
+    flags = ["--drafter", synthetic("tiny-llama"), "--keep-ratio", "0.3"]
+    result = pflash_command("compress", *flags, "--question", "Which café is 919?", *texts, cwd=tmp_path)
+    _, *kept = re.split(r"==> [ab].txt <==\n", result.stdout)
+    for part, text in zip(kept, texts.values(), strict=True):
+        assert is_subsequence("".join(part.split()), text)
+    assert 0.15 < len(result.stdout) / len("".join(texts.values())) < 0.35 and "café 919." in kept[1]
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "message"),
+    [
+        (b"%PDF-1.7", [], "a is not plain text"),
+        (bytes(range(256)), [], "a is not plain text"),
+        (b" \n", [], "there is no text in a"),
+        (b"Text", ["--html", "a"], "would overwrite an input"),
+        (b"Text", ["absent"], "absent: No such file"),
+    ],
+)
+def test_compress_refuses_what_is_no_document(tmp_path, data, flags, message):
+    (tmp_path / "a").write_bytes(data)
+    result = pflash_command("compress", "--question", "Why?", "a", *flags, cwd=tmp_path)
+    assert result.returncode == 1 and message in result.stderr and (tmp_path / "a").read_bytes() == data
+
+
+def test_doctor_reports_and_fails_on_a_device_that_is_not_there(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(1_500_000))
+    healthy = pflash_command("doctor", "--kv-cache-dir", tmp_path)
+    assert healthy.returncode == 0 and f"{tmp_path} (1 files, 1.5 MB)" in healthy.stdout
+    assert "would run on cpu" in healthy.stdout
+    ailing = pflash_command("doctor", "--target-device", "cuda:99")
+    assert ailing.returncode == 1 and "Caches" in ailing.stdout and "--target-device cpu" in ailing.stderr
 
 
 def test_the_compressor_refuses_a_bad_ratio(synthetic):

@@ -1,54 +1,105 @@
-"""Compresses the chats of a JSONL file, and prints them in the same order."""
+"""Shortens documents to what matters for a question, or the chats of a JSONL file."""
 
 import argparse
 import json
+import logging
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from pflash import Compressor
+from pflash.compressor import Shortener, as_record
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import parse_value
 from pflash.errors import PflashError, RequestError
-from pflash.prompt.chat import parse_chat
+from pflash.inspection import PAGE_START, inspection_section
+from pflash.pipeline import Prepared
+from pflash.prompt.chat import Chat, parse_chat
+from pflash_tools.documents import read_document
 from pflash_tools.json_lines import read_json_lines
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE.jsonl", help='one {"messages": [...]} per line; - reads standard input')
+    parser.add_argument(
+        "files",
+        metavar="FILE",
+        nargs="*",
+        help='plain text with --question, else one {"messages": [...]} per line; - or none reads standard input',
+    )
+    parser.add_argument("--question", metavar="Q", help="what the documents are read for")
+    parser.add_argument("--html", metavar="OUT.html", type=Path, help="also write a page that shows what was kept")
     parser.add_argument("--drafter", dest="model", metavar="MODEL", help="default: Qwen3.5-0.8B")
     parser.add_argument(
         "--keep-ratio", dest="ratio", metavar="R", help="the share of unpinned tokens to keep; default: by length"
     )
     parser.add_argument(
-        "--threshold", dest="least", metavar="N", default="0", help="leave chats with fewer droppable tokens alone"
+        "--threshold", dest="least", metavar="N", default="0", help="leave input with fewer droppable tokens alone"
     )
     add_flags(parser, only=["device"])
 
 
 def run(arguments: argparse.Namespace) -> None:
-    ratio = None if arguments.ratio is None else parse_value("keep_ratio", arguments.ratio, "--keep-ratio")
-    threshold = parse_value("threshold", arguments.least, "--threshold")
-    records = _read_records(arguments.file)
-    compressor = Compressor(arguments.model, device=given_flags(arguments).get("device"))
-    for where, record in records.items():
+    arguments.ratio = None if arguments.ratio is None else parse_value("keep_ratio", arguments.ratio, "--keep-ratio")
+    arguments.least = parse_value("threshold", arguments.least, "--threshold")
+    if not arguments.files and sys.stdin.isatty():
+        raise RequestError("name a FILE, or pipe the input in")
+    files = list(dict.fromkeys(arguments.files or ["-"]))
+    if arguments.html:
+        _check_output(arguments.html, files)
+    work = _compress_chats if arguments.question is None else _compress_documents
+    sections = [inspection_section(*result) for result in work(files, arguments) if arguments.html]
+    if arguments.html:
+        arguments.html.write_text(PAGE_START + "".join(sections), encoding="utf-8", errors="replace")
+
+
+def _compress_documents(files: list[str], arguments: argparse.Namespace) -> Iterator[tuple[str, Prepared, list[str]]]:
+    if not (question := arguments.question.strip()):
+        raise RequestError("--question is empty")
+    texts = [read_document(file) for file in files]
+    if not any(text.strip() for text in texts):
+        raise RequestError(f"there is no text in {', '.join(files)}")
+    chat = parse_chat([{"role": "user", "content": text} for text in (*texts, question)])
+    # The documents are no earlier questions, so their last lines must not score anything.
+    shortener = Shortener(arguments.model, given_flags(arguments).get("device"), history_queries=0)
+    prepared = shortener.prepare(chat, arguments.ratio, arguments.least)
+    for file, message in zip(files, prepared.served.chat.messages, strict=False):
+        heading = "" if len(files) == 1 else f"==> {file} <==\n"
+        _print(heading + message.text.removesuffix("\n"))
+    log.info("kept %d of %d tokens", len(prepared.served.prompt), prepared.raw_tokens)
+    yield question, prepared, [*files, "the question"]
+
+
+def _compress_chats(files: list[str], arguments: argparse.Namespace) -> Iterator[tuple[str, Prepared, list[str]]]:
+    """Checks every line before any is compressed."""
+    records = [(where, record, _chat_of(where, record)) for file in files for where, record in read_json_lines(file)]
+    shortener = Shortener(arguments.model, given_flags(arguments).get("device"))
+    for where, record, chat in records:
         try:
-            result = compressor.compress(record["messages"], ratio, threshold=threshold, tools=record.get("tools"))
+            prepared = shortener.prepare(chat, arguments.ratio, arguments.least)
         except PflashError as error:
             raise PflashError(f"{where}: {error}") from None
-        sys.stdout.buffer.write(
-            json.dumps(record | result, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-        )
-        sys.stdout.buffer.flush()
+        _print(json.dumps(record | as_record(prepared), ensure_ascii=False))
+        yield where, prepared, []
 
 
-def _read_records(file: str) -> dict[str, dict[str, Any]]:
-    """Checks every line before any is compressed. The keys say where each record stands."""
-    records = dict(read_json_lines(file))
-    for where, record in records.items():
-        try:
-            if not isinstance(record, dict) or "messages" not in record:
-                raise RequestError('each line must be an object with "messages"')
-            parse_chat(record["messages"], record.get("tools"))
-        except RequestError as error:
-            raise RequestError(f"{where}: {error}") from None
-    return records
+def _chat_of(where: str, record: Any) -> Chat:
+    try:
+        if not isinstance(record, dict) or "messages" not in record:
+            raise RequestError('each line must be an object with "messages"; for plain documents, give --question')
+        return parse_chat(record["messages"], record.get("tools"))
+    except RequestError as error:
+        raise RequestError(f"{where}: {error}") from None
+
+
+def _check_output(path: Path, files: list[str]) -> None:
+    if not path.parent.is_dir() or path.is_dir():
+        raise RequestError(f"--html {path} must name a file in a folder that exists")
+    if path.exists() and any(Path(file).exists() and path.samefile(file) for file in files):
+        raise RequestError(f"--html {path} would overwrite an input")
+
+
+def _print(line: str) -> None:
+    sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
+    sys.stdout.buffer.flush()

@@ -1,17 +1,16 @@
 """Reads JSONL as editors and shells save it."""
 
 import json
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from pflash.errors import RequestError
+from pflash_tools.documents import read_bytes
 
 
 def read_json_lines(file: str) -> Iterator[tuple[str, Any]]:
     """Each value with where it stands. `-` is standard input."""
-    data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    data = read_bytes(file)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -1,0 +1,62 @@
+"""What a chat template can show, and how it has a model call tools. Found by rendering sample chats."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pflash.errors import RequestError
+
+CallFormat = Literal["json", "xml", "bare_json"]
+Render = Callable[[list[Any], list[Any] | None, dict[str, Any]], str]
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+_USER, _ASSISTANT = {"role": "user", "content": "sample_question"}, {"role": "assistant", "content": "sample_answer"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = {"type": "function", "function": {"name": "sample", "description": "sample_tool", "parameters": _PARAMETERS}}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "sample", "arguments": {"key": "value"}}}
+_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "."}
+_CALL_FORMATS: dict[CallFormat, str] = {
+    "xml": r"<tool_call>\s*<function=sample>",
+    "json": r'<tool_call>\s*{"name": ?"sample"',
+    "bare_json": r'{"name": "sample", "parameters": {"key"',
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    shows_tools: bool = True  # if not, we describe them and their calls ourselves
+    call_format: CallFormat | None = "json"  # None: one that we cannot read
+    parallel_calls: bool = True
+    late_system: bool = False
+    thinks: bool = False
+    efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that it takes
+
+    @classmethod
+    def of(cls, source: str, render: Render) -> "Dialect":
+        def sample(*messages: dict[str, Any], tools: list[Any] | None = None, **options: Any) -> str:
+            try:
+                return render([_USER, *messages], tools, options)
+            except RequestError:
+                return ""
+
+        def with_calls(count: int) -> str:
+            return sample(_ASSISTANT | {"tool_calls": [_CALL] * count}, *[_RESULT] * count, tools=[_TOOL])
+
+        shows_tools = "sample_tool" in sample(tools=[_TOOL])
+        formats = (name for name, pattern in _CALL_FORMATS.items() if re.search(pattern, with_calls(1)))
+        late = sample(_ASSISTANT, {"role": "system", "content": "sample_rule"}, _USER)
+        return cls(
+            shows_tools,
+            next(formats, None) if shows_tools else "json",
+            bool(with_calls(2)),
+            "sample_rule" in late.partition(_ASSISTANT["content"])[2],
+            "</think>" in source or "<think>" in source,
+            tuple(name for name in EFFORTS if "reasoning_effort" in source and sample(reasoning_effort=name)),
+        )
+
+    def nearest_effort(self, effort: str) -> str | None:
+        """Of two that are as near, the higher."""
+        wanted = EFFORTS.index(effort)
+        return min(reversed(self.efforts), key=lambda name: abs(EFFORTS.index(name) - wanted), default=None)

@@ -1,0 +1,20 @@
+"""Ends text before a stop string, and holds back what could be the beginning of one."""
+
+from collections.abc import Iterable
+
+
+class Stops:
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.found: str | None = None
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+
+    def add(self, text: str, final: bool = False) -> str:
+        text, self._held = self._held + text, ""
+        if matches := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            safe, self.found = min(matches)
+            return text[:safe]
+        could_stop = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        safe = len(text) if final else next(could_stop, len(text))
+        self._held = text[safe:]
+        return text[:safe]

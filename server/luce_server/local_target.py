@@ -1,0 +1,105 @@
+"""Generates a reply with our own engine."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from luce_server.exchange import Accepted, Event, Request, Stopwatch
+from luce_server.local_reply import LocalReply
+from pflash.cancellation import Cancellation
+from pflash.config.settings import Settings
+from pflash.disk import Disk
+from pflash.engine.engine import Engine
+from pflash.engine.sampling import Sampling
+from pflash.errors import RequestError
+from pflash.models.devices import Device
+from pflash.models.model_file import ModelFile
+from pflash.pipeline import Prepared
+from pflash.prompt.chat import Chat
+from pflash.prompt.renderer import Renderer
+from pflash.replies.grammar import Constraint, Grammars
+from pflash.replies.parser import CALL, THINK, ReplyParser
+from pflash.replies.steering import Steering
+from pflash.views.room import Room
+
+log = logging.getLogger(__name__)
+
+
+class LocalTarget:
+    def __init__(
+        self, model: ModelFile, renderer: Renderer, device: Device, settings: Settings, disk: Disk | None
+    ) -> None:
+        """Everything else must be on the device already."""
+        self._settings, self._tokenizer, self._dialect = settings, renderer.tokenizer, renderer.template.dialect
+        self._recommended, self._vocabulary_size = Sampling.recommended_by(model.file), model.shape.vocabulary
+        self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
+        self.engine = Engine(model, device, settings.chunk)
+        self.engine.warm_up()
+        self.context = self.engine.usable_context(settings.max_context)
+        self.engine.start_caching(settings, self.context, disk)
+        self.restorable = self.engine.cache.restorable
+        self.description = f"{model.file.path.name} on {device.backend.description}"
+        if self._dialect.call_format is None:
+            log.warning("the chat template's format of tool calls is not supported; calls will come back as text")
+
+    def chat_of(self, request: Request) -> Chat:
+        """With the template's switches for reasoning. The client's own variables have the last word."""
+        thinking, chat = request.thinking, request.chat
+        options: dict[str, object] = {} if thinking.enabled is None else {"enable_thinking": thinking.enabled}
+        if thinking.effort and (effort := self._dialect.nearest_effort(thinking.effort)):
+            options["reasoning_effort"] = effort
+        # Tools stay in the prompt, and so in the cache, wherever a call can be prevented by other means.
+        hides_tools = request.shape.calls == "none" and CALL not in self._tokenizer.reserved
+        return replace(
+            chat, tools=None if hides_tools else chat.tools, template_options=options | dict(chat.template_options)
+        )
+
+    def check(self, request: Request) -> Constraint | None:
+        """Refuses what it can before any model work, and returns what `answer` needs."""
+        if bad := [token for token in request.sampling.get("logit_bias", ()) if token >= self._vocabulary_size]:
+            raise RequestError(f"logit_bias names token {bad[0]}, but the model has {self._vocabulary_size} tokens")
+        return self._grammars.constraint(request.shape, request.tools)
+
+    def answer(
+        self, request: Request, prepared: Prepared, constraint: Constraint | None, cancellation: Cancellation
+    ) -> Iterator[Event]:
+        prompt = prepared.served.prompt
+        reply_start = self._tokenizer.encode(request.reply_start)[0]
+        tokens, raw_tokens = np.concatenate([prompt.tokens, reply_start]), prepared.raw_tokens + len(reply_start)
+        if len(tokens) == 0:
+            raise RequestError("the prompt is empty")
+        if len(tokens) >= self.context:
+            raise Room(self.context, None).overflow(raw_tokens)
+        yield Accepted(raw_tokens)
+
+        wanted = request.max_tokens or self._settings.default_max_tokens
+        limit, watch = min(wanted, self.context - len(tokens)), Stopwatch(request.received)
+        reply = self._open_reply(request, prompt.rendering.text, constraint, limit)
+        prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation)
+        sampling = replace(self._recommended, **request.sampling)
+        for token in self.engine.decode(prefilled, sampling, limit, cancellation, reply.steer):
+            watch.tick()
+            yield from reply.add(token)
+            if reply.has_ended:
+                break
+
+        timings = watch.timings(len(tokens), prefilled.cached_tokens, reply.tokens, prepared.report)
+        finished = reply.finished(raw_tokens, timings | {"max_tokens": limit})
+        yield replace(finished, reason="context") if finished.reason == "length" and limit < wanted else finished
+
+    def _open_reply(self, request: Request, prompt: bytes, constraint: Constraint | None, limit: int) -> LocalReply:
+        is_plain = request.verbatim or bool(request.reply_start)
+        dialect = replace(self._dialect, thinks=self._dialect.thinks and not is_plain)
+        opened = dialect.thinks and prompt[-64:].rstrip().endswith(THINK.encode())
+        parser = ReplyParser(dialect, request.tools, opened)
+
+        budget, asked = request.thinking.most_tokens(self._settings), request.thinking.answer_tokens
+        kept = min(self._settings.answer_tokens, limit // 2 if asked is None else asked)
+        budget = min(sys.maxsize if budget is None else budget, limit - kept if kept else sys.maxsize)
+        may_open = dialect.thinks and not opened and b"</think>" not in prompt[-16:]
+        forbids_calls = bool(request.chat.tools) and not request.tools
+        steering = Steering(self._tokenizer, parser, constraint, budget, may_open, forbids_calls)
+        return LocalReply(request, self._tokenizer, parser, steering, limit)

@@ -1,0 +1,149 @@
+"""What the server is doing and has done. It holds no text from a request, except under --inspect."""
+
+import logging
+import time
+from collections import Counter as Tally
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from luce_server.exchange import Event, Finished
+from pflash.pipeline import Prepared
+from pflash.replies.parser import Piece
+
+log = logging.getLogger(__name__)
+
+_RECENT, _INSPECTED = 50, 8
+_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_CLIENT_LEFT = 499
+
+
+class Activity:
+    """One request. Its stages are queue, compress, prefill and decode."""
+
+    def __init__(self, request_id: str, route: str, keeps_text: bool) -> None:
+        self.id, self.route, self.status = request_id, route, _CLIENT_LEFT
+        self.tokens: dict[str, int] = {}
+        self.report: dict[str, Any] = {}
+        self.text: Prepared | None = None
+        self._keeps_text, self._arrived = keeps_text, time.time()
+        self._stages = [("queue", time.perf_counter())]
+
+    @property
+    def stage(self) -> str:
+        return self._stages[-1][0]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        marks = self._stages if self.stage == "done" else [*self._stages, ("", time.perf_counter())]
+        return {stage: end - begin for (stage, begin), (_, end) in pairwise(marks)}
+
+    def enter(self, stage: str) -> None:
+        if self.stage not in (stage, "done"):
+            self._stages.append((stage, time.perf_counter()))
+
+    def prepared(self, prepared: Prepared) -> None:
+        self.enter("prefill")
+        self.tokens, self.report = (
+            {"prompt": prepared.raw_tokens, "served": len(prepared.served.prompt)},
+            prepared.report,
+        )
+        self.text = prepared if self._keeps_text else None
+
+    def saw(self, event: Event) -> None:
+        if isinstance(event, Piece):
+            self.enter("decode")
+        elif isinstance(event, Finished):
+            served, cached = (event.timings[key] for key in ("effective_prompt_tokens", "cached_prefix_tokens"))
+            self.tokens = {
+                "prompt": event.prompt_tokens,
+                "served": served,
+                "cached": cached,
+                "generated": event.completion_tokens,
+            }
+            self.status = 200
+            log.info(
+                "%d prompt tokens, %d served, %d of them cached; first token after %.2f s; %d generated",
+                event.prompt_tokens,
+                served,
+                cached,
+                event.timings["ttft_ms"] / 1000,
+                event.completion_tokens,
+            )
+
+    def summary(self) -> dict[str, Any]:
+        status = self.status if self.stage == "done" else None
+        facts = {"id": self.id, "route": self.route, "arrived": self._arrived, "stage": self.stage, "status": status}
+        return facts | {"seconds": self.seconds, "tokens": self.tokens, "inspectable": self.text is not None}
+
+
+class Monitor:
+    def __init__(self, keeps_text: bool) -> None:
+        self.live: list[Activity] = []
+        self.recent: deque[Activity] = deque(maxlen=_RECENT)  # the newest first
+        self.totals: Tally[str] = Tally()
+        self.decisions: dict[str, Tally[str]] = {kind: Tally() for kind in ("failures", "unified", "keep_history")}
+        self.is_draining = False
+        self._keeps_text = keeps_text
+
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter("pflash_requests", "Requests that ended.", ["route", "status"], registry=registry)
+        self._tokens = Counter(
+            "pflash_tokens", "Prompt, served, cached and generated tokens.", ["kind"], registry=registry
+        )
+        self._hits = Counter("pflash_cache_hits", "Replies that had a cached prefix.", registry=registry)
+        self._decisions = Counter("pflash_decisions", "What compression did.", ["kind", "decision"], registry=registry)
+        self._stages = Histogram(
+            "pflash_stage_seconds", "Time per stage.", ["stage"], buckets=_SECONDS, registry=registry
+        )
+        self._first_token = Histogram(
+            "pflash_first_token_seconds", "From receipt.", buckets=_SECONDS, registry=registry
+        )
+        Gauge("pflash_live_requests", "Waiting or running.", registry=registry).set_function(lambda: len(self.live))
+        Gauge("pflash_waiting_requests", "Not yet started.", registry=registry).set_function(lambda: self.waiting)
+
+    @property
+    def waiting(self) -> int:
+        return sum(activity.stage == "queue" for activity in self.live)
+
+    @contextmanager
+    def watching(self, request_id: str, route: str) -> Iterator[Activity]:
+        self.live.append(activity := Activity(request_id, route, self._keeps_text))
+        try:
+            yield activity
+        finally:
+            activity.enter("done")
+            self.live.remove(activity)
+            self.recent.appendleft(activity)
+            for older in [other for other in self.recent if other.text][_INSPECTED:]:
+                older.text = None
+            self._count(activity)
+
+    def summary(self) -> dict[str, Any]:
+        live, recent = ([activity.summary() for activity in group] for group in (self.live, self.recent))
+        return {"live": live, "recent": recent, "totals": self.totals}
+
+    def _count(self, activity: Activity) -> None:
+        seconds, report, activity.report = activity.seconds, activity.report, {}
+        self._requests.labels(activity.route, activity.status).inc()
+        for stage, spent in seconds.items():
+            self._stages.labels(stage).observe(spent)
+        decided = {"unified": report.get("unified", {}).get("decision")}
+        reason = report.get("pflash_fallback", {}).get("reason")
+        decided |= {"keep_history": "served_raw"} if reason == "keep_history" else {"failures": reason}
+        for kind, decision in decided.items():
+            if decision:
+                self.decisions[kind][decision] += 1
+                self._decisions.labels(kind, decision).inc()
+        if "generated" in activity.tokens:
+            is_hit = activity.tokens["cached"] > 0
+            self.totals.update(activity.tokens | {"replies": 1, "cache_hits": int(is_hit)})
+            self._hits.inc(is_hit)
+            self._first_token.observe(sum(seconds.values()) - seconds.get("decode", 0))
+            for kind, count in activity.tokens.items():
+                self._tokens.labels(kind).inc(count)

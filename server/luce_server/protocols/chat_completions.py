@@ -1,0 +1,128 @@
+"""OpenAI's Chat Completions."""
+
+from typing import Any, Literal
+
+from luce_server.exchange import Finished
+from luce_server.protocols.attachments import without_attachments
+from luce_server.protocols.fields import Fields, Format, Name, SharedFields, function_call, validated
+from luce_server.protocols.protocol import Block, Chunks, Json, Protocol
+from pflash.errors import RequestError
+from pflash.replies.grammar import ReplyShape
+
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {"n": (1,), "logprobs": (False,), "functions": ([],), "audio": ()}
+
+
+class _Function(Fields):
+    name: Name
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(Fields):
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _ToolChoice(Fields):
+    function: _Function | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class ChatBody(SharedFields):
+    messages: list[Any]
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Format | None = None
+
+    def shape(self) -> ReplyShape:
+        choice, schema = self.tool_choice or "auto", self.response_format.as_schema() if self.response_format else None
+        parallel = self.parallel_tool_calls is not False
+        if isinstance(choice, str):
+            return ReplyShape(choice, None, parallel, schema)
+        if choice.function:
+            return ReplyShape("required", (choice.function.name,), False, schema)
+        if allowed := choice.allowed_tools:
+            return ReplyShape(allowed.mode, tuple(tool.function.name for tool in allowed.tools), parallel, schema)
+        raise RequestError("tool_choice must name a function")
+
+
+class ChatCompletions(Protocol):
+    path, id_prefix, names_events = "/v1/chat/completions", "chatcmpl-", False
+
+    def read(self, body: Any) -> None:
+        fields = validated(ChatBody, body, _UNSUPPORTED)
+        messages = [_with_reasoning(message) for message in without_attachments(fields.messages)]
+        self.streams = bool(fields.stream)
+        self.request = fields.to_request(
+            self.id, messages, body.get("tools"), shape=fields.shape(), unknown_fields=fields.model_extra
+        )
+
+    def whole(self, finished: Finished) -> Json:
+        calls = [function_call(block.id, block.name, block.text) for block in self.blocks if block.kind == "call"]
+        message: Json = {"role": "assistant", "content": self.joined("text") or (None if calls else "")}
+        if reasoning := self.joined("reasoning"):
+            details = [{"type": "reasoning.text", "text": reasoning}]
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning, "reasoning_details": details}
+        choice = {"index": 0, "message": message | ({"tool_calls": calls} if calls else {}), "logprobs": None}
+        return self._envelope("chat.completion", [choice | _ending(finished)]) | {"usage": usage(finished)}
+
+    def on_first_token(self) -> Chunks:
+        return [self._chunk({"role": "assistant", "content": ""})]
+
+    def on_open(self, block: Block) -> Chunks:
+        if block.kind == "call":
+            yield self._call_chunk(function_call(block.id, block.name, ""))
+
+    def on_more(self, block: Block, text: str) -> Chunks:
+        if block.kind == "call":
+            return [self._call_chunk({"function": {"arguments": text}})]
+        return [self._chunk({"content" if block.kind == "text" else "reasoning_content": text})]
+
+    def on_finished(self, finished: Finished) -> Chunks:
+        yield self._chunk({}, _ending(finished))
+        yield self._envelope("chat.completion.chunk", []) | {"usage": usage(finished)}
+
+    def _call_chunk(self, call: Json) -> Json:
+        return self._chunk({"tool_calls": [{"index": sum(block.kind == "call" for block in self.blocks) - 1} | call]})
+
+    def _chunk(self, delta: Json, ending: Json | None = None) -> Json:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | (ending or {})
+        return self._envelope("chat.completion.chunk", [choice])
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model_name, "choices": choices}
+
+
+def _with_reasoning(message: Any) -> Any:
+    """Clients send it back under either name; templates know one."""
+    if not isinstance(message, dict) or not isinstance(message.get("reasoning"), str):
+        return message
+    return message | {"reasoning_content": message.get("reasoning_content") or message["reasoning"]}
+
+
+def _ending(finished: Finished) -> Json:
+    ending: Json = {"finish_reason": "length" if finished.is_truncated else finished.reason}
+    if finished.reasoning_tokens:
+        ending["finish_details"] = {
+            "close_kind": "hard" if finished.reasoning_was_cut else "natural",
+            "thinking_tokens": finished.reasoning_tokens,
+            "content_tokens": finished.completion_tokens - finished.reasoning_tokens,
+            "total_tokens": finished.completion_tokens,
+        }
+    return ending
+
+
+def usage(finished: Finished) -> Json:
+    return {
+        "prompt_tokens": finished.prompt_tokens,
+        "completion_tokens": finished.completion_tokens,
+        "total_tokens": finished.prompt_tokens + finished.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": finished.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
+        "timings": finished.timings,
+    }

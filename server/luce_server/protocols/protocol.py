@@ -1,0 +1,106 @@
+"""What a protocol provides. A reply is a list of blocks, each opened, extended and closed in turn."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from luce_server.exchange import Accepted, Call, Event, Finished, Logprob, Request
+from luce_server.failures import Failure
+from pflash.replies.parser import Kind
+
+Json = dict[str, Any]
+Chunks = Iterable[Json]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind  # reasoning, text or call
+    name: str = ""  # of a call, whose text is its arguments
+    id: str = ""
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class Protocol(ABC):
+    """One instance serves one request."""
+
+    path: ClassVar[str]
+    id_prefix: ClassVar[str]
+    names_events: ClassVar[bool]  # if not, a stream ends with [DONE]
+    request: Request
+    streams: bool
+
+    def __init__(self, request_id: str, model_name: str, headers: Mapping[str, str]) -> None:
+        self.id, self.model_name, self.headers, self.created = request_id, model_name, headers, int(time.time())
+        self.blocks: list[Block] = []
+
+    @abstractmethod
+    def read(self, body: Any) -> None:
+        """Sets `request` and `streams`."""
+
+    @abstractmethod
+    def whole(self, finished: Finished) -> Json: ...
+
+    def chunks(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Accepted):
+            yield from self.on_accepted(event)
+        elif isinstance(event, Logprob):
+            yield from self.on_logprob(event)
+        elif isinstance(event, Finished):
+            for block in self.blocks[-1:]:
+                yield from self.on_close(block, event.is_truncated)
+            yield from self.on_finished(event)
+        elif not event.text:
+            yield from self.on_first_token()
+        else:
+            kind = "call" if event.kind == "arguments" else event.kind
+            if isinstance(event, Call) or not self.blocks or self.blocks[-1].kind != kind:
+                for block in self.blocks[-1:]:
+                    yield from self.on_close(block, False)
+                name, call_id = (event.text, event.id) if isinstance(event, Call) else ("", "")
+                self.blocks.append(Block(len(self.blocks), kind, name, call_id))
+                yield from self.on_open(self.blocks[-1])
+            if not isinstance(event, Call):
+                self.blocks[-1].parts.append(event.text)
+                yield from self.on_more(self.blocks[-1], event.text)
+
+    def joined(self, kind: Kind) -> str:
+        return "".join(block.text for block in self.blocks if block.kind == kind)
+
+    def fails_in_stream(self, failure: Failure) -> bool:
+        """Whether this client understands the failure only as an event, even when a status could still be sent."""
+        return False
+
+    def on_accepted(self, accepted: Accepted) -> Chunks:
+        return ()
+
+    def on_first_token(self) -> Chunks:
+        return ()
+
+    def on_logprob(self, logprob: Logprob) -> Chunks:
+        return ()
+
+    def on_open(self, block: Block) -> Chunks:
+        return ()
+
+    @abstractmethod
+    def on_more(self, block: Block, text: str) -> Chunks: ...
+
+    def on_close(self, block: Block, is_truncated: bool) -> Chunks:
+        return ()
+
+    @abstractmethod
+    def on_finished(self, finished: Finished) -> Chunks: ...
+
+    def on_silence(self) -> Chunks:
+        """A comment is sent in any case, but some clients' timers count only events."""
+        return ()
+
+    def on_failure(self, failure: Failure) -> Chunks:
+        return [failure.in_openai_form()]

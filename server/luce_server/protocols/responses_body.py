@@ -1,0 +1,164 @@
+"""The body of OpenAI's Responses, in the chat form."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from luce_server.exchange import Request
+from luce_server.protocols.attachments import text_part, without_attachments
+from luce_server.protocols.fields import Fields, Format, Name, SharedFields, function_call, function_tool
+from luce_server.protocols.protocol import Json
+from pflash.errors import RequestError
+from pflash.replies.grammar import ReplyShape
+
+_CUSTOM_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The whole input, as plain text."}},
+    "required": ["input"],
+}
+
+
+class _Part(Fields):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def as_part(self) -> Json:
+        text = self.text if self.refusal is None else self.refusal
+        return {"type": self.type} if text is None else text_part(text)
+
+
+_Parts = Annotated[list[_Part], BeforeValidator(lambda value: [text_part(value)] if isinstance(value, str) else value)]
+
+
+class _Named(Fields):
+    name: str = ""
+    namespace: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        """Templates know no namespaces."""
+        return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
+
+
+class _Item(_Named):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: _Parts | None = None
+    summary: _Parts | None = None
+    output: _Parts | Json | None = None
+    call_id: str | None = None
+    arguments: str | Json = ""
+    input: str = ""
+
+
+class Tool(_Named):
+    type: str
+    name: Name = ""
+    description: str | None = None
+    parameters: Json | None = None
+    format: Json | None = None
+    tools: "list[Tool] | None" = None
+
+    def in_chat_form(self) -> Json:
+        """A custom tool takes free text, which no template has a form for. It becomes a function of one string."""
+        if self.type == "function":
+            return function_tool(self.full_name, self.description, self.parameters)
+        grammar = (self.format or {}).get("definition")
+        description = (self.description or "") + (f"\nThe input follows this grammar:\n{grammar}" if grammar else "")
+        return function_tool(self.full_name, description, _CUSTOM_SCHEMA)
+
+
+class _ToolChoice(_Named):
+    type: str
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Named] | None = None
+
+
+class _Text(Fields):
+    format: Format | None = None
+
+
+class ResponsesBody(SharedFields):
+    input: Annotated[
+        list[_Item],
+        BeforeValidator(lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value),
+    ]
+    instructions: str | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+
+    @cached_property
+    def own_tools(self) -> dict[str, Tool]:
+        """By the name that the model sees. Hosted tools are left out."""
+        flat = [
+            member.model_copy(update={"namespace": tool.name}) if tool.type == "namespace" else member
+            for tool in self.tools or ()
+            for member in ((tool.tools or ()) if tool.type == "namespace" else [tool])
+        ]
+        own = [tool for tool in flat if tool.type in ("function", "custom")]
+        if not all(tool.name for tool in own):
+            raise RequestError("each function or custom tool needs a name")
+        return {tool.full_name: tool for tool in own}
+
+    def request(self, request_id: str) -> Request:
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages += without_attachments(_in_call_order(list(self._messages())))
+        tools = [tool.in_chat_form() for tool in self.own_tools.values()]
+        return self.to_request(request_id, messages, tools, shape=self._shape())
+
+    def _messages(self) -> Iterator[Json]:
+        """Adjacent reasoning, assistant text and calls were one turn."""
+        turn: Json = {}
+        for index, item in enumerate(self.input):
+            if item.type == "item_reference":
+                raise RequestError(f"input[{index}] refers to a stored item, but nothing is stored; set store to false")
+            if item.type == "message" and not item.role:
+                raise RequestError(f"input[{index}] needs a role")
+            parts = [part.as_part() for part in item.content or ()]
+            if item.type == "reasoning":
+                thoughts = (part.text or "" for part in item.content or item.summary or ())
+                turn["reasoning_content"] = turn.get("reasoning_content", "") + "".join(thoughts)
+            elif item.type in ("function_call", "custom_tool_call"):
+                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+                turn.setdefault("tool_calls", []).append(function_call(item.call_id or "", item.full_name, arguments))
+            elif item.type == "message" and item.role == "assistant":
+                turn.setdefault("content", []).extend(parts)
+            elif item.type in ("message", "function_call_output", "custom_tool_call_output"):
+                yield from [{"role": "assistant"} | turn] if turn else ()
+                turn = {}
+                yield {"role": item.role, "content": parts} if item.type == "message" else _result(item)
+        yield from [{"role": "assistant"} | turn] if turn else ()
+
+    def _shape(self) -> ReplyShape:
+        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
+        schema = self.text.format.as_schema() if self.text and self.text.format else None
+        if isinstance(choice, str):
+            return ReplyShape(choice, None, parallel, schema)
+        if choice.type == "allowed_tools":
+            return ReplyShape(
+                choice.mode, tuple(tool.full_name for tool in choice.tools or () if tool.name), parallel, schema
+            )
+        return ReplyShape("required", (choice.full_name or choice.type,), False, schema)
+
+
+def _result(item: _Item) -> Json:
+    parts = [part.as_part() for part in item.output] if isinstance(item.output, list) else []
+    return {"role": "tool", "tool_call_id": item.call_id, "content": parts}
+
+
+def _in_call_order(messages: list[Json]) -> list[Json]:
+    """Templates show no ids, so only its place says which call a result answers."""
+    ordered: list[Json] = []
+    for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()) if ordered else ())}
+        run = list(group)
+        if is_result:
+            run.sort(key=lambda result: places.get(result["tool_call_id"], len(places)))
+        ordered += run
+    return ordered

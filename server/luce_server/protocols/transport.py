@@ -1,0 +1,137 @@
+"""From an HTTP request to its reply, whole or as server-sent events, for any protocol."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from luce_server.exchange import Event, Finished, new_id
+from luce_server.failures import Failure
+from luce_server.monitor import Activity
+from luce_server.protocols.protocol import Chunks, Protocol
+from luce_server.service import Service
+from pflash.errors import RequestError
+from pflash.prompt.chat import parse_json
+
+MAX_BODY_BYTES = 64 << 20
+_BODY_SECONDS = 120  # or a stalled upload would hold its place in the queue
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+async def generate(service: Service, kind: type[Protocol], http: web.Request) -> web.StreamResponse:
+    with _admitted(service, kind, http) as activity:
+        protocol = await _read(service, kind, http, activity)
+        async with aclosing(_watched(service, protocol, activity)) as events:
+            if protocol.streams:
+                return await _Stream(http, protocol, activity, service.settings.keep_alive_seconds).send(events)
+            async for event in events:
+                list(protocol.chunks(event))
+            assert isinstance(event, Finished)
+            return web.json_response(protocol.whole(event))
+
+
+async def count_tokens(service: Service, kind: type[Protocol], http: web.Request) -> web.Response:
+    with _admitted(service, kind, http) as activity:
+        count = await service.count_tokens((await _read(service, kind, http, activity)).request)
+        activity.status, activity.tokens = 200, {"prompt": count}
+        return web.json_response({"input_tokens": count})
+
+
+@contextmanager
+def _admitted(service: Service, kind: type[Protocol], http: web.Request) -> Iterator[Activity]:
+    monitor = service.monitor
+    is_full = monitor.waiting >= service.settings.max_queue and bool(monitor.live)
+    with monitor.watching(new_id(kind.id_prefix), http.path) as activity:
+        try:
+            if (http.content_length or 0) > MAX_BODY_BYTES:
+                raise Failure(413, f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+            if monitor.is_draining:
+                raise Failure.busy("the server is shutting down")
+            if is_full:
+                raise Failure.busy(
+                    f"the queue is full: at most {service.settings.max_queue} requests may wait (--max-queue)"
+                )
+            yield activity
+        except Exception as error:
+            failure = Failure.of(error)
+            activity.status = failure.status
+            raise failure from None
+
+
+async def _read(service: Service, kind: type[Protocol], http: web.Request, activity: Activity) -> Protocol:
+    received = time.perf_counter()
+    try:
+        body = parse_json((await asyncio.wait_for(http.read(), _BODY_SECONDS)).removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
+    except asyncio.TimeoutError:
+        raise Failure(408, f"the request body did not arrive within {_BODY_SECONDS} seconds") from None
+    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        raise RequestError("the request body is cut short, or its encoding is damaged") from None
+    if not isinstance(body, dict):
+        raise RequestError("the request body should be an object")
+    protocol = kind(activity.id, service.settings.model_name, http.headers)
+    protocol.read(body)
+    protocol.request = replace(protocol.request, received=received)
+    _ = protocol.request.tools  # a bad tool_choice is refused before it waits in the queue
+    return protocol
+
+
+async def _watched(service: Service, protocol: Protocol, activity: Activity) -> AsyncGenerator[Event, None]:
+    async with aclosing(service.events(protocol.request, activity)) as events:
+        async for event in events:
+            activity.saw(event)
+            yield event
+
+
+class _Stream:
+    """It opens once the request is accepted, so that a refusal keeps its status, or once a keep-alive is due."""
+
+    def __init__(self, http: web.Request, protocol: Protocol, activity: Activity, patience: float) -> None:
+        self._http, self._protocol, self._activity, self._patience = http, protocol, activity, patience
+        self._response = web.StreamResponse(headers=_STREAM_HEADERS)
+        self._last_sent, self._writing = time.monotonic(), asyncio.Lock()
+
+    async def send(self, events: AsyncIterator[Event]) -> web.StreamResponse:
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        try:
+            async for event in events:
+                await self._write(self._protocol.chunks(event))
+        except ConnectionError:  # the client left
+            return self._response
+        except Exception as error:
+            failure = Failure.of(error)
+            if not self._response.prepared and not self._protocol.fails_in_stream(failure):
+                raise failure from None
+            self._activity.status = failure.status
+            with suppress(ConnectionError):
+                await self._write(self._protocol.on_failure(failure))
+        finally:
+            keeping_alive.cancel()
+        with suppress(ConnectionError):
+            await self._response.write_eof(b"" if self._protocol.names_events else b"data: [DONE]\n\n")
+        return self._response
+
+    async def _keep_alive(self) -> None:
+        with suppress(ConnectionError):
+            while True:
+                if (remaining := self._last_sent + self._patience - time.monotonic()) > 0:
+                    await asyncio.sleep(remaining)
+                else:
+                    await self._write(self._protocol.on_silence(), ": keep-alive\n\n")
+
+    async def _write(self, chunks: Chunks, text: str = "") -> None:
+        async with self._writing:
+            for chunk in chunks:
+                text += f"event: {chunk['type']}\n" if self._protocol.names_events else ""
+                text += f"data: {json.dumps(chunk)}\n\n"
+            if not self._response.prepared:
+                await self._response.prepare(self._http)
+            if text:
+                self._last_sent = time.monotonic()
+                await self._response.write(text.encode())

@@ -1,0 +1,93 @@
+"""The real server in this process, with a model whose logits follow a script."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack, contextmanager
+
+import numpy as np
+
+from luce_server.app import listening
+from luce_server.service import Service
+from pflash.config.resolve import resolve_settings
+from support.servers import Endpoint
+
+WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOL = {"name": "weather", "description": "The forecast for a city."}
+CHAT_TOOLS = [{"type": "function", "function": TOOL | {"parameters": WEATHER}}]
+RESPONSES_TOOLS = [TOOL | {"type": "function", "parameters": WEATHER, "strict": False}]
+MESSAGES_TOOLS = [TOOL | {"input_schema": WEATHER}]
+
+
+def xml_call(name, **arguments):
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
+@contextmanager
+def in_background(context):
+    """Holds an asynchronous context open on a thread of its own."""
+    loop, stack = asyncio.new_event_loop(), AsyncExitStack()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield asyncio.run_coroutine_threadsafe(stack.enter_async_context(context), loop).result()
+    finally:
+        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+class Scripted(Endpoint):
+    """Off its script, or where the script's token is forbidden, the model goes by its random weights."""
+
+    def __init__(self, service):
+        self.service, self.script, self.prompts = service, None, []
+        self.may_prefill = threading.Event()
+        self.may_prefill.set()
+        engine = service.target.engine
+        self._prefill, self._decode = engine.prefill, engine.decode
+        engine.prefill, engine.decode = self._held_prefill, self._scripted_decode
+
+    def says(self, script):
+        self.script = script
+        return self
+
+    def _held_prefill(self, tokens, *rest):
+        names = self.service.renderer.tokenizer
+        self.prompts.append(b"".join(names.token_bytes(token) or b"|" for token in tokens).decode(errors="replace"))
+        self.may_prefill.wait()
+        return self._prefill(tokens, *rest)
+
+    def _scripted_decode(self, prefilled, sampling, limit, cancellation, steer):
+        if isinstance(self.script, Exception):
+            raise self.script
+        renderer = self.service.renderer
+        wanted = [] if self.script is None else renderer.verbatim(self.script + "<|im_end|>").tokens.tolist()
+        closing = renderer.tokenizer.reserved["</think>"]
+
+        def steered(logits):
+            return steer(logits + np.float32(1000) * np.isin(np.arange(len(logits)), wanted[:1]))
+
+        for token in self._decode(prefilled, sampling, limit, cancellation, steered):
+            del wanted[: wanted.index(closing) + 1 if token == closing and closing in wanted else 1]
+            yield token
+
+
+@contextmanager
+def scripted_server(model, **flags):
+    given = {"port": 0, "threads": 1, "max_context": 8192} | flags
+    server = Scripted(Service(str(model), resolve_settings({field: str(value) for field, value in given.items()})))
+    with in_background(listening(server.service)) as server.url:
+        try:
+            yield server
+        finally:
+            server.may_prefill.set()

@@ -1,0 +1,61 @@
+"""Reports the build, the devices and the caches. Fails if the server could not start on this machine."""
+
+import argparse
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+
+import huggingface_hub
+
+from pflash import _native
+from pflash.config.command_line import add_flags, given_flags
+from pflash.config.resolve import resolve_settings
+from pflash.models.devices import open_device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, only=["device", "disk_folder"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = resolve_settings(given_flags(arguments))
+    print("Build")
+    _row("pflash", f"{metadata.version('pflash')}, Python {platform.python_version()}, {platform.machine()}")
+    _row("GPU back end", _native.GPU_BACKEND or "none")
+    _row("CPU kernels", ", ".join(_native.cpu_kernel_sets()))
+    print("Devices")
+    for name, description in _devices():
+        _row(name, description)
+    print("Caches")
+    _row("converted models", _folder(settings.cache_dir))
+    _row("hub downloads", _folder(Path(huggingface_hub.constants.HF_HUB_CACHE)))
+    _row("conversations", _folder(settings.disk_folder) if settings.disk_folder else "not saved; see --kv-cache-dir")
+    print(f"The server would run on {open_device(settings.device).backend.description}", flush=True)
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    yield "cpu", _described(open_device("cpu").backend)
+    for index in count() if _native.GPU_BACKEND else ():
+        try:
+            yield f"{_native.GPU_BACKEND}:{index}", _described(_native.open_gpu(index))
+        except _native.NativeError as error:
+            if index == 0:
+                yield f"{_native.GPU_BACKEND}", str(error)
+            return
+
+
+def _described(backend: _native.Backend) -> str:
+    return f"{backend.description}; {backend.free_bytes / 2**30:.1f} GiB free"
+
+
+def _folder(path: Path) -> str:
+    if not path.is_dir():
+        return f"{path} (not there yet)"
+    sizes = [file.stat().st_size for file in path.rglob("*") if file.is_file() and not file.is_symlink()]
+    return f"{path} ({len(sizes)} files, {sum(sizes) / 10**6:,.1f} MB)"
+
+
+def _row(name: str, value: str) -> None:
+    print(f"  {name:<18}{value}", flush=True)
