@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.constants
 
 from pflash.errors import ModelError
 from pflash.models.conversion import CONVERSION_TYPES, convert

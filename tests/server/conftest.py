@@ -15,8 +15,6 @@ def scripted(synthetic):
         @cache
         def start(template="qwen3_coder", **flags):
             model = synthetic("tiny-qwen35", "q8_0")
-            if "enabled" in flags:
-                flags["drafter"] = model
             return stack.enter_context(scripted_server(model, chat_template_file=template_file(template), **flags))
 
         yield start

@@ -8,7 +8,7 @@ from support.prompts import conversation
 from support.scripted import xml_call
 from support.talks import document
 
-COMPRESSING = {"enabled": "on", "threshold": 1000, "max_context": 32768}
+COMPRESSING = {"compresses": True, "threshold": 1000, "max_context": 32768}
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "limit": {"type": "number"}}}
 TEMPLATES = ["qwen3", "qwen3_8", "qwen3_coder"]
 STEPS = ["a.py", "b.py", None, "c.py", None]  # a file to read, or an answer and the user's next wish
@@ -94,10 +94,15 @@ def test_codex(scripted, template):
 def test_one_prompt_keeps_the_same_spans_through_every_protocol(scripted):
     server, text = scripted(**COMPRESSING).says("x"), f"{document(200)}\n\nWhich line tells of item70?"
     served = []
-    for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions"):
+    chat = {"messages": conversation("user", text)}
+    for path, body in {
+        "chat/completions": chat,
+        "messages": chat,
+        "responses": {"input": text},
+        "completions": {"prompt": text},
+    }.items():
         server.service.forget()
-        body = {"messages": conversation("user", text), "input": text, "prompt": text, "max_tokens": 1}
-        assert server.send(path, body)[0] == 200
+        assert server.send(f"/v1/{path}", body)[0] == 200
         served.append(server.prompts[-1])
     assert served[0] == served[1] == served[2] == f"|user\n{served[3]}|\n|assistant\n"
     assert len(served[3]) < len(text) / 2

@@ -58,7 +58,7 @@ def test_ten_turns_only_append_and_the_trace_says_what_was_served(request, flags
         assert reply.usage.timings["prefilled_tokens"] == now["served_tokens"] - before["served_tokens"] + opening
         reused = now["pflash"]["unified"]["reused_tokens"]
         assert reply.usage.timings["cached_prefix_tokens"] == reused
-        assert reply.usage.prompt_tokens_details.cached_tokens == min(reused, reply.usage.prompt_tokens)
+        assert reply.usage.prompt_tokens_details.cached_tokens == min(reused, reply.usage.prompt_tokens - 1)
         assert (now["request_id"], now["schema_version"], now["kind"]) == (reply.id, 3, "compressed")
     pieces = records[-1]["pflash"]["unified"]["pieces"]
     assert [0, *(piece[1] for piece in pieces)] == [*(piece[0] for piece in pieces), records[-1]["served_tokens"]]

@@ -70,7 +70,7 @@ def places(value):
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_no_body_is_a_server_error(scripted, path):
-    server, statuses = scripted("qwen3_8", max_context=2048, enabled="on", threshold=40), []
+    server, statuses = scripted("qwen3_8", max_context=2048, compresses=True, threshold=40), []
     model, valid = ROUTES[path]
     fields = field_strategies(model)
 

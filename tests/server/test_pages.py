@@ -32,7 +32,7 @@ def texts_of(page, selector):
 
 
 def test_metrics_and_props_add_up(scripted):
-    server = scripted(enabled="on", threshold=999).says("12")
+    server = scripted(compresses=True, threshold=999).says("12")
     first, _ = (server.ask(TEXT).usage for _ in range(2))
     server.send("/v1/messages", {})
     with server.open("/metrics") as response:
@@ -57,7 +57,7 @@ def test_text_is_shown_only_on_request(scripted):
 
 
 def test_the_status_page_follows_a_request_and_shows_what_was_kept(scripted, page):
-    server = scripted(enabled="on", threshold=1000, inspect=1).says("x")
+    server = scripted(compresses=True, threshold=1000, inspect=1).says("x")
     messages = conversation("user", f"{TEXT}\n\nWhich?")
     page.goto(server.url + "/status")
     server.may_prefill.clear()
@@ -68,7 +68,7 @@ def test_the_status_page_follows_a_request_and_shows_what_was_kept(scripted, pag
         finally:
             server.may_prefill.set()
     missing = next(line for line in document(150).splitlines()[70:] if line not in server.prompts[-1])
-    server.ask(messages + conversation("assistant", "x", "user", f"What of {missing}?"))
+    server.ask(messages + conversation("assistant", "x", "user", "And?"), extra_body={"pflash_required": missing})
     expect(page.locator("#hits")).to_have_text("50%")
 
     page.get_by_role("link", name="inspect").first.click()

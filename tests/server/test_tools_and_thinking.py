@@ -75,7 +75,9 @@ def test_thinking_switches(scripted):
 @pytest.mark.setting("effort_low", "effort_medium", "effort_high", "effort_xhigh", "effort_max", "thinking_tokens")
 def test_a_budget_closes_the_reasoning(scripted):
     tiers = {"low": 3, "medium": 5, "high": 7, "xhigh": 9, "max": 11}
-    server = scripted("qwen3_8", thinking_tokens=20, **{f"effort_{name}": size for name, size in tiers.items()})
+    server = scripted(
+        "qwen3_8", thinking_tokens=20, effort_low=3, effort_medium=5, effort_high=7, effort_xhigh=9, effort_max=11
+    )
     asked = [({"reasoning_effort": name}, size) for name, size in tiers.items()]
     asked += [({"reasoning_effort": "low", "thinking": {"budget_tokens": 13}}, 13), ({}, 20)]
     for fields, size in asked:

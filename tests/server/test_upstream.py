@@ -33,7 +33,7 @@ def stand_in():
         return seen.reply()
 
     async def models(_):
-        return web.json_response({"data": [{"id": "first", "max_model_len": 5000}, {"id": "second"}]})
+        return web.json_response({"data": [{"id": "first", "max_model_len": 9000}, {"id": "second"}]})
 
     @asynccontextmanager
     async def serving():
@@ -71,7 +71,7 @@ def test_shortened_messages_are_forwarded_and_later_turns_only_append(proxy, ups
     assert upstream.headers["Authorization"] == f"Bearer {KEY}"
     assert (first["model"], first["tools"], first["top_k"], first["vendor_field"]) == ("first", CHAT_TOOLS, 3, 1)
     assert len(first["messages"][0]["content"]) < len(messages[0]["content"]) / 2
-    assert reply.usage.prompt_tokens > proxy.client.models.list().data[0].context_length == 5000
+    assert reply.usage.prompt_tokens > proxy.client.models.list().data[0].context_length == 9000
 
     proxy.ask(messages + conversation("assistant", "Yes.", "user", "And item77?"), tools=CHAT_TOOLS)
     assert upstream.body["messages"][0] == first["messages"][0] and len(upstream.body["messages"]) == 3

@@ -83,9 +83,13 @@ class Scripted(Endpoint):
 
 
 @contextmanager
-def scripted_server(model, **flags):
+def scripted_server(model, compresses=False, **flags):
+    """If it compresses, it is self-configured, and the model is its own drafter."""
     given = {"port": 0, "threads": 1, "max_context": 8192} | flags
-    server = Scripted(Service(str(model), resolve_settings({field: str(value) for field, value in given.items()})))
+    settings = resolve_settings(
+        {field: str(value) for field, value in given.items()}, drafter=str(model) if compresses else None
+    )
+    server = Scripted(Service(str(model), settings))
     with in_background(listening(server.service)) as server.url:
         try:
             yield server

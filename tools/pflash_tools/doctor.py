@@ -7,7 +7,7 @@ from importlib import metadata
 from itertools import count
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from pflash import _native
 from pflash.config.command_line import add_flags, given_flags
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         _row(name, description)
     print("Caches")
     _row("converted models", _folder(settings.cache_dir))
-    _row("hub downloads", _folder(Path(huggingface_hub.constants.HF_HUB_CACHE)))
+    _row("hub downloads", _folder(Path(HF_HUB_CACHE)))
     _row("conversations", _folder(settings.disk_folder) if settings.disk_folder else "not saved; see --kv-cache-dir")
     print(f"The server would run on {open_device(settings.device).backend.description}", flush=True)
 
