@@ -6,14 +6,19 @@ NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '
 BUILD_FILES := pyproject.toml CMakeLists.txt cmake/ChooseBackend.cmake tests/native/CMakeLists.txt
 EDITABLE := -C build-dir=build/venv -C cmake.define.PFLASH_TESTS=ON -e
 
-.PHONY: demo test lint format settings-page
+.PHONY: demo test test-long lint format settings-page
 
 demo: $(VENV)/.pflash
 	$(VENV)/bin/python -m pflash_tools.demo
 
+# Real weights need every core, and GPU tests the whole card, so those run one at a time.
 test: $(VENV)/.pflash $(VENV)/.test
 	$(VENV)/bin/ctest --test-dir build/venv --output-on-failure --no-tests=error
-	$(VENV)/bin/pytest -q
+	$(VENV)/bin/pytest -q -n 2 -m 'not (hub or gpu or long)'
+	$(VENV)/bin/pytest -q -m '(hub or gpu) and not long'
+
+test-long: $(VENV)/.pflash $(VENV)/.test
+	$(VENV)/bin/pytest -q -m long
 
 lint: $(VENV)/.pflash $(VENV)/.lint
 	$(VENV)/bin/ruff check .

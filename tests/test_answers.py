@@ -92,6 +92,7 @@ def test_ten_turns_append_recall_what_was_dropped_and_nothing_else(server, manua
         assert now["pflash"]["scorer_resume"] > 5000
 
 
+@pytest.mark.long
 def test_a_document_ten_times_the_context(server, manual):
     fact, question, answer = FACTS[2]
     reply = server.ask(f"{manual(80000, {0.6: fact})}\n\n{question}", max_tokens=32)
@@ -100,6 +101,7 @@ def test_a_document_ten_times_the_context(server, manual):
     assert answer in reply.choices[0].message.content
 
 
+@pytest.mark.long
 def test_sixty_turns_of_reading_and_editing_recall_no_stale_code(smollm, tmp_path):
     trace, talk, recalled = tmp_path / "views.jsonl", Talk().add("user", "Go."), []
     environment = {"PFLASH_VIEW_TRACE_PATH": str(trace), "PFLASH_RECALL_GATE": "off"}
