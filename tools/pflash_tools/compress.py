@@ -55,7 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _compress_documents(files: list[str], arguments: argparse.Namespace) -> Iterator[tuple[str, Prepared, list[str]]]:
-    if not (question := arguments.question.strip()):
+    # In an ASCII locale, Python leaves the other bytes of an argument undecoded.
+    if not (question := arguments.question.encode(errors="surrogateescape").decode(errors="replace").strip()):
         raise RequestError("--question is empty")
     texts = [read_document(file) for file in files]
     if not any(text.strip() for text in texts):
