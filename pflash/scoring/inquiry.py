@@ -21,6 +21,8 @@ from pflash.selection.segments import Segmenter
 
 Rows = NDArray[np.int64]  # token positions, ascending
 
+_SYSTEM_ROLES = ("system", "developer")
+
 
 @dataclass(frozen=True)
 class Task:
@@ -66,8 +68,8 @@ class Inquiry:
         everyone = [
             Message(turn.message, turn.role, prompt.token_span(turn.content)) for turn in prompt.rendering.turns
         ]
-        self.messages = [message for message in everyone if message.role not in ("system", "developer")]
-        self.system_messages = [message for message in everyone if message not in self.messages]
+        self.messages = [message for message in everyone if message.role not in _SYSTEM_ROLES]
+        self.system_messages = [message for message in everyone if message.role in _SYSTEM_ROLES]
         self.latest = next((message for message in reversed(self.messages) if message.role == "user"), None)
 
     @cached_property
