@@ -8,6 +8,7 @@ import numpy as np
 
 from pflash.pipeline import Prepared
 from pflash.prompt.prompt import Span
+from pflash.views.scene import mass_by_unit
 from pflash.views.view import Excerpt
 
 _SHADES = 6
@@ -74,7 +75,6 @@ def _units(prepared: Prepared, message: int) -> Iterator[tuple[Span, str, float]
 def _ratios(prepared: Prepared, message: int, cuts: list[int]) -> list[float]:
     if prepared.scored is None:
         return [0.0] * (len(cuts) - 1)
-    prompt, mass = prepared.scored
-    rows = prompt.positions(message, cuts)
-    density = np.diff(np.append(0, np.cumsum(mass))[rows]) / np.maximum(np.diff(rows), 1)
+    mass, tokens = mass_by_unit(*prepared.scored, message, cuts)
+    density = mass / np.maximum(tokens, 1)
     return list(density / (np.median(density) or 1))

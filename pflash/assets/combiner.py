@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pflash.assets.asset_file import ORIGINAL_BLOCK, AssetFile, Floats
-from pflash.assets.probes import SEEDED_RULE, RequestProbe
+from pflash.assets.probes import LATER_RESERVE, QUERY_CAP, SEEDED_RULE, RequestProbe
 from pflash.models.loading import as_floats
+from pflash.selection.budget import VAGUE_WIDENING
 
 FEATURES, HEADS, LOGIT_CLAMP = 143, 8, 16.0
+PROMOTED_CAP = 512
 _EMBEDDING, _HIDDEN = 32, 64
 _FIXED_KEYS: dict[str, object] = {
     "feature_version": "s2_features_v4_lognd8_back_role3_relpos_loglen_s1c16_emb32x4_seedcap1024minusR",
@@ -17,10 +19,10 @@ _FIXED_KEYS: dict[str, object] = {
     "fallback_version": "s2_fallback_v2_budget_x1.5_rawfits",
     "stage1_candidate_rule": SEEDED_RULE,
     "s1_clamp": LOGIT_CLAMP,
-    "budget_factor": 1.5,
-    "query_cap": 1024,
-    "promoted_cap": 512,
-    "post_reserve": 256,
+    "budget_factor": VAGUE_WIDENING,
+    "query_cap": QUERY_CAP,
+    "promoted_cap": PROMOTED_CAP,
+    "post_reserve": LATER_RESERVE,
     "min_run": 2,
     "input_dim": FEATURES,
     "hidden": _HIDDEN,

@@ -15,6 +15,8 @@ from pflash.selection.scores import SegmentRules
 
 ALL_TURNS_RULE = "cand_v3_latest_human_prev8_plus_all_nonsystem_turns"
 SEEDED_RULE = "cand_v5_latest_user_seed_reserve256_postlatest_then_score_fill"
+QUERY_CAP = 1024
+LATER_RESERVE = 256  # of those, for the runs after the latest user message
 
 
 @dataclass(frozen=True)

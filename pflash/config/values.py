@@ -43,14 +43,13 @@ def choice(*names: str) -> Kind[str]:
     return Kind(" or ".join(names), lambda text: _checked(text, text in names))
 
 
-def or_word(kind: Kind[T], word: str) -> Kind[T | None]:
-    """The word means None."""
-    return Kind(f"{kind.allowed}, or {word}", lambda text: None if text == word else kind.parse(text))
+def or_word(kind: Kind[T], word: str, *aliases: str) -> Kind[T | None]:
+    """The word, and its aliases, mean None."""
+    return Kind(f"{kind.allowed}, or {word}", lambda text: None if text in (word, *aliases) else kind.parse(text))
 
 
-def or_off(kind: Kind[T], *words: str) -> Kind[T | None]:
-    """`off`, and the other `words`, mean None."""
-    return Kind(f"{kind.allowed}, or off", lambda text: None if text in ("off", *words) else kind.parse(text))
+def or_off(kind: Kind[T], *aliases: str) -> Kind[T | None]:
+    return or_word(kind, "off", *aliases)
 
 
 def _tool_names(text: str) -> tuple[str, ...]:

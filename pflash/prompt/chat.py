@@ -1,7 +1,7 @@
 """A conversation in OpenAI's chat format, checked."""
 
+import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -100,11 +100,27 @@ def _is_call(call: object) -> bool:
 
 
 def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    given = arguments = function.get("arguments") or {}
-    with suppress(ValueError):
-        arguments = parse_json(given) if isinstance(given, str) else given
-    # A model once wrote this, and the conversation has to go on.
-    return function | {"arguments": arguments if isinstance(arguments, dict) else {"unparsed": given}}
+    return function | {"arguments": call_arguments(function.get("arguments"))}
+
+
+def call_arguments(given: object) -> dict[str, Any]:
+    """Also of what is no object: a model once wrote it, and the conversation has to go on."""
+    arguments = as_object(given or {})
+    return {"unparsed": given} if arguments is None else arguments
+
+
+def as_object(value: object) -> dict[str, Any] | None:
+    """An object, or the JSON text of one."""
+    try:
+        parsed = parse_json(value) if isinstance(value, str) else value
+    except ValueError:
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def as_json(value: object) -> str:
+    """As models read and write it, with no escapes for other scripts."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def parse_json(text: str | bytes) -> Any:

@@ -1,10 +1,10 @@
 """Rewrites messages into a form that a template takes. More messages never change what earlier ones became."""
 
-import json
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
+from pflash.prompt.chat import as_json
 from pflash.prompt.dialect import Dialect
 
 Fields = dict[str, Any]  # a message; its content is text
@@ -20,7 +20,7 @@ def settle(messages: list[Fields], tools: list[Any] | None, dialect: Dialect) ->
     rest, instructions = messages[len(leading) :], [message["content"] for message in leading]
     if not dialect.shows_tools:
         rest = [_call_as_text(message) for message in rest]
-        instructions += [_TOOLS_NOTE.format("\n".join(map(_as_json, tools)))] if tools else []
+        instructions += [_TOOLS_NOTE.format("\n".join(map(as_json, tools)))] if tools else []
     elif not dialect.parallel_calls:
         rest = list(_one_call_a_turn(rest))
     if not dialect.late_system:
@@ -70,9 +70,5 @@ def _call_as_text(message: Fields) -> Fields:
     if not (calls := message.get("tool_calls")):
         return message
     shown = ({key: call["function"][key] for key in ("name", "arguments")} for call in calls)
-    lines = [message["content"], *(f"<tool_call>\n{_as_json(call)}\n</tool_call>" for call in shown)]
+    lines = [message["content"], *(f"<tool_call>\n{as_json(call)}\n</tool_call>" for call in shown)]
     return {"role": message["role"], "content": "\n".join(filter(None, lines))}
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pflash.errors import PflashError, RequestError
 from pflash.models.tokenizer import Tokenizer
+from pflash.prompt.chat import as_json
 from pflash.prompt.dialect import Dialect
 from pflash.replies.parser import CALL, END_CALL
 from pflash.replies.schemas import allowed_types, branches, listed_values, parameters_of
@@ -139,5 +140,4 @@ def _json_rule(schema: Schema, lenient: bool = True) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | {"lenient": lenient}})
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+_quoted = as_json  # a Lark string is a JSON string

@@ -1,11 +1,10 @@
 """Splits a reply, as it is generated, into reasoning, text and tool calls. What is not a call stays text."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pflash.prompt.chat import parse_json
+from pflash.prompt.chat import as_json, as_object, parse_json
 from pflash.prompt.dialect import CallFormat, Dialect
 from pflash.replies.scanner import Scanner, Step
 from pflash.replies.schemas import allowed_types, typed_value
@@ -109,14 +108,13 @@ class ReplyParser:
 
         scanner.position = start  # keys in another order, or arguments that are no object
         yield from scanner.json_value()
-        call = _parsed(scanner.since(start))
-        if not isinstance(call, dict) or not self._is_name(call.get("name"), must_be_declared):
+        call = as_object(scanner.since(start))
+        if call is None or not self._is_name(call.get("name"), must_be_declared):
             return False
-        arguments = call.get("arguments", call.get("parameters")) or {}
-        if not isinstance(arguments := _parsed(arguments) if isinstance(arguments, str) else arguments, dict):
+        if (arguments := as_object(call.get("arguments", call.get("parameters")) or {})) is None:
             return False
         self._open_call(call["name"])
-        self._add("arguments", _as_json(arguments))
+        self._add("arguments", as_json(arguments))
         self.finished_calls += 1
         return True
 
@@ -144,7 +142,7 @@ class ReplyParser:
         self._add("arguments", "{")
         separator = ""
         while (yield from scanner.accept(_PARAMETER)) and (key := (yield from self._xml_name())) is not None:
-            self._add("arguments", f"{separator}{_as_json(key)}: ")
+            self._add("arguments", f"{separator}{as_json(key)}: ")
             separator = ", "
             if not (yield from self._xml_value(allowed_types(self._tools.get(name, {}), key))):
                 return True
@@ -159,7 +157,7 @@ class ReplyParser:
 
     def _xml_value(self, types: set[str]) -> Step[bool]:
         scanner, parts, is_text = self._scanner, list[str](), types == {"string"}
-        sink = (lambda text: self._add("arguments", _as_json(text)[1:-1])) if is_text else parts.append
+        sink = (lambda text: self._add("arguments", as_json(text)[1:-1])) if is_text else parts.append
         self._add("arguments", '"' * is_text)
         if (yield from scanner.has_more()) and scanner.text[scanner.position] == "\n":
             scanner.position += 1
@@ -174,7 +172,7 @@ class ReplyParser:
         if end == _FORGOTTEN_END:
             scanner.position -= len(end)
         if end:
-            self._add("arguments", '"' if is_text else _as_json(typed_value("".join(parts), types)))
+            self._add("arguments", '"' if is_text else as_json(typed_value("".join(parts), types)))
         return end is not None
 
     def _is_name(self, name: object, must_be_declared: bool) -> bool:
@@ -205,7 +203,3 @@ def _parsed(text: str) -> Any:
         return parse_json(text)
     except ValueError:
         return None
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

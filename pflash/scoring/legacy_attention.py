@@ -13,7 +13,7 @@ from pflash.scoring.sessions import Sessions
 from pflash.scoring.whole_prompt import WholePromptReader
 from pflash.selection.scores import Mass
 
-_SMOOTHING = 13  # tokens
+SMOOTHING = 13  # tokens
 
 
 class LegacyAttention:
@@ -30,7 +30,7 @@ class LegacyAttention:
         session = self._reader.read(prompt, Query((main,), (), False), Sessions(0), cancellation)
         peaks = session.reading.peak_mass(*session.query_slots[0], main.rows.begin)
         sums, counts = (
-            np.convolve(np.pad(values, _SMOOTHING // 2), np.ones(_SMOOTHING), "valid")
+            np.convolve(np.pad(values, SMOOTHING // 2), np.ones(SMOOTHING), "valid")
             for values in (peaks, np.ones(len(peaks)))
         )
         smoothed: Mass = sums / counts

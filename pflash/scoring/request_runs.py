@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pflash.assets.probes import ALL_TURNS_RULE, SEEDED_RULE, RequestProbe
+from pflash.assets.probes import ALL_TURNS_RULE, LATER_RESERVE, QUERY_CAP, SEEDED_RULE, RequestProbe
 from pflash.prompt.prompt import Span
 from pflash.scoring.inquiry import Asked, Inquiry, Message, Rows, best_rows, run_rows
 
-QUERY_CAP = 1024
-_RESERVE = 256  # for the runs after the latest user message
 _FEWEST_TOKENS = 8
 
 
@@ -87,7 +85,7 @@ def _query_set(
         return QuerySet(np.concatenate([runs[message] for message in (runs if probe.rule == ALL_TURNS_RULE else used)]))
     latest, everything = used[-1], np.concatenate(list(runs.values()))
     later = everything[everything >= latest.rows.end]
-    reserve = min(_RESERVE, len(later))
+    reserve = min(LATER_RESERVE, len(later))
     seed = Seed(best_rows(runs[latest], inquiry.logits, QUERY_CAP - reserve), later, reserve)
     if complete:
         return complete(seed)

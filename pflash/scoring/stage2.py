@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from pflash.assets.asset_file import Floats
-from pflash.assets.combiner import FEATURES, HEADS, LOGIT_CLAMP, Combiner
+from pflash.assets.combiner import FEATURES, HEADS, LOGIT_CLAMP, PROMOTED_CAP, Combiner
+from pflash.assets.probes import QUERY_CAP
 from pflash.prompt.prompt import Span
 from pflash.scoring.diagnostics import write_stage2_features
 from pflash.scoring.inquiry import Inquiry, Message, Rows, best_rows, rows_of, run_rows
-from pflash.scoring.request_runs import QUERY_CAP, QuerySet, Seed
+from pflash.scoring.request_runs import QuerySet, Seed
 
-_PROMOTED_CAP = 512
 _ROWS_AT_ONCE = 4096
 _ROLES = ("user", "assistant", "tool")
 _erf = np.frompyfunc(math.erf, 1, 1)
@@ -43,7 +43,7 @@ class Stage2:
         promoted = rows[:0]
         if (looks_back := lookback >= combiner.lookback_threshold) and earlier:
             in_runs = np.concatenate([run_rows(logits, message, combiner.run_threshold) for message in earlier])
-            promoted = best_rows(in_runs, logits, min(_PROMOTED_CAP, QUERY_CAP - seed.reserve - len(seed.core)))
+            promoted = best_rows(in_runs, logits, min(PROMOTED_CAP, QUERY_CAP - seed.reserve - len(seed.core)))
         later = best_rows(seed.later, inquiry.logits, QUERY_CAP - len(seed.core) - len(promoted))
         is_vague, budget = vague >= combiner.vague_threshold, inquiry.task.budget
         report = {

@@ -10,6 +10,7 @@ from pflash.models.vocabulary import Vocabulary
 from pflash.output_files import append_or_log, json_line
 from pflash.prompt.pins import spans_of
 from pflash.prompt.renderer import Renderer
+from pflash.scoring.legacy_attention import SMOOTHING
 from pflash.selection.scores import Scores
 from pflash.selection.segments import segment_tokens
 from pflash.selection.strict import Decision, Selector
@@ -80,7 +81,7 @@ def _describe(scene: Scene, scores: Scores) -> dict[str, Any]:
         "split_fraction": settings.split,
         "chunk_size": 0 if segmenter.kind == "probe" else segment_tokens(settings, len(task.prompt)),
         "n_lookahead": segmenter.main.size,
-        "pool_kernel": 13 if settings.scorer_in_use == "legacy" else 1,
+        "pool_kernel": SMOOTHING if settings.scorer_in_use == "legacy" else 1,
         "n_keep": int(choice.selected.sum()),
         "chunk_scores": candidates.scores.tolist(),
         "selected_chunks": np.flatnonzero(choice.selected).tolist(),

@@ -146,7 +146,11 @@ class Scene:
         return np.diff(self.raw.positions(message, cuts))
 
     def unit_mass(self, message: int, cuts: Sequence[int] | Positions) -> tuple[Mass, Positions]:
-        """With each unit's length in drafter tokens."""
-        rows = self.prompt.positions(message, cuts)
-        totals = np.append(0, np.cumsum(self.mass[rows[0] : rows[-1]]))
-        return np.diff(totals[rows - rows[0]]), np.diff(rows)
+        return mass_by_unit(self.prompt, self.mass, message, cuts)
+
+
+def mass_by_unit(prompt: Prompt, mass: Mass, message: int, cuts: Sequence[int] | Positions) -> tuple[Mass, Positions]:
+    """With each unit's length in drafter tokens."""
+    rows = prompt.positions(message, cuts)
+    totals = np.append(0, np.cumsum(mass[rows[0] : rows[-1]]))
+    return np.diff(totals[rows - rows[0]]), np.diff(rows)

@@ -27,6 +27,10 @@ class Thinking:
     budget: int | None = None
     answer_tokens: int | None = None  # to keep for what follows the reasoning
 
+    @property
+    def template_options(self) -> dict[str, object]:
+        return {} if self.enabled is None else {"enable_thinking": self.enabled}
+
     def most_tokens(self, settings: Settings) -> int | None:
         tier = "low" if self.effort == "minimal" else self.effort
         asked = self.budget if self.budget is not None or tier is None else getattr(settings, f"effort_{tier}")

@@ -48,7 +48,7 @@ class LocalTarget:
     def chat_of(self, request: Request) -> Chat:
         """With the template's switches for reasoning. The client's own variables have the last word."""
         thinking, chat = request.thinking, request.chat
-        options: dict[str, object] = {} if thinking.enabled is None else {"enable_thinking": thinking.enabled}
+        options = thinking.template_options
         if thinking.effort and (effort := self._dialect.nearest_effort(thinking.effort)):
             options["reasoning_effort"] = effort
         # Tools stay in the prompt, and so in the cache, wherever a call can be prevented by other means.

@@ -7,7 +7,7 @@ from typing import Any
 from luce_server.exchange import Call, Event, Finished, Logprob, Request, Stopwatch, new_id
 from pflash.config.settings import Settings
 from pflash.pipeline import Prepared
-from pflash.prompt.chat import Chat, Message
+from pflash.prompt.chat import Chat, Message, as_json
 from pflash.prompt.dialect import Dialect
 from pflash.prompt.settling import settle
 from pflash.replies.parser import Piece
@@ -43,7 +43,7 @@ def _conversation(request: Request, served: Chat) -> dict[str, Any]:
 def _message(message: Message) -> dict[str, Any]:
     fields = message.for_template()
     for call in fields.get("tool_calls", ()):
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        arguments = as_json(call["function"]["arguments"])
         call |= {"type": "function", "function": call["function"] | {"arguments": arguments}}
     return fields
 
@@ -62,9 +62,7 @@ def _shape(request: Request) -> dict[str, Any]:
 
 def _thinking(request: Request, settings: Settings) -> dict[str, Any]:
     thinking = request.thinking
-    options = ({} if thinking.enabled is None else {"enable_thinking": thinking.enabled}) | dict(
-        request.chat.template_options
-    )
+    options = thinking.template_options | dict(request.chat.template_options)
     effort = {"minimal": "low", "xhigh": "high", "max": "high"}.get(thinking.effort or "", thinking.effort)
     return {
         "chat_template_kwargs": options or None,

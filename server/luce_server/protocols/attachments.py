@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import BeforeValidator
+
 from pflash.errors import RequestError
 
 _NAMES = {"image_url": "image", "input_image": "image", "input_audio": "audio", "input_file": "file"}
@@ -9,6 +11,9 @@ _NAMES = {"image_url": "image", "input_image": "image", "input_audio": "audio", 
 
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+TEXT_AS_PARTS = BeforeValidator(lambda value: [text_part(value)] if isinstance(value, str) else value)
 
 
 def without_attachments(messages: list[Any]) -> list[Any]:

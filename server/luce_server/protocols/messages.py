@@ -7,7 +7,7 @@ from luce_server.failures import Failure
 from luce_server.protocols.fields import validated
 from luce_server.protocols.messages_body import MessagesBody
 from luce_server.protocols.protocol import Block, Chunks, Json, Protocol
-from pflash.prompt.chat import parse_json
+from pflash.prompt.chat import as_object, call_arguments
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -42,7 +42,7 @@ class Messages(Protocol):
     def whole(self, finished: Finished) -> Json:
         """A call that was cut off has no input to show, and is left out."""
         blocks = self.blocks
-        if finished.is_truncated and blocks and blocks[-1].kind == "call" and _input_of(blocks[-1]) is None:
+        if finished.is_truncated and blocks and blocks[-1].kind == "call" and as_object(blocks[-1].text) is None:
             blocks = blocks[:-1]
         return self._message([_content(block) for block in blocks], _usage(finished)) | _ending(finished)
 
@@ -92,20 +92,10 @@ def error_body(failure: Failure) -> Json:
 
 def _content(block: Block) -> Json:
     if block.kind == "call":
-        arguments = _input_of(block)
-        if arguments is None:
-            arguments = {"unparsed": block.text} if block.text else {}
-        return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
+        return {"type": "tool_use", "id": block.id, "name": block.name, "input": call_arguments(block.text)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     return {"type": "text", "text": block.text}
-
-
-def _input_of(call: Block) -> Json | None:
-    try:
-        return arguments if isinstance(arguments := parse_json(call.text), dict) else None
-    except ValueError:
-        return None
 
 
 def _ending(finished: Finished) -> Json:

@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
-
 from luce_server.exchange import Request
-from luce_server.protocols.attachments import text_part, without_attachments
+from luce_server.protocols.attachments import TEXT_AS_PARTS, text_part, without_attachments
 from luce_server.protocols.fields import Effort, Fields, Format, Name, SharedFields, function_call, function_tool
 from luce_server.protocols.protocol import Json
 from pflash.errors import RequestError
@@ -15,7 +13,6 @@ from pflash.replies.grammar import ReplyShape
 
 # Claude Code changes this line with every request, which would defeat the cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.M)
-_as_blocks = BeforeValidator(lambda value: [text_part(value)] if isinstance(value, str) else value)
 
 
 class _Part(Fields):
@@ -37,12 +34,12 @@ class _Block(_Part):
     input: dict[str, Any] | None = None
     tool_use_id: str = ""
     is_error: bool | None = None
-    content: Annotated[list[_Part], _as_blocks] | dict[str, Any] | None = None
+    content: Annotated[list[_Part], TEXT_AS_PARTS] | dict[str, Any] | None = None
 
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], _as_blocks]
+    content: Annotated[list[_Block], TEXT_AS_PARTS]
 
     def in_chat_form(self) -> Iterator[Json]:
         """Tool results come ahead of the turn's text."""
@@ -81,7 +78,7 @@ class _OutputConfig(Fields):
 
 class MessagesBody(SharedFields):
     messages: list[_Message]
-    system: Annotated[list[_Part], _as_blocks] | None = None
+    system: Annotated[list[_Part], TEXT_AS_PARTS] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     output_config: _OutputConfig | None = None

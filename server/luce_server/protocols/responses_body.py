@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from luce_server.exchange import Request
-from luce_server.protocols.attachments import text_part, without_attachments
+from luce_server.protocols.attachments import TEXT_AS_PARTS, text_part, without_attachments
 from luce_server.protocols.fields import Fields, Format, Name, SharedFields, function_call, function_tool
 from luce_server.protocols.protocol import Json
 from pflash.errors import RequestError
@@ -31,7 +31,7 @@ class _Part(Fields):
         return {"type": self.type} if text is None else text_part(text)
 
 
-_Parts = Annotated[list[_Part], BeforeValidator(lambda value: [text_part(value)] if isinstance(value, str) else value)]
+_Parts = Annotated[list[_Part], TEXT_AS_PARTS]
 
 
 class _Named(Fields):
