@@ -1,53 +1,95 @@
-// Attention mass in F32, 64 queries at a time: logits, each query's normaliser, then the sum down each key's column.
+// Attention mass, 64 queries at a time: logits, each query's normaliser, then the sum down each key's column.
+// Each F32 operand is split into two F16 parts, so that tensor cores give the logits to about F32 precision.
 #include <algorithm>
+#include <cfloat>
 
+#include "gpu/cuda/tiles.cuh"
 #include "gpu/kernels.h"
-#include "gpu/lanes.cuh"
 
 namespace pflash::gpu {
 namespace {
 
-constexpr int kTile = 64, kDepth = 32, kThreads = 256, kSide = 16, kEach = kTile / kSide;
+constexpr int kTile = kTileRows, kDepth = 64, kFragments = kTile / kFragment;
+constexpr int kThreads = kFragments * kWarp, kSumThreads = 256;
+using Tile = SharedTile<kDepth>;
 
-// Grid: tiles of keys. Hidden keys get -infinity.
-__global__ void __launch_bounds__(kThreads) logits_kernel(MassTask task, float* logits) {
-  __shared__ float queries[kTile][kDepth + 1], keys[kTile][kDepth + 1];
-  const int first_key = blockIdx.x * kTile, across = threadIdx.x % kSide, down = threadIdx.x / kSide;
-  float sums[kEach][kEach] = {};
-  for (int start = 0; start < task.head_size; start += kDepth) {
-    for (int row = threadIdx.x / kDepth; row < kTile; row += kThreads / kDepth) {
-      const int column = threadIdx.x % kDepth;
-      queries[row][column] = task.queries[min(row, task.query_count - 1) * task.head_size + start + column];
-      keys[row][column] =
-          task.keys[size_t{1} * min(first_key + row, task.key_count - 1) * task.head_size + start + column];
-    }
-    __syncthreads();
-    for (int column = 0; down * kEach < task.query_count && column < kDepth; ++column) {
+// Writes the values' F16 roundings at `tiles`, and what rounding lost in the tile after it. The last row repeats.
+__device__ void fill_split(uint8_t* tiles, const float* from, int stride, int rows) {
+  constexpr int kPieces = kDepth / 8;
+  const int column = threadIdx.x % kPieces * 8;
 #pragma unroll
-      for (int i = 0; i < kEach * kEach; ++i) {
-        float& sum = sums[i / kEach][i % kEach];
-        sum = fmaf(queries[down * kEach + i / kEach][column], keys[across + i % kEach * kSide][column], sum);
+  for (int step = 0; step < kTile; step += kThreads / kPieces) {
+    const int row = step + threadIdx.x / kPieces;
+    float values[8];
+    load_values(from + min(row, rows - 1) * stride + column, values);
+    uint8_t* to = tiles + Tile{0}.address(0, column, row, 0);
+    store_values(reinterpret_cast<half*>(to), values);
+#pragma unroll
+    for (float& value : values) value -= __half2float(__float2half(value));
+    store_values(reinterpret_cast<half*>(to + Tile::kBytes), values);
+  }
+}
+
+// Grid: tiles of keys. Hidden keys get -infinity. `partials` is [query][tile]: the largest logit, the sum of weights.
+__global__ void __launch_bounds__(kThreads) logits_kernel(MassTask task, float* logits, float2* partials) {
+  __shared__ __align__(128) uint8_t shared[4 * Tile::kBytes];
+  const auto tile = [&](int index) { return Tile{shared_address(shared + index * Tile::kBytes)}; };
+  const int first_key = blockIdx.x * kTile, first_query = warp_index() * kFragment;
+  Accumulator sums[kFragments] = {};
+  for (int start = 0; start < task.head_size; start += kDepth) {
+    fill_split(shared, task.queries + start, task.head_size, task.query_count);
+    fill_split(shared + 2 * Tile::kBytes, task.keys + size_t{1} * first_key * task.head_size + start, task.head_size,
+               task.key_count - first_key);
+    __syncthreads();
+    for (int column = 0; first_query < task.query_count && column < kDepth; column += kFragment) {
+      const OperandA query = tile(0).a(first_query, column), query_rest = tile(1).a(first_query, column);
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        const OperandB keys = tile(2).b(i * kFragment, column);
+        sums[i].add_product(query_rest, keys);
+        sums[i].add_product(query, tile(3).b(i * kFragment, column));
+        sums[i].add_product(query, keys);
       }
     }
     __syncthreads();
   }
+
   const float scale = rsqrtf(task.head_size);
+  float peaks[2] = {-FLT_MAX, -FLT_MAX}, totals[2] = {};
 #pragma unroll
-  for (int i = 0; i < kEach * kEach; ++i) {
-    const int query = down * kEach + i / kEach, key = first_key + across + i % kEach * kSide;
-    if (query >= task.query_count || key >= task.key_count) continue;
-    logits[size_t{1} * query * task.key_count + key] =
-        task.visible[key] && key <= task.last_key + query ? sums[i / kEach][i % kEach] * scale : -INFINITY;
+  for (int i = 0; i < kFragments * 8; ++i) {
+    const int query = first_query + Accumulator::row(i % 8), side = Accumulator::side(i % 8);
+    const int key = first_key + i / 8 * kFragment + Accumulator::column(i % 8);
+    const bool exists = query < task.query_count && key < task.key_count;
+    float& logit = sums[i / 8][i % 8];
+    logit = exists && task.visible[key] && key <= task.last_key + query ? logit * scale : -INFINITY;
+    if (exists) logits[size_t{1} * query * task.key_count + key] = logit;
+    peaks[side] = fmaxf(peaks[side], logit);
+  }
+#pragma unroll
+  for (float& peak : peaks) peak = reduce_lanes<Accumulator::kRowLanes>(peak, Largest{});
+#pragma unroll
+  for (int i = 0; i < kFragments * 8; ++i) {
+    const int side = Accumulator::side(i % 8);
+    totals[side] += expf(sums[i / 8][i % 8] - peaks[side]);
+  }
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const float total = reduce_lanes<Accumulator::kRowLanes>(totals[side], Sum{});
+    const int query = first_query + Accumulator::row(2 * side);
+    if (Accumulator::column(0) == 0) partials[query * gridDim.x + blockIdx.x] = {peaks[side], total};
   }
 }
 
-// Grid: queries. Writes each one's largest logit and its sum of weights.
-__global__ void normaliser_kernel(const float* logits, int keys, float2* normalisers) {
-  logits += size_t{1} * blockIdx.x * keys;
-  float peak = -INFINITY, total = 0;
-  for (int key = threadIdx.x; key < keys; key += blockDim.x) peak = fmaxf(peak, logits[key]);
+// Grid: queries. Joins each one's partials.
+__global__ void normaliser_kernel(const float2* partials, int tiles, float2* normalisers) {
+  partials += blockIdx.x * tiles;
+  float peak = -FLT_MAX, total = 0;
+  for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) peak = fmaxf(peak, partials[tile].x);
   peak = reduce_block(peak, Largest{});
-  for (int key = threadIdx.x; key < keys; key += blockDim.x) total += expf(logits[key] - peak);
+  for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
+    total += partials[tile].y * expf(partials[tile].x - peak);
+  }
   total = reduce_block(total, Sum{});
   if (threadIdx.x == 0) normalisers[blockIdx.x] = {peak, total};
 }
@@ -56,6 +98,7 @@ __global__ void column_sum_kernel(MassTask task, const float* logits, const floa
   const int key = blockIdx.x * blockDim.x + threadIdx.x;
   if (key >= task.key_count) return;
   float sum = 0;
+#pragma unroll 8
   for (int query = 0; query < task.query_count; ++query) {
     const size_t at = size_t{1} * query * task.key_count + key;
     const float share = expf(logits[at] - normalisers[query].x) / normalisers[query].y;
@@ -67,20 +110,24 @@ __global__ void column_sum_kernel(MassTask task, const float* logits, const floa
 
 }  // namespace
 
-size_t attention_mass_floats(const MassTask& task) { return kTile * (size_t{2} + task.key_count); }
+size_t attention_mass_floats(const MassTask& task) {
+  return kTile * (size_t{2} + 2 * ceil_div(task.key_count, kTile) + task.key_count);
+}
 
 void add_attention_mass(const MassTask& task, float* workspace, Stream stream) {
-  auto* normalisers = reinterpret_cast<float2*>(workspace);
-  float* logits = workspace + 2 * kTile;
+  require(task.head_size % kDepth == 0, "on a GPU, a scoring head's size must be a multiple of 64");
+  const int tiles = ceil_div(task.key_count, kTile);
+  auto *normalisers = reinterpret_cast<float2*>(workspace), *partials = normalisers + kTile;
+  auto* logits = reinterpret_cast<float*>(partials + kTile * tiles);
   for (int first = 0; first < task.query_count; first += kTile) {
     MassTask part = task;
     part.queries += first * task.head_size;
     part.last_key += first;
     if (task.peaks) part.mass += size_t{1} * first * task.key_count;
     part.query_count = std::min(kTile, task.query_count - first);
-    launch(logits_kernel, ceil_div(task.key_count, kTile), kThreads, 0, stream, part, logits);
-    launch(normaliser_kernel, part.query_count, 1024, 0, stream, logits, task.key_count, normalisers);
-    launch(column_sum_kernel, ceil_div(task.key_count, kThreads), kThreads, 0, stream, part, logits, normalisers);
+    launch(logits_kernel, tiles, kThreads, 0, stream, part, logits, partials);
+    launch(normaliser_kernel, part.query_count, 1024, 0, stream, partials, tiles, normalisers);
+    launch(column_sum_kernel, ceil_div(task.key_count, kSumThreads), kSumThreads, 0, stream, part, logits, normalisers);
   }
 }
 
