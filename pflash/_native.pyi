@@ -27,11 +27,24 @@ class Tensor:
 
 class AttentionShape:
     def __init__(
-        self, heads: int, kv_heads: int, head_size: int, rotary_size: int, adjacent_pairs: bool, gated: bool
+        self,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        rotary_size: int,
+        adjacent_pairs: bool,
+        gated: bool,
+        rotary_gain: float = 1,
     ) -> None: ...
 
 class DeltaShape:
     def __init__(self, key_heads: int, value_heads: int, key_size: int, value_size: int, taps: int) -> None: ...
+
+class KvType(enum.Enum):
+    F16 = 1
+    BF16 = 30
+    Q8_0 = 8
+    Q4_0 = 2
 
 class DecoderShape:
     def __init__(
@@ -43,6 +56,8 @@ class DecoderShape:
         attention: AttentionShape,
         delta: DeltaShape,
         recurrent: ListOf[bool],
+        key_type: KvType,
+        value_type: KvType,
     ) -> None: ...
 
 class Sequence:

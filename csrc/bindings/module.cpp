@@ -102,13 +102,18 @@ void bind_model(py::module_& module) {
   py::class_<OwnedTensor>(module, "Tensor")
       .def(py::init<Array<uint8_t>, int, int, int>(), "data"_a, "type"_a, "rows"_a, "columns"_a);
   py::class_<AttentionShape>(module, "AttentionShape")
-      .def(py::init<int, int, int, int, bool, bool>(), "heads"_a, "kv_heads"_a, "head_size"_a, "rotary_size"_a,
-           "adjacent_pairs"_a, "gated"_a);
+      .def(py::init<int, int, int, int, bool, bool, float>(), "heads"_a, "kv_heads"_a, "head_size"_a, "rotary_size"_a,
+           "adjacent_pairs"_a, "gated"_a, "rotary_gain"_a = 1);
   py::class_<DeltaShape>(module, "DeltaShape")
       .def(py::init<int, int, int, int, int>(), "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a);
+  py::enum_<TensorType>(module, "KvType")
+      .value("F16", TensorType::F16)
+      .value("BF16", TensorType::BF16)
+      .value("Q8_0", TensorType::Q8_0)
+      .value("Q4_0", TensorType::Q4_0);
   py::class_<DecoderShape>(module, "DecoderShape")
-      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>>(), "vocabulary"_a, "width"_a,
-           "ffn_width"_a, "epsilon"_a, "attention"_a, "delta"_a, "recurrent"_a);
+      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>, TensorType, TensorType>(), "vocabulary"_a, "width"_a,
+           "ffn_width"_a, "epsilon"_a, "attention"_a, "delta"_a, "recurrent"_a, "key_type"_a, "value_type"_a);
 
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def_property_readonly("length", &Sequence::length)

@@ -38,7 +38,8 @@ struct Batch {
   BatchTables tables;
 };
 
-// Where one layer's keys, or values, lie in every page: [kv head][kPageTokens][token_bytes].
+// Where one layer's keys, or values, lie in every page: [kv head][kPageTokens][token_bytes]. The type is F16, BF16,
+// Q8_0 or Q4_0. The order of a token's bytes is the back end's own.
 struct KvPlane {
   TensorType type;
   size_t offset, token_bytes;
@@ -48,12 +49,27 @@ struct KvPlane {
   }
 };
 
+// How a group of keys or values is rounded, given its extremes.
+struct KvRounding {
+  float scale, inverse;
+  int highest;
+
+  PFLASH_SHARED KvRounding(TensorType type, float least, float most) : highest(type == TensorType::Q8_0 ? 127 : 7) {
+    const float extreme = -least > most ? least : most;
+    scale = type == TensorType::Q8_0 ? fabsf(extreme) / 127 : extreme / -8;
+    inverse = fabsf(scale) > 1e-30f ? 1 / scale : 0;
+  }
+  // Signed. A Q4_0 nibble is this plus 8.
+  PFLASH_SHARED int code(float value) const { return static_cast<int>(fminf(rintf(value * inverse), highest)); }
+};
+
 // A projected row is [heads x (query, then its output gate if gated) | keys | values].
 struct AttentionShape {
   int heads, kv_heads, head_size;
   int rotary_size;
   bool adjacent_pairs;  // RoPE turns (2i, 2i + 1), not (i, i + rotary_size / 2)
   bool gated;
+  float rotary_gain = 1;  // on RoPE's sine and cosine
 
   PFLASH_SHARED int group() const { return heads / kv_heads; }
   PFLASH_SHARED int query_at(int head) const { return head * head_size * (gated ? 2 : 1); }
@@ -108,6 +124,7 @@ struct Rotary {
   const float* frequencies;
   int size;
   bool adjacent_pairs;
+  float gain = 1;
 };
 
 // Columns of a scoring projection, and where they are kept as F32 vectors.

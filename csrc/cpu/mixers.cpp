@@ -13,6 +13,33 @@ constexpr int kAttendRows = 64;
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
+uint16_t float_to_bf16(float value) {
+  const auto bits = bit_cast<uint32_t>(value);
+  return static_cast<uint16_t>(std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+// As a row of a GGUF tensor.
+void store_token(TensorType type, const float* values, int count, uint8_t* out) {
+  if (!is_quantised(type)) {
+    std::transform(values, values + count, reinterpret_cast<uint16_t*>(out),
+                   [type](float value) { return type == TensorType::F16 ? float_to_half(value) : float_to_bf16(value); });
+    return;
+  }
+  for (const float* group = values; group < values + count; group += kGroup) {
+    const auto [least, most] = std::minmax_element(group, group + kGroup);
+    const KvRounding rounding(type, *least, *most);
+    *reinterpret_cast<uint16_t*>(out) = float_to_half(rounding.scale);
+    out += sizeof(uint16_t);
+    if (type == TensorType::Q8_0) {
+      for (int i = 0; i < kGroup; ++i) *out++ = static_cast<uint8_t>(rounding.code(group[i]));
+    } else {
+      for (int i = 0; i < kGroup / 2; ++i) {
+        *out++ = static_cast<uint8_t>((rounding.code(group[i]) + 8) | (rounding.code(group[i + kGroup / 2]) + 8) << 4);
+      }
+    }
+  }
+}
+
 // Adds the bias, normalises and rotates queries and keys in place, and appends keys and values to their page.
 void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, int position, float* row) {
   const AttentionShape& shape = layer.shape;
@@ -23,8 +50,8 @@ void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, i
   auto* cosines = static_cast<float*>(thread_scratch(2 * pairs * sizeof(float)));
   float* sines = cosines + pairs;
   for (int pair = 0; pair < pairs; ++pair) {
-    cosines[pair] = std::cos(position * layer.frequencies[pair]);
-    sines[pair] = std::sin(position * layer.frequencies[pair]);
+    cosines[pair] = shape.rotary_gain * std::cos(position * layer.frequencies[pair]);
+    sines[pair] = shape.rotary_gain * std::sin(position * layer.frequencies[pair]);
   }
   const auto rotate = [&](float* head, const float* norm) {
     if (norm) rms_norm(head, norm, shape.head_size, layer.epsilon, head);
@@ -36,8 +63,7 @@ void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, i
     }
   };
   const auto store = [&](const KvPlane& plane, int head, const float* values) {
-    std::transform(values, values + shape.head_size, reinterpret_cast<uint16_t*>(plane.at(pages, head, position)),
-                   [](float value) { return float_to_half(value); });
+    store_token(plane.type, values, shape.head_size, plane.at(pages, head, position));
   };
   for (int head = 0; head < shape.heads; ++head) rotate(row + shape.query_at(head), layer.query_norm);
   for (int head = 0; head < shape.kv_heads; ++head) {

@@ -14,7 +14,7 @@ void rotate(const Rotary& rotary, int row, float* head) {
   const int pairs = rotary.size / 2, step = rotary.adjacent_pairs ? 2 : 1, partner = rotary.adjacent_pairs ? 1 : pairs;
   for (int pair = 0; pair < pairs; ++pair) {
     const float angle = rotary.rows[row].position * rotary.frequencies[pair];
-    const float x = head[pair * step], y = head[pair * step + partner];
+    const float x = rotary.gain * head[pair * step], y = rotary.gain * head[pair * step + partner];
     head[pair * step] = x * std::cos(angle) - y * std::sin(angle);
     head[pair * step + partner] = x * std::sin(angle) + y * std::cos(angle);
   }

@@ -41,6 +41,10 @@ AttentionLayer Decoder::load_attention(const TensorMap& tensors, const std::stri
   const AttentionShape& shape = shape_.attention;
   backend_->check(shape);
   const auto add_plane = [&](TensorType type) {
+    require(type == TensorType::F16 || type == TensorType::BF16 || type == TensorType::Q8_0 || type == TensorType::Q4_0,
+            "the KV cache cannot have that type");
+    require(!is_quantised(type) || shape.head_size % kGroup == 0,
+            "a quantised KV cache needs a head size that is a multiple of 32");
     const KvPlane plane{type, page_bytes, row_bytes(type, shape.head_size)};
     page_bytes += plane.token_bytes * shape.kv_heads * kPageTokens;
     return plane;
@@ -51,8 +55,8 @@ AttentionLayer Decoder::load_attention(const TensorMap& tensors, const std::stri
           weights_.optional_vector(tensors, prefix + "key_norm", shape.head_size),
           frequencies_,
           shape_.epsilon,
-          add_plane(TensorType::F16),
-          add_plane(TensorType::F16)};
+          add_plane(shape_.key_type),
+          add_plane(shape_.value_type)};
 }
 
 DeltaLayer Decoder::load_delta_net(const TensorMap& tensors, const std::string& prefix, size_t& state_floats) {

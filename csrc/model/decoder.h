@@ -16,6 +16,7 @@ struct DecoderShape {
   AttentionShape attention;
   DeltaShape delta;
   std::vector<bool> recurrent;  // per block to load: delta net, or attention
+  TensorType key_type = TensorType::F16, value_type = TensorType::F16;
 };
 
 // Weight names:

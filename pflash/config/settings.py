@@ -14,6 +14,7 @@ from pflash.config.values import (
     DEVICE,
     FRACTION,
     INTEGER,
+    KV_TYPE,
     MARGIN,
     MODEL,
     NUMBER,
@@ -122,6 +123,13 @@ class Settings:
         "--chunk", integer(1, 65536), None, "Tokens per prefill pass. Default: 8192 on a GPU, 512 on the CPU."
     )
     device: str = _entry("--target-device LUCE_TARGET_DEVICE", DEVICE, "auto", "Where the target and the drafter run.")
+    key_type: str | None = _entry(
+        "--cache-type-k",
+        KV_TYPE,
+        None,
+        "How the target's keys are stored. Default: f16, or q8_0 if that is needed to fit.",
+    )
+    value_type: str | None = _entry("--cache-type-v", KV_TYPE, None, "The same for its values.")
     threads: int | None = _entry("--threads", integer(1, 1024), None, "CPU threads. Default: one per physical core.")
     cache_dir: Path = _entry(
         "PFLASH_CACHE_DIR", PATH, None, "Where converted models are kept. Default: pflash in the XDG cache folder."

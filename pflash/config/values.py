@@ -102,6 +102,7 @@ MARGIN = Kind("a number, 0 or more, or inf", lambda text: sys.float_info.max if 
 OUTPUT_PATH = Kind("a path to write to (not 1)", lambda text: _checked(PATH.parse(text), text != "1"))
 SHARE = Kind("a number from 0 to 1", lambda text: _checked(float(text), 0 <= float(text) <= 1))
 TOOL_NAMES = Kind("*, names with commas between them, or empty for none", _tool_names)
+KV_TYPE = choice("f16", "bf16", "q8_0", "q4_0")
 DEVICE = Kind(
     "auto, cpu, cuda:N or hip:N",
     lambda text: _checked(text, bool(re.fullmatch(r"cpu|(auto|cuda|hip)(:\d{1,3})?", text))),

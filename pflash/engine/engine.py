@@ -18,7 +18,7 @@ from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.snapshot import Snapshot
 from pflash.errors import ModelError, SettingsError
 from pflash.models.devices import Device
-from pflash.models.loading import load_decoder
+from pflash.models.loading import HALVES, KvTypes, load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokens
 
@@ -39,10 +39,12 @@ class Prefilled:
 
 
 class Engine:
-    def __init__(self, target: ModelFile, device: Device, chunk_tokens: int | None = None) -> None:
-        self._target, self._device = target, device
+    def __init__(
+        self, target: ModelFile, device: Device, chunk_tokens: int | None = None, kv: KvTypes = HALVES
+    ) -> None:
+        self._target, self._device, self._kv = target, device, kv
         self._trained_context = target.shape.context
-        self._decoder = load_decoder(target, device.backend)
+        self._decoder = load_decoder(target, device.backend, kv=kv)
         self._chunk_tokens = chunk_tokens or device.chunk_tokens
         self._state_bytes = sys.maxsize  # the most that cached and running sequences may take together
         self.cache = PrefixCache(self._decoder)
@@ -85,7 +87,12 @@ class Engine:
             max_bytes = settings.cache_mib << 20 or sys.maxsize
         saved = None
         if disk and settings.cache_slots:
-            saved = SavedSnapshots(disk, self._target.file.identity, self._device, settings.disk_least_tokens)
+            saved = SavedSnapshots(
+                disk,
+                f"{self._target.file.identity} {'/'.join(dict.fromkeys(self._kv))}",
+                self._device,
+                settings.disk_least_tokens,
+            )
         self.cache = PrefixCache(self._decoder, settings.cache_slots, max_bytes, saved)
 
     def prefill(

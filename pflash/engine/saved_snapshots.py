@@ -16,7 +16,7 @@ from pflash.models.tokenizer import Tokens
 
 class SavedSnapshots:
     def __init__(self, disk: Disk, model_identity: str, device: Device, least_tokens: int) -> None:
-        identity = f"{model_identity} f16 {'gpu' if device.is_gpu else 'cpu'}"
+        identity = f"{model_identity} {'gpu' if device.is_gpu else 'cpu'}"
         self._disk, self._device, self._least_tokens = disk, device, least_tokens
         self._lists, self._blocks = Shelf(disk, "snapshot", identity), Shelf(disk, "block", identity)
         lengths = (name.partition("-")[0] for name in self._lists.names())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
@@ -10,6 +11,9 @@ from pflash import _native
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
 from pflash.models.shape import DeltaShape, ModelShape
+
+KvTypes = tuple[str, str]  # of keys and of values
+HALVES = ("f16", "f16")
 
 _FEED_FORWARD = {"ffn_in": ("ffn_gate.weight", "ffn_up.weight"), "ffn_out": ("ffn_down.weight",)}
 _ATTENTION = {
@@ -28,7 +32,9 @@ _DELTA_NET = {
 }
 
 
-def load_decoder(model: ModelFile, backend: _native.Backend, stop_at: int | None = None) -> _native.Decoder:
+def load_decoder(
+    model: ModelFile, backend: _native.Backend, stop_at: int | None = None, kv: KvTypes = HALVES
+) -> _native.Decoder:
     """With `stop_at`, only the blocks before that one are loaded, and no output head."""
     shape, stored = model.shape, model.tensors
     recurrent = shape.recurrent[:stop_at]
@@ -46,7 +52,7 @@ def load_decoder(model: ModelFile, backend: _native.Backend, stop_at: int | None
             taps_first = as_floats(stored[f"blk.{block}.ssm_conv1d.weight"]).T
             weights[f"{block}.convolution"] = [StoredTensor.from_floats(taps_first)]
     try:
-        return _native.Decoder(backend, _native_shape(shape, recurrent), native_tensors(weights))
+        return _native.Decoder(backend, _native_shape(shape, recurrent, kv), native_tensors(weights))
     except _native.NativeError as error:
         raise model.file.error(f"cannot be loaded on {backend.description}: {error}") from None
 
@@ -70,7 +76,7 @@ def _rope_frequencies(model: ModelFile) -> StoredTensor:
     return StoredTensor.from_floats(frequencies)
 
 
-def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...]) -> _native.DecoderShape:
+def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...], kv: KvTypes) -> _native.DecoderShape:
     delta = shape.delta or DeltaShape(0, 0)
     adjacent_pairs = shape.architecture == "llama"
     return _native.DecoderShape(
@@ -83,4 +89,5 @@ def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...]) -> _native.Dec
         ),
         _native.DeltaShape(delta.key_heads, delta.value_heads, delta.key_size, delta.value_size, delta.taps),
         recurrent,
+        *(_native.KvType(GGMLQuantizationType[name.upper()].value) for name in kv),
     )

@@ -8,7 +8,6 @@ _INSTEAD = {
     r"draft-device": "use --prefill-drafter-device",
     r"draft-residency|lazy-draft": "the drafter stays loaded",
     r"list-devices": "use `pflash doctor`",
-    r"cache-type-[kv]": "the KV cache is F16",
     r"fa-window|kvflash.*": "attention is always full",
     r"no-cors": "web pages are refused unless --allow-origin names them",
     r"prefill-compression": "use --pflash on",

@@ -36,7 +36,7 @@ class LocalTarget:
         self._settings, self._tokenizer, self._dialect = settings, renderer.tokenizer, renderer.template.dialect
         self._recommended, self._vocabulary_size = Sampling.recommended_by(model.file), model.shape.vocabulary
         self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
-        self.engine = Engine(model, device, settings.chunk)
+        self.engine = Engine(model, device, settings.chunk, (settings.key_type or "f16", settings.value_type or "f16"))
         self.engine.warm_up()
         self.context = self.engine.usable_context(settings.max_context)
         self.engine.start_caching(settings, self.context, disk)

@@ -1,4 +1,4 @@
-// Attention over F16 pages, and the delta rule.
+// Attention over KV pages, and the delta rule.
 #pragma once
 
 constexpr int kKeyTile = 64;  // divides a page, and starts at absolute multiples
@@ -8,10 +8,32 @@ PFLASH_INLINE const uint16_t* stored_halves(const AttendTask& task, const KvPlan
   return reinterpret_cast<const uint16_t*>(plane.at(task.pages, task.kv_head, position));
 }
 
+template <class Format>
+void widen_groups(const uint8_t* in, int count, float* out) {
+  for (int at = 0; at < count; at += kGroup, in += Format::kBytes) {
+    const WeightGroup group = unpack_group<Format>(in, 0);
+    int8_t codes[kGroup];
+    std::memcpy(codes, &group.codes, kGroup);
+    for (int i = 0; i < kGroup; ++i) out[at + i] = group.first * codes[i] + group.offset;
+  }
+}
+
 inline void widen_tile(const AttendTask& task, const KvPlane& plane, int position, int count, float* out) {
-  const uint16_t* in = stored_halves(task, plane, position);
+  const uint16_t* halves = stored_halves(task, plane, position);
+  const auto* in = reinterpret_cast<const uint8_t*>(halves);
   const int size = task.queries.width;
-  for (int i = 0; i < count * size; i += kLanes) store(out + i, load_halves(in + i));
+  if (plane.type == TensorType::F16) {
+    for (int i = 0; i < count * size; i += kLanes) store(out + i, load_halves(halves + i));
+  } else if (plane.type == TensorType::BF16) {
+    for (int i = 0; i < count * size; ++i) {
+      const uint32_t bits = uint32_t{halves[i]} << 16;
+      std::memcpy(out + i, &bits, sizeof(bits));
+    }
+  } else if (plane.type == TensorType::Q8_0) {
+    widen_groups<format::Q8_0>(in, count * size, out);
+  } else {
+    widen_groups<format::Q4_0>(in, count * size, out);
+  }
   std::fill(out + count * size, out + round_up(count, kItems) * size, 0.0f);
 }
 
@@ -76,35 +98,48 @@ inline void attend_tile(const AttendTask& task, int first_row) {
   }
 }
 
+constexpr int kRowKeys = 8;  // divides a page
+
+// Calls visit(position, count, read) for each run of a plane's tokens; read(i) gives the run's values from i on.
+template <class Visit>
+PFLASH_INLINE void for_each_run(const AttendTask& task, const KvPlane& plane, int length, float* widened, Visit visit) {
+  for (int start = 0; start < length; start += kRowKeys) {
+    const int count = std::min(kRowKeys, length - start);
+    if (plane.type == TensorType::F16) {
+      visit(start, count, [halves = stored_halves(task, plane, start)](int i) {
+        __builtin_prefetch(halves + i + kPrefetchBytes);
+        return load_halves(halves + i);
+      });
+    } else {
+      widen_tile(task, plane, start, count, widened);
+      visit(start, count, [widened](int i) { return load(widened + i); });
+    }
+  }
+}
+
 inline void attend_row(const AttendTask& task, int row) {
   const int size = task.queries.width, length = task.position + row + 1;
   const float* query = task.queries.row<float>(row);
-  auto* weights = static_cast<float*>(thread_scratch(length * sizeof(float)));
-  for (int position = 0; position < length; ++position) {
-    const uint16_t* key = stored_halves(task, task.keys, position);
-    Floats sum = splat(0.0f);
-    for (int i = 0; i < size; i += kLanes) {
-      __builtin_prefetch(key + i + kPrefetchBytes);
-      sum = multiply_add(load_halves(key + i), load(query + i), sum);
+  auto* widened = static_cast<float*>(thread_scratch((kRowKeys * size + length) * sizeof(float)));
+  float* weights = widened + kRowKeys * size;
+  for_each_run(task, task.keys, length, widened, [&](int start, int count, auto read) {
+    for (int key = 0; key < count; ++key) {
+      Floats sum = splat(0.0f);
+      for (int i = 0; i < size; i += kLanes) sum = multiply_add(read(key * size + i), load(query + i), sum);
+      weights[start + key] = total(sum);
     }
-    weights[position] = total(sum);
-  }
+  });
   softmax_in_place(weights, length, 1 / std::sqrt(static_cast<float>(size)));
 
   float* out = task.out.row<float>(row);
   std::fill_n(out, size, 0.0f);
-  for (int start = 0; start < length; start += 8) {
-    const uint16_t* values = stored_halves(task, task.values, start);
-    const int count = std::min(8, length - start);
+  for_each_run(task, task.values, length, widened, [&](int start, int count, auto read) {
     for (int i = 0; i < size; i += kLanes) {
       Floats sum = load(out + i);
-      for (int key = 0; key < count; ++key) {
-        __builtin_prefetch(values + key * size + i + kPrefetchBytes);
-        sum = multiply_add(load_halves(values + key * size + i), splat(weights[start + key]), sum);
-      }
+      for (int key = 0; key < count; ++key) sum = multiply_add(read(key * size + i), splat(weights[start + key]), sum);
       store(out + i, sum);
     }
-  }
+  });
 }
 
 constexpr int kScanVectors = 2;
