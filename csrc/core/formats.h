@@ -1,13 +1,14 @@
 // The GGUF tensor types. A quantised block is a header (scales) and a run of codes, and holds whole groups of 32
 // values:
 //
-//   value[i] = half(scale) * (i < 16 ? first : second) * code[i] + half(base) * shift
+//   value[i] = kUnit * half(scale) * (i < 16 ? first : second) * code[i] + half(base) * shift
 //
-// Headers are decoded here for every back end; each back end unpacks the codes with its own instructions.
+// Scales are decoded here for every back end; each back end unpacks the codes with its own instructions.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "core/arithmetic.h"
@@ -24,26 +25,36 @@ enum class TensorType {
   Q5_0 = 6,
   Q5_1 = 7,
   Q8_0 = 8,
+  Q2_K = 10,
+  Q3_K = 11,
   Q4_K = 12,
   Q5_K = 13,
   Q6_K = 14,
+  IQ2_XXS = 16,
+  IQ2_XS = 17,
+  IQ3_XXS = 18,
   IQ4_NL = 20,
+  IQ3_S = 21,
+  IQ2_S = 22,
   IQ4_XS = 23,
   BF16 = 30,
+  MXFP4 = 39,
 };
 
 constexpr int kGroup = 32;
 
 struct GroupScales {
-  uint16_t scale;
+  uint16_t scale;  // F16, or BF16 for a format with kWideScale
   int first, second;
   uint16_t base;
   int shift;
+  int second_shift = 0;  // takes over for values 16-31, in a format with kSplitOffset
 };
 
-// What a code of the IQ4 types stands for.
+// What the nibbles of the IQ4 types stand for, and those of MXFP4 (E2M1 numbers, doubled).
 alignas(16) constexpr int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                                1,    13,   25,  38,  53,  69,  89,  113};
+alignas(16) constexpr int8_t kFp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 namespace format {
 
@@ -62,6 +73,9 @@ struct Quantised {
   using Header = BlockHeader;
   static constexpr bool kQuantised = true, kShifted = Shifted;
   static constexpr bool kSplitScale = false;  // whether `first` and `second` can differ
+  static constexpr bool kSplitOffset = false, kWideScale = false;
+  static constexpr bool kCodebook = false;  // see codebook_groups.h
+  static constexpr float kUnit = 1;
   static constexpr int kGroups = Groups, kValues = Groups * kGroup, kCodeBytes = CodeBytes;
   static constexpr int kBytes = CodeBytes + sizeof(Header), kAlignment = alignof(Header);
   static constexpr int kHeaderAt = HeaderFirst ? 0 : CodeBytes, kCodesAt = HeaderFirst ? sizeof(Header) : 0;
@@ -113,23 +127,102 @@ struct alignas(8) Iq4Header {
   }
 };
 
+// Sixteen 6-bit factors, two to a group, stored plus 32.
+struct Q3Header {
+  uint16_t low_bits[4], high_bits[2], scale;
+  PFLASH_SHARED GroupScales group(int index) const {
+    const int pair = (low_bits[index % 4] >> index / 4 * 4 & 0x0f0f) | (high_bits[index % 2] >> index / 2 * 2 & 0x0303)
+                                                                           << 4;
+    return {scale, (pair & 0xff) - 32, (pair >> 8) - 32, 0, 0};
+  }
+};
+
+// The scale is 2^(exponent - 127), halved because the levels are doubled. BF16 holds every such number exactly.
+struct ExponentHeader {
+  uint8_t exponent;
+  PFLASH_SHARED GroupScales group(int) const {
+    return {static_cast<uint16_t>(exponent < 2 ? 0x20 << exponent : (exponent - 1) << 7), 1, 1, 0, 0};
+  }
+};
+
+// A 4-bit number n, kept among the codes, gives a factor of 2n + 1.
+template <int CodeBytes, int Divisor, bool SplitScale>
+struct FromCodebook : Quantised<ScaleHeader<0>, 8, CodeBytes, false> {
+  static constexpr bool kCodebook = true, kSplitScale = SplitScale;
+  static constexpr float kUnit = 1.0f / Divisor;
+};
+
 struct Q8_0 : Quantised<ScaleHeader<0>, 1, 32, false> {};
 struct Q4_0 : Quantised<ScaleHeader<-8>, 1, 16, true> {};
 struct Q4_1 : Quantised<MinimumHeader, 1, 16, true> {};
 struct Q5_0 : Quantised<FiveBitHeader<ScaleHeader<-16>>, 1, 16, true> {};
 struct Q5_1 : Quantised<FiveBitHeader<MinimumHeader>, 1, 16, true> {};
+struct Q2_K : Quantised<MinimumHeader, 8, 80, true, false> {  // the codes start with 16 factors and minimums
+  static constexpr bool kSplitScale = true, kSplitOffset = true;
+};
+struct Q3_K : Quantised<Q3Header, 8, 96, false, false> {
+  static constexpr bool kSplitScale = true;
+};
 struct Q4_K : Quantised<KHeader, 8, 128, true> {};
 struct Q5_K : Quantised<KHeader, 8, 160, true> {};
 struct Q6_K : Quantised<Q6Header, 8, 192, false, false> {
   static constexpr bool kSplitScale = true;
 };
+struct IQ2_XXS : FromCodebook<64, 8, false> {};
+struct IQ2_XS : FromCodebook<72, 8, true> {};
+struct IQ2_S : FromCodebook<80, 8, true> {};
+struct IQ3_XXS : FromCodebook<96, 4, false> {};
+struct IQ3_S : FromCodebook<108, 1, false> {};
 struct IQ4_NL : Quantised<ScaleHeader<0>, 1, 16, false> {};
 struct IQ4_XS : Quantised<Iq4Header, 8, 128, false> {};
+struct MXFP4 : Quantised<ExponentHeader, 1, 16, false> {
+  static constexpr bool kWideScale = true;
+};
 
 }  // namespace format
 
 template <class Format, class... Candidates>
 constexpr bool kIsOneOf = (std::is_same_v<Format, Candidates> || ...);
+
+// Whether a nibble picks its code from 16 levels, and those levels.
+template <class Format>
+constexpr bool kHasLevels = kIsOneOf<Format, format::IQ4_NL, format::IQ4_XS, format::MXFP4>;
+template <class Format>
+constexpr const int8_t* levels_of() {
+  return kIsOneOf<Format, format::MXFP4> ? kFp4Levels : kIq4Levels;
+}
+
+// Item `index` of an array that starts `at` bytes into a block's codes. In a GPU's code planes it is aligned.
+template <class Format, class Field>
+PFLASH_SHARED Field code_field(const uint8_t* codes, int at, int index) {
+  static_assert(Format::kCodeBytes % sizeof(Field) == 0);
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+  return reinterpret_cast<const Field*>(codes + at)[index];
+#else
+  Field field;
+  std::memcpy(&field, codes + at + index * sizeof(Field), sizeof(Field));
+  return field;
+#endif
+}
+
+template <class Format>
+PFLASH_SHARED GroupScales group_scales(const typename Format::Header& header, const uint8_t* codes, int group) {
+  using namespace format;
+  if constexpr (kIsOneOf<Format, Q2_K>) {
+    const int bits = code_field<Format, uint16_t>(codes, 0, group);
+    return {header.scale, bits & 15, bits >> 8 & 15, header.minimum, -(bits >> 4 & 15), -(bits >> 12)};
+  } else if constexpr (Format::kCodebook) {
+    int bits;  // the first half's nibble, then the second half's
+    if constexpr (kIsOneOf<Format, IQ2_XXS>) bits = codes[8 * group + 7] >> 4;
+    if constexpr (kIsOneOf<Format, IQ2_XS, IQ2_S>) bits = codes[Format::kCodeBytes - 8 + group];
+    if constexpr (kIsOneOf<Format, IQ3_XXS>) bits = codes[64 + 4 * group + 3] >> 4;
+    if constexpr (kIsOneOf<Format, IQ3_S>) bits = codes[104 + group / 2] >> group % 2 * 4;
+    const int first = 2 * (bits & 15) + 1;
+    return {header.scale, first, Format::kSplitScale ? 2 * (bits >> 4) + 1 : first, 0, 0};
+  } else {
+    return header.group(group);
+  }
+}
 
 // Calls `visit` with an instance of the type's format struct.
 template <class Visitor>
@@ -144,11 +237,19 @@ auto with_format(TensorType type, Visitor&& visit) {
     case TensorType::Q4_1: return visit(format::Q4_1{});
     case TensorType::Q5_0: return visit(format::Q5_0{});
     case TensorType::Q5_1: return visit(format::Q5_1{});
+    case TensorType::Q2_K: return visit(format::Q2_K{});
+    case TensorType::Q3_K: return visit(format::Q3_K{});
     case TensorType::Q4_K: return visit(format::Q4_K{});
     case TensorType::Q5_K: return visit(format::Q5_K{});
     case TensorType::Q6_K: return visit(format::Q6_K{});
+    case TensorType::IQ2_XXS: return visit(format::IQ2_XXS{});
+    case TensorType::IQ2_XS: return visit(format::IQ2_XS{});
+    case TensorType::IQ2_S: return visit(format::IQ2_S{});
+    case TensorType::IQ3_XXS: return visit(format::IQ3_XXS{});
+    case TensorType::IQ3_S: return visit(format::IQ3_S{});
     case TensorType::IQ4_NL: return visit(format::IQ4_NL{});
     case TensorType::IQ4_XS: return visit(format::IQ4_XS{});
+    case TensorType::MXFP4: return visit(format::MXFP4{});
       // clang-format on
   }
   throw Error("unsupported tensor type " + std::to_string(static_cast<int>(type)));

@@ -1,5 +1,6 @@
 #include "core/tensor.h"
 
+#include "core/codebook_groups.h"
 #include "core/half.h"
 
 namespace pflash {
@@ -11,6 +12,14 @@ int code_at(const typename Format::Header& header, const uint8_t* codes, int gro
   using namespace format;
   if constexpr (kIsOneOf<Format, Q8_0>) {
     return static_cast<int8_t>(codes[i]);
+  } else if constexpr (Format::kCodebook) {
+    const SignedGroup found = look_up_group<Format>(codebook::kAll, codes, group);
+    const int magnitude = found.magnitudes[i / 8] >> i % 8 * 8 & 0xff;
+    return found.signs >> i & 1 ? -magnitude : magnitude;
+  } else if constexpr (kIsOneOf<Format, Q2_K>) {
+    return codes[16 + group / 4 * 32 + i] >> group % 4 * 2 & 3;
+  } else if constexpr (kIsOneOf<Format, Q3_K>) {
+    return ((codes[32 + group / 4 * 32 + i] >> group % 4 * 2 & 3) | (codes[i] >> group & 1) << 2) - 4;
   } else if constexpr (kIsOneOf<Format, Q4_K>) {
     return codes[group / 2 * 32 + i] >> group % 2 * 4 & 15;
   } else if constexpr (kIsOneOf<Format, Q5_K>) {
@@ -22,7 +31,7 @@ int code_at(const typename Format::Header& header, const uint8_t* codes, int gro
     return (low | high << 4) - 32;
   } else {
     const int nibble = codes[group * 16 + i % 16] >> i / 16 * 4 & 15;
-    if constexpr (kIsOneOf<Format, IQ4_NL, IQ4_XS>) return kIq4Levels[nibble];
+    if constexpr (kHasLevels<Format>) return levels_of<Format>()[nibble];
     if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) return nibble | (header.fifth_bits() >> i & 1) << 4;
     return nibble;
   }
@@ -33,11 +42,14 @@ void dequantize_block(const uint8_t* block, float* out) {
   if constexpr (Format::kQuantised) {
     const auto& header = *reinterpret_cast<const typename Format::Header*>(block + Format::kHeaderAt);
     for (int group = 0; group < Format::kGroups; ++group) {
-      const GroupScales scales = header.group(group);
-      const float scale = half_to_float(scales.scale), offset = half_to_float(scales.base) * scales.shift;
+      const GroupScales scales = group_scales<Format>(header, block + Format::kCodesAt, group);
+      const float scale =
+          Format::kWideScale ? bf16_to_float(scales.scale) : half_to_float(scales.scale) * Format::kUnit;
+      const float base = half_to_float(scales.base);
       for (int i = 0; i < kGroup; ++i) {
         const int code = code_at<Format>(header, block + Format::kCodesAt, group, i);
-        *out++ = scale * (i < kGroup / 2 ? scales.first : scales.second) * code + offset;
+        const int shift = Format::kSplitOffset && i >= kGroup / 2 ? scales.second_shift : scales.shift;
+        *out++ = scale * (i < kGroup / 2 ? scales.first : scales.second) * code + base * shift;
       }
     }
   } else {

@@ -1,6 +1,7 @@
 // Reads weights from their planes, four codes to a word.
 #pragma once
 
+#include "core/codebook_groups.h"
 #include "gpu/kernels.h"
 #include "gpu/lanes.cuh"
 
@@ -9,7 +10,10 @@ namespace pflash::gpu {
 struct WeightGroup {
   uint32_t words[kGroup / 4];   // signed codes, in order
   float first, second, offset;  // value = (first or second, by half) * code + offset
+  float second_offset;          // of the second half; it differs only in a format with kSplitOffset
 };
+
+static __device__ const Codebooks kDeviceCodebooks = codebook::kAll;
 
 template <int Count>
 using Words = Packed<uint32_t, Count>;
@@ -29,22 +33,32 @@ __device__ inline uint32_t bit_field(uint32_t bytes, int shift) {
   return bytes >> shift & 0x01010101u * ((1 << Bits) - 1);
 }
 
-constexpr uint32_t iq4_level_word(int index) {
+// Bit i of `bits` becomes the low bit of byte i, for i < 4.
+__device__ inline uint32_t spread_bits(uint32_t bits) { return (bits & 15) * 0x00204081 & 0x01010101; }
+
+// Each byte, which must be under 128, minus `Amount`, with no borrow between bytes.
+template <int Amount>
+__device__ inline uint32_t lower_bytes(uint32_t bytes) {
+  return (bytes + 0x01010101u * (128 - Amount)) ^ 0x80808080;
+}
+
+constexpr uint32_t level_word(const int8_t* levels, int index) {
   uint32_t word = 0;
-  for (int i = 0; i < 4; ++i) word |= uint32_t{static_cast<uint8_t>(kIq4Levels[4 * index + i])} << 8 * i;
+  for (int i = 0; i < 4; ++i) word |= uint32_t{static_cast<uint8_t>(levels[4 * index + i])} << 8 * i;
   return word;
 }
-template <int Index>
-constexpr uint32_t kIq4Word = iq4_level_word(Index);
+template <class Format, int Index>
+constexpr uint32_t kLevelWord = level_word(levels_of<Format>(), Index);
 
 // The levels of a word's eight nibbles: the low nibbles' in `low`, the high ones' in `high`.
-__device__ inline void look_up_iq4(uint32_t nibbles, uint32_t& low, uint32_t& high) {
+template <class Format>
+__device__ inline void look_up_levels(uint32_t nibbles, uint32_t& low, uint32_t& high) {
   const uint32_t index = nibbles & 0x77777777, side = (nibbles >> 1 & 0x44444444) | 0x32103210;
   uint32_t levels[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    levels[i] = pick_bytes(pick_bytes(kIq4Word<0>, kIq4Word<1>, index >> 16 * i),
-                           pick_bytes(kIq4Word<2>, kIq4Word<3>, index >> 16 * i), side >> 16 * i);
+    levels[i] = pick_bytes(pick_bytes(kLevelWord<Format, 0>, kLevelWord<Format, 1>, index >> 16 * i),
+                           pick_bytes(kLevelWord<Format, 2>, kLevelWord<Format, 3>, index >> 16 * i), side >> 16 * i);
   }
   low = pick_bytes(levels[0], levels[1], 0x6420);
   high = pick_bytes(levels[0], levels[1], 0x7531);
@@ -62,6 +76,24 @@ __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t in
     const auto codes = load_words<8>(packed);
 #pragma unroll
     for (int i = 0; i < 8; ++i) out.words[i] = codes.values[i];
+  } else if constexpr (Format::kCodebook) {
+    const SignedGroup found = look_up_group<Format>(kDeviceCodebooks, packed, group);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t magnitudes = static_cast<uint32_t>(found.magnitudes[i / 2] >> i % 2 * 32);
+      const uint32_t negative = spread_bits(found.signs >> 4 * i);
+      out.words[i] = (magnitudes ^ negative * 0xff) + negative;  // no magnitude is 0, so nothing carries
+    }
+  } else if constexpr (kIsOneOf<Format, Q2_K, Q3_K>) {
+    const auto low = load_words<8>(packed + Format::kCodeBytes - 64 + group / 4 * 32);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out.words[i] = bit_field<2>(low.values[i], group % 4 * 2);
+    if constexpr (kIsOneOf<Format, Q3_K>) {
+      const auto high = load_words<8>(packed);
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        out.words[i] = lower_bytes<4>(out.words[i] | bit_field<1>(high.values[i], group) << 2);
+    }
   } else if constexpr (kIsOneOf<Format, Q4_K, Q5_K>) {
     const auto low = load_words<8>(packed + Format::kCodeBytes - 128 + group / 2 * 32);
 #pragma unroll
@@ -79,14 +111,14 @@ __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t in
     for (int i = 0; i < 8; ++i) {
       const uint32_t codes = bit_field<4>(low.values[i], quarter / 2 * 4) | bit_field<2>(high.values[i], quarter * 2)
                                                                                 << 4;
-      out.words[i] = (codes + 0x60606060) ^ 0x80808080;  // each byte minus 32, with no borrow between bytes
+      out.words[i] = lower_bytes<32>(codes);
     }
   } else {
     const auto nibbles = load_words<4>(packed + group * 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kIsOneOf<Format, IQ4_NL, IQ4_XS>) {
-        look_up_iq4(nibbles.values[i], out.words[i], out.words[i + 4]);
+      if constexpr (kHasLevels<Format>) {
+        look_up_levels<Format>(nibbles.values[i], out.words[i], out.words[i + 4]);
       } else {
         out.words[i] = bit_field<4>(nibbles.values[i], 0);
         out.words[i + 4] = bit_field<4>(nibbles.values[i], 4);
@@ -95,14 +127,16 @@ __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t in
     if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) {
       const uint32_t bits = header.fifth_bits();
 #pragma unroll
-      for (int i = 0; i < 8; ++i) out.words[i] |= (bits >> 4 * i & 15) * 0x02040810 & 0x10101010;  // a bit to each byte
+      for (int i = 0; i < 8; ++i) out.words[i] |= spread_bits(bits >> 4 * i) << 4;
     }
   }
-  const GroupScales scales = header.group(group);
-  const float scale = half_bits_to_float(scales.scale);
+  const GroupScales scales = group_scales<Format>(header, packed, group);
+  const float scale = Format::kWideScale ? __uint_as_float(uint32_t{scales.scale} << 16)
+                                         : half_bits_to_float(scales.scale) * Format::kUnit;
   out.first = scale * scales.first;
   out.second = scale * scales.second;
   out.offset = half_bits_to_float(scales.base) * scales.shift;
+  out.second_offset = Format::kSplitOffset ? half_bits_to_float(scales.base) * scales.second_shift : out.offset;
   return out;
 }
 
@@ -131,7 +165,7 @@ __device__ inline void dequantize_group(const DeviceTensor& tensor, uint32_t ind
       // Planting code + 128 in the mantissa of 2^23 is several times faster than an integer conversion.
       const uint32_t planted = pick_bytes(group.words[i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
       const float value = (i < kGroup / 2 ? group.first : group.second) * (__uint_as_float(planted) - 8388736.f);
-      out[i / 8][i % 8] = Format::kShifted ? value + group.offset : value;
+      out[i / 8][i % 8] = Format::kShifted ? value + (i < kGroup / 2 ? group.offset : group.second_offset) : value;
     }
   } else {
 #pragma unroll

@@ -6,20 +6,24 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// One thread per two bytes, the finest alignment that any block has.
+// What one thread moves: two bytes, unless a block has an odd size.
 template <class Format>
-__global__ void split_planes_kernel(const uint16_t* in, uint32_t count, size_t first_block, DeviceTensor to) {
+using Piece = std::conditional_t<Format::kBytes % 2 == 0, uint16_t, uint8_t>;
+
+template <class Format>
+__global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, size_t first_block, DeviceTensor to) {
+  constexpr int kStep = sizeof(Piece<Format>), kPieces = Format::kBytes / kStep;
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= count) return;
-  const size_t block = first_block + index / (Format::kBytes / 2);
-  const int at = index % (Format::kBytes / 2) * 2;
+  const size_t block = first_block + index / kPieces;
+  const int at = index % kPieces * kStep;
   uint8_t* target = to.codes + block * Format::kBytes + at;
   if constexpr (Format::kQuantised) {
     const bool is_code = at >= Format::kCodesAt && at < Format::kCodesAt + Format::kCodeBytes;
     target = is_code ? to.codes + block * Format::kCodeBytes + (at - Format::kCodesAt)
                      : to.headers + block * sizeof(typename Format::Header) + (at - Format::kHeaderAt);
   }
-  *reinterpret_cast<uint16_t*>(target) = in[index];
+  *reinterpret_cast<Piece<Format>*>(target) = in[index];
 }
 
 // One thread per group. The results pass through shared memory so that a warp writes whole lines.
@@ -55,12 +59,12 @@ __global__ void embed_kernel(DeviceTensor table, const RowInfo* rows, Rows out) 
 }  // namespace
 
 void split_planes(const uint8_t* file_rows, int first_row, int rows, const DeviceTensor& to, Stream stream) {
-  const auto count = static_cast<uint32_t>(rows * row_bytes(to.type, to.columns) / 2);
   with_format(to.type, [&](auto format) {
     using Format = decltype(format);
+    const auto count = static_cast<uint32_t>(rows * row_bytes(to.type, to.columns) / sizeof(Piece<Format>));
     launch(split_planes_kernel<Format>, ceil_div<uint32_t>(count, kThreads), kThreads, 0, stream,
-           reinterpret_cast<const uint16_t*>(file_rows), count, size_t{1} * first_row * (to.columns / Format::kValues),
-           to);
+           reinterpret_cast<const Piece<Format>*>(file_rows), count,
+           size_t{1} * first_row * (to.columns / Format::kValues), to);
   });
 }
 

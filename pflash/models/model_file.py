@@ -23,11 +23,19 @@ TENSOR_TYPES = tuple(
         "Q4_1",
         "Q5_0",
         "Q5_1",
+        "Q2_K",
+        "Q3_K",
         "Q4_K",
         "Q5_K",
         "Q6_K",
+        "IQ2_XXS",
+        "IQ2_XS",
+        "IQ2_S",
+        "IQ3_XXS",
+        "IQ3_S",
         "IQ4_NL",
         "IQ4_XS",
+        "MXFP4",
     )
 )
 

@@ -2,15 +2,19 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
+import gguf
+import numpy as np
 import pytest
 
 from pflash import _native
 from pflash.models.devices import Device
 from pflash.models.gguf_file import GgufFile
 from pflash.models.model_file import ModelFile
+from pflash_tools.synth import PRESETS, synthesize
 from support.decoding import DECODE, all_logits, feed, load, random_tokens, worst_row_error
-from support.gguf_editing import dequantized
+from support.gguf_editing import dequantized, finish
 
 pytestmark = [
     pytest.mark.llama_cpp,
@@ -44,10 +48,50 @@ def test_every_converted_architecture_starts_the_same(seeded, cpu, name):
 
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1"])
 def test_we_load_what_llama_quantize_writes(seeded, cpu, tmp_path, recipe):
-    path, tokens = tmp_path / "quantised.gguf", random_tokens(16)
+    path = tmp_path / "quantised.gguf"
     subprocess.run(["llama-quantize", seeded("qwen35").gguf, path, recipe], check=True, capture_output=True)
     assert recipe.removesuffix("_M") in {tensor.type.name for tensor in GgufFile(path).tensors.values()}
+    assert_agrees_with_its_f32_copy(path, cpu)
 
+
+def test_a_mix_of_the_smallest_types_from_llama_quantize(cpu, tmp_path):
+    mix = {
+        "attn_q": "IQ2_XXS",
+        "attn_k": "IQ2_XS",
+        "attn_v": "IQ2_S",
+        "attn_output": "IQ3_XXS",
+        "ffn_gate": "IQ3_S",
+        "ffn_up": "MXFP4",
+        "ffn_down": "Q3_K",
+        "token_embd": "Q2_K",
+    }
+    source, path, importance = (tmp_path / name for name in ("f16.gguf", "mixed.gguf", "importance.gguf"))
+    shape = replace(PRESETS["tiny-llama"], vocabulary=512, ffn_width=256, recurrent=(False,))
+    synthesize(shape, source, gguf.GGMLQuantizationType.F16)
+    write_even_importance(source, importance)
+    choices = [word for name, kind in mix.items() for word in ("--tensor-type", f"{name}={kind}")]
+    command = ["llama-quantize", "--imatrix", importance, *choices, source, path, "Q2_K", "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    written = {name.split(".")[-2]: tensor.type.name for name, tensor in GgufFile(path).tensors.items()}
+    assert mix.items() <= written.items()
+    assert_agrees_with_its_f32_copy(path, cpu)
+
+
+def write_even_importance(model, path):
+    """The IQ2 types are not written without an importance matrix."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, tensor in GgufFile(model).tensors.items():
+        writer.add_tensor(f"{name}.in_sum2", np.ones((1, tensor.shape[-1]), np.float32))
+        writer.add_tensor(f"{name}.counts", np.ones((1, 1), np.float32))
+    finish(writer)
+
+
+def assert_agrees_with_its_f32_copy(path, cpu):
+    tokens = random_tokens(16)
     exact = Device(_native.open_cpu(2, "reference"), is_gpu=False)
-    wanted = all_logits(load(dequantized(path, tmp_path / "f32.gguf"), cpu), tokens)
+    wanted = all_logits(load(dequantized(path, path.with_name("f32.gguf")), cpu), tokens)
     assert worst_row_error(all_logits(load(path, exact), tokens, decoded=2), wanted) < 2e-3

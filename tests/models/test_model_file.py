@@ -59,7 +59,7 @@ def test_missing_file_and_folder(tmp_path):
         ModelFile(tmp_path)
 
 
-Q2_K = StoredTensor(gguf.GGMLQuantizationType.Q2_K, (512, 256), np.zeros((512, 84), np.uint8))
+IQ1_S = StoredTensor(gguf.GGMLQuantizationType.IQ1_S, (512, 256), np.zeros((512, 50), np.uint8))
 VECTOR = StoredTensor.from_floats(np.ones(255))
 
 
@@ -82,7 +82,7 @@ VECTOR = StoredTensor.from_floats(np.ones(255))
         ({"tokenizer.chat_template": "{% if"}, {}, "chat template cannot be read"),
         ({}, {"blk.2.attn_k.weight": None}, "blk.2.attn_k.weight is missing"),
         ({}, {"blk.1.ffn_norm.weight": VECTOR}, r"blk.1.ffn_norm.weight has shape \(255,\).*\(256,\)"),
-        ({}, {"blk.0.ffn_up.weight": Q2_K}, "blk.0.ffn_up.weight has the unsupported type Q2_K"),
+        ({}, {"blk.0.ffn_up.weight": IQ1_S}, "blk.0.ffn_up.weight has the unsupported type IQ1_S"),
         ({}, {"blk.0.ffn_down.bias": VECTOR}, "it has a tensor blk.0.ffn_down.bias"),
     ],
 )

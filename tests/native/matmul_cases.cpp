@@ -7,15 +7,20 @@ namespace {
 
 using Type = TensorType;
 using Step = Operand::Step;
-constexpr Type kTypes[] = {Type::F32,  Type::F16,  Type::BF16, Type::Q8_0, Type::Q4_0,   Type::Q4_1,  Type::Q5_0,
-                           Type::Q5_1, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_NL, Type::IQ4_XS};
+constexpr Type kTypes[] = {Type::F32,     Type::F16,   Type::BF16, Type::Q8_0,    Type::Q4_0,   Type::Q4_1,
+                           Type::Q5_0,    Type::Q5_1,  Type::Q4_K, Type::Q5_K,    Type::Q6_K,   Type::IQ4_NL,
+                           Type::IQ4_XS,  Type::Q2_K,  Type::Q3_K, Type::IQ2_XXS, Type::IQ2_XS, Type::IQ2_S,
+                           Type::IQ3_XXS, Type::IQ3_S, Type::MXFP4};
 
 // Random bytes, drawn again until a block's scales are of an ordinary size.
 template <class Format>
 void randomize_block(std::mt19937& random, uint8_t* block) {
   const auto fill = [&](int at, int count) { std::generate_n(block + at, count, [&] { return uint8_t(random()); }); };
   if constexpr (Format::kQuantised) {
-    const auto ordinary = [](uint16_t bits) { return (bits & 0x7fff) >= 0x0400 && (bits & 0x7fff) < 0x1400; };
+    const auto ordinary = [](uint16_t bits) {
+      const float size = std::abs(Format::kWideScale ? bf16_to_float(bits) : half_to_float(bits));
+      return size >= 0x1p-14f && size < 0x1p-10f;
+    };
     const auto& header = *reinterpret_cast<const typename Format::Header*>(block + Format::kHeaderAt);
     fill(Format::kCodesAt, Format::kCodeBytes);
     do {

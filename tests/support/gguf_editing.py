@@ -15,11 +15,15 @@ def rewrite(source, target, metadata=None, tensors=None):
     for name, tensor in (file.tensors | (tensors or {})).items():
         if tensor is not None:
             writer.add_tensor(name, np.array(tensor.data).reshape(*tensor.shape[:-1], -1), raw_dtype=tensor.type)
+    finish(writer)
+    return target
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return target
 
 
 def dequantized(source, target):

@@ -18,6 +18,8 @@ _FLOATS = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bflo
 _SCALE_FIELDS: dict[Type, dict[int, float]] = {
     Type.Q4_1: {0: 1, 1: -7.5},
     Type.Q5_1: {0: 1, 1: -15.5},
+    Type.Q2_K: {40: 1, 41: 1.5},
+    Type.Q3_K: {54: 1},
     Type.Q4_K: {0: 1, 1: 7.5},
     Type.Q5_K: {0: 1, 1: 15.5},
     Type.Q6_K: {104: 1},
@@ -43,6 +45,12 @@ def random_tensor(seed: int, name: str, shape: tuple[int, ...], kind: Type) -> N
 
 
 def _random_blocks(random: np.random.Generator, kind: Type, count: int, scale: float) -> NDArray[np.uint8]:
+    if kind == Type.MXFP4:  # its scale is a power of two, in one byte
+        codes = random.integers(0, 256, (count, GGML_QUANT_SIZES[kind][1]), np.uint8)
+        below = math.floor(math.log2(scale))
+        share_above = (scale**2 / 4.0**below - 1) / 3  # mixes the two nearest so that the variance is right
+        codes[:, 0] = 127 + below + (random.random(count, np.float32) < share_above)
+        return codes
     words = GGML_QUANT_SIZES[kind][1] // 2
     blocks = (
         random.bit_generator.random_raw(count * words // 4 + 1).view(np.uint16)[: count * words].reshape(count, words)

@@ -76,7 +76,7 @@ constexpr int kIntegerPanel = kIntegerVectors * kLanes;
 // One group of every row of a panel.
 struct PanelGroup {
   Ints quads[kGroup / 4][kIntegerVectors];  // four consecutive codes per lane
-  Floats scales[2][kIntegerVectors], offsets[kIntegerVectors];
+  Floats scales[2][kIntegerVectors], offsets[2][kIntegerVectors];
 };
 
 template <class Format>
@@ -87,20 +87,21 @@ void pack_panel(const Tensor& weights, int first_row, PanelGroup* panel) {
     for (int index = 0; index < weights.columns / kGroup; ++index) {
       PanelGroup& packed = panel[index];
       __m256 codes[8];
-      PFLASH_UNROLL for (int i = 0; i < 8; ++i) {
+      PFLASH_ROLLED for (int i = 0; i < 8; ++i) {
         const WeightGroup group =
             unpack_group<Format>(rows[i] + index / Format::kGroups * Format::kBytes, index % Format::kGroups);
         codes[i] = _mm256_castsi256_ps(kUnsignedWeights ? group.codes ^ _mm256_set1_epi8(-128) : group.codes);
         reinterpret_cast<float*>(packed.scales[0])[lane + i] = group.first;
         if (Format::kSplitScale) reinterpret_cast<float*>(packed.scales[1])[lane + i] = group.second;
-        if (Format::kShifted) reinterpret_cast<float*>(packed.offsets)[lane + i] = group.offset;
+        if (Format::kShifted) reinterpret_cast<float*>(packed.offsets[0])[lane + i] = group.offset;
+        if (Format::kSplitOffset) reinterpret_cast<float*>(packed.offsets[1])[lane + i] = group.second_offset;
       }
       store_transposed(codes, reinterpret_cast<float*>(packed.quads) + lane, kIntegerPanel);
     }
   }
 }
 
-template <bool SplitScale, bool Shifted>
+template <bool SplitScale, bool Shifted, bool SplitOffset>
 void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, int output) {
   constexpr int kParts = SplitScale ? 2 : 1, kQuads = kGroup / 4 / kParts;
   const int groups = task.weights.columns / kGroup;
@@ -131,10 +132,15 @@ void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, in
       }
       PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
         const QuantGroup& in = inputs[t][index];
+        const float total = !SplitOffset ? in.total
+                            : part == 0  ? first_half_total(in)
+                                         : in.total - first_half_total(in);
         PFLASH_UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
           const Floats dot = __builtin_convertvector(dots[t][v], Floats);
           sums[t][v] = multiply_add(dot, weights.scales[part][v] * in.scale, sums[t][v]);
-          if (Shifted && part == 0) sums[t][v] = multiply_add(weights.offsets[v], splat(in.total), sums[t][v]);
+          if (Shifted && (part == 0 || SplitOffset)) {
+            sums[t][v] = multiply_add(weights.offsets[part][v], splat(total), sums[t][v]);
+          }
         }
       }
     }
@@ -148,7 +154,7 @@ void integer_gemm(const MatmulTask& task) {
   for (int output = 0; output < task.weights.rows; output += kIntegerPanel) {
     pack_panel<Format>(task.weights, output, panel);
     for (int token = 0; token < task.in.count; token += kIntegerTokens) {
-      integer_tile<Format::kSplitScale, Format::kShifted>(task, panel, token, output);
+      integer_tile<Format::kSplitScale, Format::kShifted, Format::kSplitOffset>(task, panel, token, output);
     }
   }
 }

@@ -39,6 +39,17 @@ void float_dots(const MatmulTask& task, const uint8_t* const* rows, int token, f
 }
 
 template <class Format>
+PFLASH_INLINE void add_group_dot(const uint8_t* block, int index, const QuantGroup& in, __m256& sums, float& offsets) {
+  const WeightGroup group = unpack_group<Format>(block, index);
+  const __m256 dots = _mm256_cvtepi32_ps(dot_signed_bytes(group.codes, load_bytes(in.codes)));
+  const __m256 scales = Format::kSplitScale ? _mm256_set_m128(_mm_set1_ps(group.second), _mm_set1_ps(group.first))
+                                            : _mm256_set1_ps(group.first);
+  sums = _mm256_fmadd_ps(dots, scales * in.scale, sums);
+  if (Format::kSplitOffset) offsets += (group.offset - group.second_offset) * first_half_total(in);
+  if (Format::kShifted) offsets += (Format::kSplitOffset ? group.second_offset : group.offset) * in.total;
+}
+
+template <class Format>
 void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token, float* out) {
   const int blocks = task.weights.columns / Format::kValues;
   const QuantGroup* in = task.quantised + size_t{1} * token * blocks * Format::kGroups;
@@ -48,13 +59,12 @@ void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token,
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
       const uint8_t* bytes = rows[s] + block * Format::kBytes;
       PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(bytes + at + kPrefetchBytes);
-      PFLASH_UNROLL for (int index = 0; index < Format::kGroups; ++index) {
-        const WeightGroup group = unpack_group<Format>(bytes, index);
-        const __m256 dots = _mm256_cvtepi32_ps(dot_signed_bytes(group.codes, load_bytes(in[index].codes)));
-        const __m256 scales = Format::kSplitScale ? _mm256_set_m128(_mm_set1_ps(group.second), _mm_set1_ps(group.first))
-                                                  : _mm256_set1_ps(group.first);
-        sums[s] = _mm256_fmadd_ps(dots, scales * in[index].scale, sums[s]);
-        if (Format::kShifted) offsets[s] += group.offset * in[index].total;
+      if constexpr (Format::kCodebook) {  // unrolling these gains little, and takes long to compile
+        PFLASH_ROLLED for (int i = 0; i < Format::kGroups; ++i)
+            add_group_dot<Format>(bytes, i, in[i], sums[s], offsets[s]);
+      } else {
+        PFLASH_UNROLL for (int i = 0; i < Format::kGroups; ++i)
+            add_group_dot<Format>(bytes, i, in[i], sums[s], offsets[s]);
       }
     }
   }

@@ -9,6 +9,8 @@
 #include <cstring>
 #include <limits>
 
+#include "core/codebook_groups.h"
+#include "core/half.h"
 #include "cpu/kernels.h"
 
 #define PFLASH_PRAGMA(text) _Pragma(#text)
@@ -23,3 +25,4 @@
 
 #define PFLASH_INLINE inline __attribute__((always_inline))
 #define PFLASH_UNROLL PFLASH_PRAGMA(GCC unroll 16)
+#define PFLASH_ROLLED PFLASH_PRAGMA(GCC unroll 1)

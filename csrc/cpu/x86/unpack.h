@@ -9,17 +9,18 @@ PFLASH_INLINE __m256i bit_field(__m256i bytes, int shift) {
   return _mm256_srli_epi16(bytes, shift) & _mm256_set1_epi8((1 << Bits) - 1);
 }
 
-// 16 in byte i where bit i is set.
-PFLASH_INLINE __m256i spread_fifth_bits(uint32_t bits) {
+// -1 in byte i where bit i is set.
+PFLASH_INLINE __m256i spread_bits(uint32_t bits) {
   const __m256i owners = _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
   const __m256i masks = _mm256_set1_epi64x(static_cast<int64_t>(0x8040201008040201));
   const __m256i bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(static_cast<int>(bits)), owners);
-  return _mm256_cmpeq_epi8(bytes & masks, masks) & _mm256_set1_epi8(16);
+  return _mm256_cmpeq_epi8(bytes & masks, masks);
 }
 
 struct WeightGroup {
   __m256i codes;
   float first, second, offset;  // value = (first or second, by half) * code + offset
+  float second_offset;          // takes over for the second half, in a format with kSplitOffset
 };
 
 template <class Format>
@@ -30,6 +31,17 @@ PFLASH_INLINE WeightGroup unpack_group(const uint8_t* block, int group) {
   __m256i codes;
   if constexpr (kIsOneOf<Format, Q8_0>) {
     codes = load_bytes(packed);
+  } else if constexpr (Format::kCodebook) {
+    const SignedGroup found = look_up_group<Format>(codebook::kAll, packed, group);
+    const auto& eights = found.magnitudes;
+    const __m256i negative = spread_bits(found.signs);
+    codes = _mm256_sub_epi8(_mm256_setr_epi64x(eights[0], eights[1], eights[2], eights[3]) ^ negative, negative);
+  } else if constexpr (kIsOneOf<Format, Q2_K>) {
+    codes = bit_field<2>(load_bytes(packed + 16 + group / 4 * 32), group % 4 * 2);
+  } else if constexpr (kIsOneOf<Format, Q3_K>) {
+    codes = bit_field<2>(load_bytes(packed + 32 + group / 4 * 32), group % 4 * 2) |
+            _mm256_slli_epi16(bit_field<1>(load_bytes(packed), group), 2);
+    codes = _mm256_sub_epi8(codes, _mm256_set1_epi8(4));
   } else if constexpr (kIsOneOf<Format, Q4_K>) {
     codes = bit_field<4>(load_bytes(packed + group / 2 * 32), group % 2 * 4);
   } else if constexpr (kIsOneOf<Format, Q5_K>) {
@@ -43,15 +55,16 @@ PFLASH_INLINE WeightGroup unpack_group(const uint8_t* block, int group) {
   } else {
     const __m128i nibbles = _mm_loadu_si128(reinterpret_cast<const __m128i*>(packed + group * 16));
     codes = _mm256_set_m128i(_mm_srli_epi16(nibbles, 4), nibbles) & _mm256_set1_epi8(15);
-    if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) codes |= spread_fifth_bits(header.fifth_bits());
-    if constexpr (kIsOneOf<Format, IQ4_NL, IQ4_XS>) {
-      const __m128i levels = _mm_load_si128(reinterpret_cast<const __m128i*>(kIq4Levels));
+    if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) codes |= spread_bits(header.fifth_bits()) & _mm256_set1_epi8(16);
+    if constexpr (kHasLevels<Format>) {
+      const __m128i levels = _mm_load_si128(reinterpret_cast<const __m128i*>(levels_of<Format>()));
       codes = _mm256_shuffle_epi8(_mm256_set_m128i(levels, levels), codes);
     }
   }
-  const GroupScales scales = header.group(group);
-  const float scale = _cvtsh_ss(scales.scale);
-  return {codes, scale * scales.first, scale * scales.second, _cvtsh_ss(scales.base) * scales.shift};
+  const GroupScales scales = group_scales<Format>(header, packed, group);
+  const float scale = Format::kWideScale ? bf16_to_float(scales.scale) : _cvtsh_ss(scales.scale) * Format::kUnit;
+  const float base = _cvtsh_ss(scales.base);
+  return {codes, scale * scales.first, scale * scales.second, base * scales.shift, base * scales.second_shift};
 }
 
 template <class Format>
@@ -62,6 +75,9 @@ PFLASH_INLINE __m256 load_eight(const uint8_t* row, int column) {
   if constexpr (kIsOneOf<Format, format::F16>) return _mm256_cvtph_ps(bits);
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
+
+// The share of `total` that belongs to the first 16 activations.
+PFLASH_INLINE float first_half_total(const QuantGroup& in) { return in.scale * (in.first_half_bias * (-1.0f / 128)); }
 
 inline void quantize_group(const float* in, QuantGroup& out) {
   __m256 values[4], peaks = _mm256_setzero_ps();
