@@ -1,26 +1,29 @@
 """What a Hugging Face checkpoint's JSON files say: its shape, vocabulary, template and sampling."""
 
 import json
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gguf import TokenType
-
 from pflash.errors import ModelError
-from pflash.models.shape import DeltaShape, ModelShape, hybrid_blocks
-from pflash.models.vocabulary import PRE_TOKENIZERS, Vocabulary
+from pflash.models.checkpoint_vocabulary import read_vocabulary
+from pflash.models.gguf_file import unsupported
+from pflash.models.rope import Floats, llama3_divisors, yarn_gain
+from pflash.models.shape import ROPE_DIVISORS, DeltaShape, ModelShape, RopeScaling, hybrid_blocks
 
 _ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
 _SAMPLING = {"temperature": ("temp", float), "top_p": ("top_p", float), "top_k": ("top_k", int)}
 
 
-def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any]]:
-    """Returns the shape, and the rest of the GGUF metadata."""
+def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any], dict[str, Floats]]:
+    """Returns the shape, the rest of the GGUF metadata, and the tensors that follow from the configuration."""
     outer = _read_json(folder / "config.json")
     config = outer | outer.get("text_config", {})
     try:
-        shape = _shape(config)
-        return shape, _metadata(folder, config, shape)
+        rope = config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
+        shape, tensors = _with_rope_scaling(_shape(config, rope), rope)
+        return shape, _metadata(folder, config, shape), tensors
     except KeyError as error:
         raise ModelError(f"{folder}: its configuration or tokenizer has no {error}") from None
     except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -41,13 +44,10 @@ def _read_json(path: Path, required: bool = True) -> dict[str, Any]:
     return content
 
 
-def _shape(config: dict[str, Any]) -> ModelShape:
+def _shape(config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
     architecture = _ARCHITECTURES.get(config["model_type"])
     if architecture is None:
-        raise ValueError(f"unsupported architecture {config['model_type']!r}; supported: {', '.join(_ARCHITECTURES)}")
-    rope = config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
-    if (scaling := rope.get("rope_type") or rope.get("type") or "default") != "default":
-        raise ValueError(f"unsupported RoPE scaling {scaling!r}")
+        raise ValueError(unsupported(f"architecture {config['model_type']!r}", _ARCHITECTURES))
     if (
         config.get("use_sliding_window")
         or config.get("quantization_config")
@@ -81,9 +81,39 @@ def _shape(config: dict[str, Any]) -> ModelShape:
     )
 
 
+def _with_rope_scaling(shape: ModelShape, rope: dict[str, Any]) -> tuple[ModelShape, dict[str, Floats]]:
+    def positive(key: str, default: float | None = None) -> float:
+        value = default if rope.get(key) is None else rope[key]
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"the RoPE scaling's {key} must be a positive number, not {value!r}")
+        return value
+
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind == "default":
+        return shape, {}
+    if kind == "linear":
+        return replace(shape, rope_scaling=RopeScaling(kind, positive("factor"))), {}
+    original = int(positive("original_max_position_embeddings", shape.context))
+    if kind == "llama3" and shape.architecture == "llama":
+        bounds = positive("low_freq_factor"), positive("high_freq_factor")
+        divisors = llama3_divisors(shape, positive("factor"), original, *bounds)
+        return replace(shape, has_rope_divisors=True), {ROPE_DIVISORS: divisors}
+    if kind != "yarn" or not rope.get("truncate", True):
+        supported = ["linear", "yarn (with truncate)", "llama3 (for llama)"]
+        raise ValueError(unsupported(f"RoPE scaling {kind!r}", supported))
+    factor = positive("factor", shape.context / original)
+    gain = yarn_gain(factor)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = yarn_gain(factor, positive("mscale")) / yarn_gain(factor, positive("mscale_all_dim"))
+    turns = positive("beta_fast", 32), positive("beta_slow", 1)
+    scaling = RopeScaling(kind, factor, positive("attention_factor", gain), original, *turns)
+    # Those who turn YaRN on in a published configuration usually leave its context as it was.
+    return replace(shape, rope_scaling=scaling, context=max(shape.context, int(factor * original))), {}
+
+
 def _metadata(folder: Path, config: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
     options = _read_json(folder / "tokenizer_config.json", required=False)
-    metadata = _vocabulary(_read_json(folder / "tokenizer.json"), options, config, shape.vocabulary).metadata()
+    metadata = read_vocabulary(_read_json(folder / "tokenizer.json"), options, config, shape.vocabulary).metadata()
 
     template = options.get("chat_template")
     if (folder / "chat_template.jinja").is_file():
@@ -98,38 +128,3 @@ def _metadata(folder: Path, config: dict[str, Any], shape: ModelShape) -> dict[s
         if generation.get(name) is not None:
             metadata[f"general.sampling.{key}"] = kind(generation[name])
     return metadata
-
-
-def _vocabulary(spec: dict[str, Any], options: dict[str, Any], config: dict[str, Any], size: int) -> Vocabulary:
-    model = spec["model"]
-    if model.get("type", "BPE") != "BPE" or model.get("byte_fallback"):
-        raise ValueError("unsupported tokenizer: only byte-level BPE is supported")
-    entries = {token: (text, TokenType.NORMAL) for text, token in model["vocab"].items()}
-    declared = [added | {"id": int(token)} for token, added in options.get("added_tokens_decoder", {}).items()]
-    for added in declared + spec.get("added_tokens", []):
-        entries[added["id"]] = (added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
-    if max(entries) >= size:
-        raise ValueError(f"the tokenizer has {max(entries) + 1} tokens, but the model only {size} embeddings")
-    padded = [entries.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
-
-    ids = {text: token for token, (text, _) in entries.items()}
-    roles = {}
-    for role in ("bos", "eos"):
-        named = options.get(f"{role}_token")
-        token = ids.get(named["content"] if isinstance(named, dict) else named, config.get(f"{role}_token_id"))
-        if isinstance(token, int) and token < size:
-            roles[role] = token
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-    tokens, types = [text for text, _ in padded], [int(kind) for _, kind in padded]
-    return Vocabulary(_pre_tokenizer_name(spec), tokens, types, merges, roles, bool(options.get("add_bos_token")))
-
-
-def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
-    top = spec.get("pre_tokenizer") or {}
-    steps = {step.get("type"): step for step in top.get("pretokenizers", [top])}
-    pattern = steps.get("Split", {}).get("pattern", {}).get("Regex")
-    if "ByteLevel" in steps and not steps["ByteLevel"].get("add_prefix_space"):
-        for name, rules in PRE_TOKENIZERS.items():
-            if (rules.pattern, rules.single_digits) == (pattern, "Digits" in steps):
-                return name
-    raise ValueError(f"unsupported pre-tokenizer; supported: {', '.join(PRE_TOKENIZERS)}")

@@ -44,15 +44,17 @@ _SOURCE_NAMES = {
 
 
 def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
-    shape, metadata = read_checkpoint(folder)
+    shape, metadata, computed = read_checkpoint(folder)
     places = _find_tensors(folder)
-    wanted = {_source_name(tensor) for tensor in tensor_shapes(shape)}
+    wanted = {_source_name(tensor) for tensor in tensor_shapes(shape) if tensor not in computed}
     if missing := wanted - places.keys():
         raise ModelError(f"{folder}: the checkpoint has no tensor {min(missing)}")
     if unknown := {key for key in places.keys() - wanted if key.startswith("layers.") and "rotary_emb" not in key}:
         raise ModelError(f"{folder}: unsupported variant of {shape.architecture}: it has a tensor {min(unknown)}")
 
     def source(tensor: str, size: tuple[int, ...], kind: GGMLQuantizationType) -> NDArray[Any]:
+        if tensor in computed:
+            return computed[tensor]
         path, key = places[_source_name(tensor)]
         with safe_open(path, "numpy") as file:
             values = file.get_tensor(key).astype(np.float32)

@@ -7,6 +7,7 @@ import hashlib
 import math
 import mmap
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,14 @@ T = TypeVar("T")
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
+
+
+def unsupported(what: str, supported: Iterable[str] = ()) -> str:
+    listed = f"; supported: {names}" if (names := ", ".join(supported)) else ""
+    return (
+        f"unsupported {what}{listed}. To compress prompts for this model, serve it with another engine and put "
+        "luce_server in front of it with --prefill-upstream-base"
+    )
 
 
 def row_bytes(kind: GGMLQuantizationType, columns: int) -> int:
@@ -68,6 +77,9 @@ class GgufFile:
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.path}: {problem}")
+
+    def unsupported(self, what: str, supported: Iterable[str] = ()) -> ModelError:
+        return self.error(unsupported(what, supported))
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A metadata value, which is required unless there is a default."""
@@ -143,7 +155,7 @@ class GgufFile:
 
     def _locate(self, name: str, shape: tuple[int, ...], type_number: int, start: int) -> StoredTensor:
         if type_number not in GGML_QUANT_SIZES:
-            raise self.error(f"tensor {name} has the unsupported type number {type_number}")
+            raise self.unsupported(f"type number {type_number} in tensor {name}")
         kind = GGMLQuantizationType(type_number)
         if 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
             raise self.error(f"damaged: tensor {name} of shape {shape} does not hold whole {kind.name} blocks")

@@ -11,6 +11,7 @@ import huggingface_hub.constants
 
 from pflash.errors import ModelError
 from pflash.models.conversion import CONVERSION_TYPES, convert
+from pflash.models.split_files import part_names, unsplit_name
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def locate_model(model: str, cache_dir: Path) -> Path:
     with _hub_errors(repository):
         ready = [name for name in _list_files(repository) if name.endswith(".gguf") and "mmproj" not in name]
         if ready:
-            return Path(huggingface_hub.hf_hub_download(repository, choose_file(repository, ready, wanted)))
+            return _download_parts(repository, choose_file(repository, ready, wanted), ready)
     if conversion not in CONVERSION_TYPES:
         raise ModelError(f"{repository} has no GGUF files, and can be converted only to {', '.join(CONVERSION_TYPES)}")
     log.info("converting %s to %s, once", repository, conversion)
@@ -51,12 +52,22 @@ def download_checkpoint(repository: str) -> Path:
 
 
 def choose_file(repository: str, names: list[str], wanted: str) -> str:
+    """Of a split model, the first part."""
+    names = list(dict.fromkeys(part_names(name)[0] for name in names))
     for type_name in [wanted] if wanted else _PREFERRED_TYPES:
-        if matching := [name for name in names if re.search(rf"(^|[-._/]){type_name}\.gguf$", name.lower())]:
+        ending = re.compile(rf"(^|[-._/]){type_name}\.gguf$", re.IGNORECASE)
+        if matching := [name for name in names if ending.search(unsplit_name(name))]:
             return min(matching, key=len)
     if len(names) == 1 and not wanted:
         return names[0]
     raise ModelError(f"{repository} has no single GGUF of type {wanted or 'that is usual'}; it has {', '.join(names)}")
+
+
+def _download_parts(repository: str, first: str, listed: list[str]) -> Path:
+    if missing := [name for name in part_names(first) if name not in listed]:
+        raise ModelError(f"{repository} lacks parts of a split model: {', '.join(missing)}")
+    paths = [Path(huggingface_hub.hf_hub_download(repository, name)) for name in part_names(first)]
+    return paths[0]
 
 
 def _list_files(repository: str) -> list[str]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pflash import _native
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
+from pflash.models.rope import rope_frequencies
 from pflash.models.shape import DeltaShape, ModelShape
 
 KvTypes = tuple[str, str]  # of keys and of values
@@ -69,8 +70,7 @@ def as_floats(tensor: StoredTensor) -> NDArray[np.float32]:
 
 
 def _rope_frequencies(model: ModelFile) -> StoredTensor:
-    size = model.shape.rotary_size
-    frequencies = 1 / (model.shape.rope_base ** (np.arange(0, size, 2) / size)).astype(np.float32)
+    frequencies = rope_frequencies(model.shape)
     if "rope_freqs.weight" in model.tensors:
         frequencies /= as_floats(model.tensors["rope_freqs.weight"])
     return StoredTensor.from_floats(frequencies)
@@ -85,7 +85,13 @@ def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...], kv: KvTypes) -
         shape.ffn_width,
         shape.epsilon,
         _native.AttentionShape(
-            shape.heads, shape.kv_heads, shape.head_size, shape.rotary_size, adjacent_pairs, shape.gated
+            shape.heads,
+            shape.kv_heads,
+            shape.head_size,
+            shape.rotary_size,
+            adjacent_pairs,
+            shape.gated,
+            shape.rope_scaling.gain,
         ),
         _native.DeltaShape(delta.key_heads, delta.value_heads, delta.key_size, delta.value_size, delta.taps),
         recurrent,

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType
 
-from pflash.models.gguf_file import GgufFile, StoredTensor
+from pflash.models.gguf_file import StoredTensor
 from pflash.models.shape import TensorShapes, tensor_shapes
 from pflash.models.shape_metadata import read_shape
+from pflash.models.split_files import open_gguf
 from pflash.models.tokenizer import Tokenizer
 from pflash.models.vocabulary import Vocabulary
 
@@ -45,17 +46,15 @@ _MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_b
 
 class ModelFile:
     def __init__(self, path: Path) -> None:
-        self.file = GgufFile(path)
+        self.file = open_gguf(path)
         self.shape = read_shape(self.file)
         expected = tensor_shapes(self.shape)
-        if "rope_freqs.weight" in self.file.tensors:
-            expected["rope_freqs.weight"] = (self.shape.rotary_size // 2,)
         self.tensors = {name: tensor for name, tensor in self.file.tensors.items() if self._in_trunk(name)}
         self._split_merged(expected)
         for name, shape in expected.items():
             self._check(name, shape)
         if unknown := self.tensors.keys() - expected.keys():
-            raise self.file.error(f"unsupported variant of {self.shape.architecture}: it has a tensor {min(unknown)}")
+            raise self.file.unsupported(f"variant of {self.shape.architecture}: it has a tensor {min(unknown)}")
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -94,5 +93,5 @@ class ModelFile:
         if tensor.shape != shape:
             raise self.file.error(f"tensor {name} has shape {tensor.shape}, but the metadata implies {shape}")
         if tensor.type not in TENSOR_TYPES:
-            supported = ", ".join(kind.name for kind in TENSOR_TYPES)
-            raise self.file.error(f"tensor {name} has the unsupported type {tensor.type.name}; supported: {supported}")
+            supported = [kind.name for kind in TENSOR_TYPES]
+            raise self.file.unsupported(f"type {tensor.type.name} in tensor {name}", supported)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen35")
+ROPE_DIVISORS = "rope_freqs.weight"
 TensorShapes = dict[str, tuple[int, ...]]  # NumPy order
 
 
@@ -24,6 +25,16 @@ class DeltaShape:
 
 
 @dataclass(frozen=True)
+class RopeScaling:
+    kind: str = "none"  # "linear" slows every pair by the factor, "yarn" only those that are slow already
+    factor: float = 1
+    gain: float = 1  # multiplies the sine and cosine
+    original_context: int = 0
+    fast_turns: float = 32  # YaRN leaves a pair alone if it turns this often in the original context,
+    slow_turns: float = 1  # and slows it fully if it turns this seldom
+
+
+@dataclass(frozen=True)
 class ModelShape:
     architecture: str
     vocabulary: int
@@ -39,6 +50,8 @@ class ModelShape:
     context: int
     tied: bool  # the embedding is also the output matrix
     delta: DeltaShape | None = None
+    rope_scaling: RopeScaling = RopeScaling()
+    has_rope_divisors: bool = False  # a tensor of them, which is how Llama 3's scaling is stored
 
     @property
     def blocks(self) -> int:
@@ -67,6 +80,8 @@ def tensor_shapes(shape: ModelShape) -> TensorShapes:
     shapes: TensorShapes = {"token_embd.weight": (shape.vocabulary, shape.width), "output_norm.weight": (shape.width,)}
     if not shape.tied:
         shapes["output.weight"] = (shape.vocabulary, shape.width)
+    if shape.has_rope_divisors:
+        shapes[ROPE_DIVISORS] = (shape.rotary_size // 2,)
     for block, recurrent in enumerate(shape.recurrent):
         mixer = _delta_net(shape, shape.delta) if recurrent and shape.delta else _attention(shape)
         in_block = {

@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 from pflash.models.gguf_file import GgufFile
-from pflash.models.shape import ARCHITECTURES, DeltaShape, ModelShape, hybrid_blocks
+from pflash.models.rope import yarn_gain
+from pflash.models.shape import ARCHITECTURES, ROPE_DIVISORS, DeltaShape, ModelShape, RopeScaling, hybrid_blocks
 
+_ROPE_SCALINGS = ("none", "linear", "yarn")
 _LARGEST_SIZE = 2**24  # far above any real model, and keeps sums of sizes inside 32 bits
 
 
@@ -29,14 +31,12 @@ class _Keys:
 
 
 def read_shape(file: GgufFile) -> ModelShape:
-    if file.get("split.count", int, 1) > 1:
-        raise file.error("split GGUF files are not supported; join them with `llama-gguf-split --merge`")
     architecture = file.get("general.architecture", str)
     if architecture not in ARCHITECTURES:
-        raise file.error(f"unsupported architecture {architecture!r}; supported: {', '.join(ARCHITECTURES)}")
+        raise file.unsupported(f"architecture {architecture!r}", ARCHITECTURES)
     keys = _Keys(file, architecture)
-    if (scaling := file.get(keys.prefix + "rope.scaling.type", str, "none")) != "none":
-        raise file.error(f"unsupported RoPE scaling {scaling!r}")
+    if experts := keys.size("expert_count", 0, lowest=0):
+        raise file.unsupported(f"variant of {architecture}: a mixture of {experts} experts")
     if "token_embd.weight" not in file.tensors:
         raise file.error("tensor token_embd.weight is missing")
 
@@ -57,7 +57,11 @@ def read_shape(file: GgufFile) -> ModelShape:
         context=keys.size("context_length"),
         tied="output.weight" not in file.tensors,
         delta=_read_delta(keys) if architecture == "qwen35" else None,
+        rope_scaling=_read_rope_scaling(keys),
+        has_rope_divisors=ROPE_DIVISORS in file.tensors,
     )
+    if shape.rope_base <= 1:
+        raise file.error(f"{keys.prefix}rope.freq_base is {shape.rope_base}, but must be above 1")
     if heads % shape.kv_heads:
         raise file.error(f"{heads} query heads cannot share {shape.kv_heads} KV heads evenly")
     if shape.rotary_size % 2 or shape.rotary_size > head_size:
@@ -79,6 +83,30 @@ def _read_blocks(keys: _Keys, hybrid: bool) -> tuple[bool, ...]:
     if len(listed) < count or any(flag not in (0, 1) for flag in listed):
         raise keys.file.error(f"{keys.prefix}attention.recurrent_layers must have one flag per block")
     return tuple(bool(flag) for flag in listed[:count])
+
+
+def _read_rope_scaling(keys: _Keys) -> RopeScaling:
+    """A factor with no type is linear. Old files call it `scale_linear`, and write 0 for none."""
+    file, prefix = keys.file, keys.prefix + "rope."
+    factor_key = "scaling.factor" if prefix + "scaling.factor" in file.metadata else "scale_linear"
+    factor = keys.positive(f"rope.{factor_key}") if file.metadata.get(prefix + factor_key) else 1.0
+    kind = file.get(prefix + "scaling.type", str, "none" if factor == 1 else "linear")
+    gain = keys.positive("rope.scaling.attn_factor", 1.0)
+    if kind not in _ROPE_SCALINGS:
+        raise file.unsupported(f"RoPE scaling {kind!r}", _ROPE_SCALINGS)
+    if kind != "yarn":
+        return RopeScaling(kind, factor if kind == "linear" else 1, gain)
+    for key, usual in (("yarn_log_multiplier", 0), ("yarn_ext_factor", 1)):
+        if (value := file.metadata.get(f"{prefix}scaling.{key}", usual)) != usual:
+            raise file.unsupported(f"variant of YaRN: {key} is {value}")
+    return RopeScaling(
+        kind,
+        factor,
+        gain * keys.positive("rope.scaling.yarn_attn_factor", yarn_gain(factor)),
+        keys.size("rope.scaling.original_context_length", keys.size("context_length")),
+        keys.positive("rope.scaling.yarn_beta_fast", 32.0),
+        keys.positive("rope.scaling.yarn_beta_slow", 1.0),
+    )
 
 
 def _read_delta(keys: _Keys) -> DeltaShape:
@@ -106,6 +134,15 @@ def shape_metadata(shape: ModelShape) -> dict[str, Any]:
         "rope.dimension_count": shape.rotary_size,
         "rope.freq_base": float(shape.rope_base),
     }
+    if (scaling := shape.rope_scaling).kind != "none":
+        keys |= {"rope.scaling.type": scaling.kind, "rope.scaling.factor": float(scaling.factor)}
+    if scaling.kind == "yarn":
+        keys |= {
+            "rope.scaling.original_context_length": scaling.original_context,
+            "rope.scaling.attn_factor": scaling.gain / yarn_gain(scaling.factor),
+            "rope.scaling.yarn_beta_fast": float(scaling.fast_turns),
+            "rope.scaling.yarn_beta_slow": float(scaling.slow_turns),
+        }
     if shape.delta:
         pairs = shape.rotary_size // 2
         interval = (*shape.recurrent, False).index(False) + 1

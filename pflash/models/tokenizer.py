@@ -7,21 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
-import tokenizers
 from cachetools import LRUCache
 from gguf import TokenType
 from numpy.typing import NDArray
-from tokenizers import pre_tokenizers
 
-from pflash.models.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS, Vocabulary
+from pflash.models.encoders import build_encoder, plain_bytes
+from pflash.models.vocabulary import Vocabulary
 
 Tokens = NDArray[np.int32]
 Offsets = NDArray[np.int64]  # token i covers the bytes from offsets[i] to offsets[i + 1]
 
 _END_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
-_SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
 
-# Every supported pre-tokenizer ends a word here, so long text can be cut and encoded on all cores.
+# Nearly every vocabulary ends a word here, so long text can be cut and encoded on all cores.
 _WORD_END = re.compile(r"(?<=[A-Za-z])[ \n]")
 _PIECE_CHARACTERS = 4096
 _REMEMBERED_TOKENS = 1 << 21
@@ -49,30 +47,47 @@ class Tokenizer:
         }
         self.stop_tokens = {token for role, token in vocabulary.roles.items() if role != "bos"}
         self.stop_tokens |= {self.reserved[text] for text in _END_OF_TURN if text in self.reserved}
-        self._byte_counts = np.array([len(text) for text in vocabulary.tokens], np.int64)
-        self._composes = PRE_TOKENIZERS[vocabulary.pre].composes
-        self._bpe = _build_bpe(vocabulary, plain)
+        self._encoder = build_encoder(vocabulary, plain)
+        self._byte_counts = np.array(self._encoder.byte_counts, np.int64)
         # Every turn of a conversation brings the earlier ones again.
         self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda encoded: len(encoded[0]) + 32)
         self._recent_lock = threading.Lock()
 
     def encode(self, text: str) -> tuple[Tokens, Offsets]:
-        return self.encode_parts([text])
+        """The tokens that spell exactly this text, as they would in the middle of a prompt or a reply."""
+        return self.encode_parts([text], continues=True)
 
-    def encode_parts(self, parts: Sequence[str | int]) -> tuple[Tokens, Offsets]:
-        """Encodes plain texts and reserved token ids, one after another."""
-        pieces = [piece for part in parts for piece in (_cut(part) if isinstance(part, str) else [part])]
+    def encode_parts(self, parts: Sequence[str | int], continues: bool = False) -> tuple[Tokens, Offsets]:
+        """Encodes plain texts and reserved token ids, one after another.
+
+        A vocabulary may want a space before text that follows a reserved token, or that opens the prompt, as the first
+        part does unless it `continues` one. That space covers no bytes.
+        """
+        pieces: list[str | int] = []
+        spaced = set()
+        for part in parts:
+            if isinstance(part, str) and part:
+                if self.vocabulary.adds_space and not continues:
+                    spaced.add(len(pieces))
+                    part = " " + part
+                pieces += _cut(part) if self._encoder.ends_words else [part]
+                continues = True
+            elif not isinstance(part, str):
+                pieces.append(part)
+                continues = False
         encoded = self._encode_pieces({piece for piece in pieces if isinstance(piece, str)})
         all_tokens, all_lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
-        for piece in pieces:
+        for index, piece in enumerate(pieces):
             if isinstance(piece, str):
                 tokens, lengths = encoded[piece]
+                if index in spaced:
+                    lengths = np.concatenate([lengths[:1] - 1, lengths[1:]])
             else:
                 tokens, lengths = np.array([piece], np.int32), np.array([len(self.vocabulary.tokens[piece].encode())])
             if len(tokens):
                 all_tokens.append(tokens)
                 all_lengths.append(lengths)
-            elif isinstance(piece, str) and piece:
+            elif isinstance(piece, str):
                 all_lengths[-1] = np.append(all_lengths[-1][:-1], all_lengths[-1][-1] + len(piece.encode()))
         return np.concatenate(all_tokens), np.cumsum(np.concatenate(all_lengths))
 
@@ -81,9 +96,7 @@ class Tokenizer:
         kind = self.vocabulary.types[token] if token < len(self.vocabulary.types) else TokenType.UNUSED
         if kind == TokenType.USER_DEFINED:
             return self.vocabulary.tokens[token].encode()
-        if kind != TokenType.NORMAL:
-            return b""
-        return self.vocabulary.tokens[token].translate(_SPELLED_BYTES).encode("latin-1", errors="ignore")
+        return b"" if kind == TokenType.UNUSED else plain_bytes(self.vocabulary, token)
 
     def forget(self) -> None:
         with self._recent_lock:
@@ -93,7 +106,7 @@ class Tokenizer:
         with self._recent_lock:
             encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
         new = [piece for piece in pieces if piece not in encoded]
-        for piece, encoding in zip(new, self._bpe.encode_batch_fast(new), strict=True):
+        for piece, encoding in zip(new, self._encoder.bpe.encode_batch_fast(new), strict=True):
             tokens = np.array(encoding.ids, np.int32)
             encoded[piece] = tokens, self._source_lengths(piece, tokens)
             with self._recent_lock, suppress(ValueError):  # too long to remember
@@ -103,11 +116,12 @@ class Tokenizer:
     def _source_lengths(self, text: str, tokens: Tokens) -> NDArray[np.int64]:
         source = np.frombuffer(text.encode(), np.uint8)
         lengths = self._byte_counts[tokens]
-        if lengths.sum() == len(source) and (not self._composes or unicodedata.is_normalized("NFC", text)):
+        if lengths.sum() == len(source) and (not self._encoder.composes or unicodedata.is_normalized("NFC", text)):
             return lengths
         # Composed characters, or bytes that have no token: only the library's slower character offsets can tell.
         character_starts = np.flatnonzero(source & 0xC0 != 0x80)
-        starts = np.maximum.accumulate(character_starts[[start for start, _ in self._bpe.encode(text).offsets]])
+        spans = self._encoder.bpe.encode(text).offsets
+        starts = np.maximum.accumulate(character_starts[[start for start, _ in spans]])
         return np.diff(starts[1:], prepend=0, append=len(source))
 
 
@@ -117,22 +131,3 @@ def _cut(text: str) -> Iterator[str]:
         yield text[start : end.start()]
         start = end.start()
     yield text[start:]
-
-
-def _build_bpe(vocabulary: Vocabulary, plain: dict[str, int]) -> "tokenizers.Tokenizer":
-    rules = PRE_TOKENIZERS[vocabulary.pre]
-    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.merges)]
-    for left, right in merges:
-        if left not in plain or right not in plain or left + right not in plain:
-            raise ValueError(f"the merge of {left!r} and {right!r} uses a token that the vocabulary lacks")
-    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(plain, merges, ignore_merges=rules.whole_words_first))
-    steps: list[pre_tokenizers.PreTokenizer] = (
-        [pre_tokenizers.Digits(individual_digits=True)] if rules.single_digits else []
-    )
-    if rules.pattern:
-        steps.append(pre_tokenizers.Split(tokenizers.Regex(rules.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rules.pattern))
-    bpe.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if rules.composes:
-        bpe.normalizer = tokenizers.normalizers.NFC()
-    return bpe

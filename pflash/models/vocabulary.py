@@ -1,6 +1,6 @@
-"""A byte-level BPE vocabulary as GGUF stores it."""
+"""A vocabulary, byte-level BPE or SentencePiece, as GGUF stores it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gguf import TokenType
@@ -38,6 +38,8 @@ BYTE_SPELLINGS = {byte: chr(byte) for byte in _PRINTABLE} | {
     byte: chr(256 + rank) for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
+SENTENCEPIECE = "sentencepiece"  # in place of a pre-tokenizer's name
+
 _KEY = "tokenizer.ggml."
 _ROLES = ("bos", "eos", "eot", "eom")
 
@@ -50,13 +52,17 @@ class Vocabulary:
     merges: list[str]  # "left right"
     roles: dict[str, int]  # token ids, by the names in _ROLES
     adds_bos: bool = False
+    scores: list[float] = field(default_factory=list)  # SentencePiece has these in place of merges
+    adds_space: bool = False  # before each run of text
 
     @classmethod
     def read(cls, file: GgufFile) -> "Vocabulary":
-        if (model := file.get(_KEY + "model", str)) != "gpt2":
-            raise file.error(f"unsupported tokenizer {model!r}; only byte-level BPE ('gpt2') is supported")
-        if (pre := file.get(_KEY + "pre", str)) not in PRE_TOKENIZERS:
-            raise file.error(f"unsupported pre-tokenizer {pre!r}; supported: {', '.join(PRE_TOKENIZERS)}")
+        if (model := file.get(_KEY + "model", str)) not in ("gpt2", "llama"):
+            raise file.unsupported(f"tokenizer {model!r}", ["gpt2 (byte-level BPE)", "llama (SentencePiece)"])
+        is_scored = model == "llama"
+        pre = SENTENCEPIECE if is_scored else file.get(_KEY + "pre", str)
+        if not is_scored and pre not in PRE_TOKENIZERS:
+            raise file.unsupported(f"pre-tokenizer {pre!r}", PRE_TOKENIZERS)
         tokens, merges = file.get(_KEY + "tokens", list), file.get(_KEY + "merges", list, [])
         types = file.get(_KEY + "token_type", list, [int(TokenType.NORMAL)] * len(tokens))
         roles = {role: file.get(key, int) for role in _ROLES if (key := f"{_KEY}{role}_token_id") in file.metadata}
@@ -64,16 +70,19 @@ class Vocabulary:
             raise file.error("the tokenizer is damaged: its tokens, token types and merges do not match")
         if not all(0 <= token < len(tokens) for token in roles.values()):
             raise file.error("the tokenizer is damaged: a special token's id is outside the vocabulary")
-        return cls(pre, tokens, types, merges, roles, file.get(_KEY + "add_bos_token", bool, False))
+        scores = file.get(_KEY + "scores", list) if is_scored else []
+        if is_scored and (len(scores) != len(tokens) or not all(isinstance(score, float) for score in scores)):
+            raise file.error("the tokenizer is damaged: it must have a score for each token")
+        adds_bos = file.get(_KEY + "add_bos_token", bool, pre in (SENTENCEPIECE, "llama-bpe"))
+        adds_space = is_scored and file.get(_KEY + "add_space_prefix", bool, True)
+        return cls(pre, tokens, types, merges, roles, adds_bos, scores, adds_space)
 
     def metadata(self) -> dict[str, Any]:
-        keys = {
-            "model": "gpt2",
-            "pre": self.pre,
-            "tokens": self.tokens,
-            "token_type": self.types,
-            "merges": self.merges,
-        }
+        listed = {"tokens": self.tokens, "token_type": self.types}
+        keys: dict[str, Any] = {"model": "gpt2", "pre": self.pre, **listed, "merges": self.merges}
+        if self.pre == SENTENCEPIECE:
+            keys = {"model": "llama", "pre": "default", **listed, "scores": self.scores}
+            keys["add_space_prefix"] = self.adds_space
         roles = {f"{role}_token_id": token for role, token in self.roles.items()}
         return {_KEY + key: value for key, value in (keys | roles | {"add_bos_token": self.adds_bos}).items()}
 

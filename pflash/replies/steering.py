@@ -24,7 +24,8 @@ class Steering:
         self._parser, self._constraint, self._budget = parser, constraint, thinking_budget
         reserved = tokenizer.reserved
         self._opening = reserved.get(THINK) if may_open_thinking else None
-        self._closing: list[int] = tokenizer.encode_parts(["\n", reserved.get(END_THINK, END_THINK)])[0].tolist()
+        closing, _ = tokenizer.encode_parts(["\n", reserved.get(END_THINK, END_THINK)], continues=True)
+        self._closing: list[int] = closing.tolist()
         self._forced: list[int] = []
         self._never = [reserved[CALL]] if forbids_calls and CALL in reserved else []
         self._stops = sorted(tokenizer.stop_tokens)

@@ -24,8 +24,10 @@ def test_the_command_writes_each_type(seeded, cpu, tmp_path, type_name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling 'yarn'"),
+        ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'.*--prefill-upstream-base"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling 'longrope'.*--prefill-upstream-base"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": -4}}, "factor must be a positive number, not -4"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor must be a positive number"),
         ({"num_hidden_layers": 4}, "has no tensor layers.3"),
         ({"num_hidden_layers": 2}, "it has a tensor layers.2"),
         ({"intermediate_size": 256}, "config.json implies"),

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pflash.models.checkpoint import _vocabulary
+from pflash.models.checkpoint_vocabulary import read_vocabulary
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokenizer
 from support.prompts import renderer
@@ -34,7 +34,7 @@ def original_and_ours(request, smollm):
         split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
         original.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, original.pre_tokenizer[1]])
         original.normalizer, original.model.ignore_merges = None, True
-    vocabulary = _vocabulary(json.loads(original.to_str()), {}, {}, 49152)
+    vocabulary = read_vocabulary(json.loads(original.to_str()), {}, {}, 49152)
     assert vocabulary.pre == request.param
     return original, Tokenizer(vocabulary)
 

@@ -47,9 +47,9 @@ class SeededModel:
             return self.reference(torch.tensor(tokens, dtype=torch.long)[None]).logits[0].numpy()
 
 
-def save_seeded_model(name, folder):
+def save_seeded_model(name, folder, config=None):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name](), dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config or CONFIGS[name](), dtype=torch.float32).eval()
     with torch.no_grad():
         # The usual initialisation leaves norms and biases neutral and attention flat, which would hide mistakes.
         for key, parameter in model.named_parameters():

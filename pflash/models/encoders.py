@@ -1,0 +1,86 @@
+"""The two kinds of vocabulary, each as the bytes of its tokens and a BPE that the `tokenizers` library runs."""
+
+import re
+from dataclasses import dataclass
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import pre_tokenizers
+
+from pflash.models.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS, SENTENCEPIECE, Vocabulary
+
+SPACE = "▁"  # as SentencePiece writes it
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    bpe: "tokenizers.Tokenizer"
+    byte_counts: list[int]  # of the plain tokens
+    composes: bool = False  # applies Unicode NFC
+    ends_words: bool = True  # no token runs from a letter into a space or a line end
+
+
+def build_encoder(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
+    """`plain` holds the tokens that text may become."""
+    return _sentencepiece(vocabulary, plain) if vocabulary.pre == SENTENCEPIECE else _byte_level(vocabulary, plain)
+
+
+def plain_bytes(vocabulary: Vocabulary, token: int) -> bytes:
+    """What a token that is not reserved stands for."""
+    text, kind = vocabulary.tokens[token], vocabulary.types[token]
+    if kind == TokenType.BYTE and (match := BYTE_TOKEN.fullmatch(text)):
+        return bytes.fromhex(match[1])
+    if kind != TokenType.NORMAL:
+        return b""
+    if vocabulary.pre == SENTENCEPIECE:
+        return text.replace(SPACE, " ").encode()
+    return text.translate(_SPELLED_BYTES).encode("latin-1", errors="ignore")
+
+
+def scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins any two neighbours that spell a token: the best-scored first, and of equals the leftmost.
+
+    Equal scores are given to runs of spaces, where the leftmost pair is the one whose left side has grown longest.
+    """
+    entries = zip(vocabulary.tokens, vocabulary.types, vocabulary.scores, strict=True)
+    scores = {text: score for text, kind, score in entries if kind == TokenType.NORMAL}
+    pairs = [
+        (text[:cut], text[cut:])
+        for text in scores
+        for cut in range(1, len(text))
+        if text[:cut] in scores and text[cut:] in scores
+    ]
+    return sorted(pairs, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+
+
+def _sentencepiece(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
+    unknown = {
+        vocabulary.tokens[token]: token for token, kind in enumerate(vocabulary.types) if kind == TokenType.UNKNOWN
+    }
+    options = {"unk_token": min(unknown), "fuse_unk": True} if unknown else {}
+    model = tokenizers.models.BPE(plain | unknown, scored_merges(vocabulary), byte_fallback=True, **options)
+    bpe = tokenizers.Tokenizer(model)
+    bpe.normalizer = tokenizers.normalizers.Replace(" ", SPACE)
+    byte_counts = [len(plain_bytes(vocabulary, token)) for token in range(len(vocabulary.tokens))]
+    return Encoder(bpe, byte_counts, ends_words=not re.search(f"[A-Za-z][{SPACE}\n]", "\0".join(plain)))
+
+
+def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
+    rules = PRE_TOKENIZERS[vocabulary.pre]
+    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.merges)]
+    for left, right in merges:
+        if left not in plain or right not in plain or left + right not in plain:
+            raise ValueError(f"the merge of {left!r} and {right!r} uses a token that the vocabulary lacks")
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(plain, merges, ignore_merges=rules.whole_words_first))
+    steps: list[pre_tokenizers.PreTokenizer] = (
+        [pre_tokenizers.Digits(individual_digits=True)] if rules.single_digits else []
+    )
+    if rules.pattern:
+        steps.append(pre_tokenizers.Split(tokenizers.Regex(rules.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rules.pattern))
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    if rules.composes:
+        bpe.normalizer = tokenizers.normalizers.NFC()
+    return Encoder(bpe, [len(text) for text in vocabulary.tokens], rules.composes)
