@@ -131,7 +131,7 @@ def test_bench_reports_each_length(synthetic):
         "bench", *models, "--tokens", "300,3000", "--prefill-threshold", "1000", "--prefill-keep-ratio", "0.1", "--json"
     )
     short, long = json.loads(result.stdout)
-    assert list(long) == [
+    assert list(long)[:8] == [
         "tokens",
         "served_tokens",
         "score_s",

@@ -1,10 +1,11 @@
-"""Times real requests to the server, over HTTP. It takes luce_server's flags."""
+"""Times real requests over HTTP: to our server, which takes luce_server's flags, or to any OpenAI-compatible URL."""
 
 import argparse
 import asyncio
 import json
 import statistics
 from dataclasses import replace
+from itertools import product
 
 from rich.console import Console
 from rich.table import Table
@@ -12,30 +13,29 @@ from rich.table import Table
 from luce_server.app import listening
 from luce_server.service import Service
 from pflash.config.command_line import add_flags, given_flags
-from pflash.config.resolve import resolve_settings
-from pflash.errors import PflashError
-from pflash_tools.bench_text import message_of_length
-from pflash_tools.client import ask
+from pflash.config.resolve import parse_value, resolve_settings
+from pflash.config.settings import TABLE
+from pflash.errors import PflashError, SettingsError
+from pflash_tools.bench_targets import OtherServer, OwnServer, Sample
 
 Row = dict[str, float]
 
-_WARM_UP_TOKENS = 128
-_FOLLOW_UP = "Thank you. Could you say that more briefly?"
+_WITH_SPREAD = ("ttft_s", "decode_tok_s", "total_tok_s")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help="a GGUF path, or hf:owner/repo[:type]")
+    parser.add_argument("target", metavar="TARGET", help="a GGUF path, hf:owner/repo[:type], or a server's base URL")
     parser.add_argument(
         "--drafter", dest="bench_drafter", metavar="MODEL", help="compress with this drafter, self-configured"
     )
-    parser.add_argument("--tokens", type=_lengths, required=True, metavar="N[,N]", help="the prompt lengths")
+    parser.add_argument("--model", dest="bench_model", metavar="NAME", help="with a URL; default: the only one listed")
+    parser.add_argument("--tokens", type=_counts, required=True, metavar="N[,N]", help="the prompt lengths")
+    parser.add_argument("--streams", type=_counts, default=[1], metavar="N[,N]", help="requests at once; default: 1")
     parser.add_argument("--reply-tokens", type=_positive, default=64, metavar="N", help="default: 64")
-    parser.add_argument(
-        "--runs", type=_positive, default=1, metavar="N", help="report the median of N requests; default: 1"
-    )
+    parser.add_argument("--runs", type=_positive, default=1, metavar="N", help="repeat each case N times; default: 1")
     parser.add_argument("--warm", action="store_true", help="also time the same request again, and a follow-up to it")
-    parser.add_argument("--json", action="store_true", help="print a JSON list, with an object per length")
-    add_flags(parser.add_argument_group("the server's flags"))
+    parser.add_argument("--json", action="store_true", help="print a JSON list, with an object per case")
+    add_flags(parser.add_argument_group("the server's flags; with a URL, only --api-key"))
 
 
 def _positive(text: str) -> int:
@@ -44,68 +44,66 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _lengths(text: str) -> list[int]:
+def _counts(text: str) -> list[int]:
     return [_positive(item) for item in text.split(",")]
 
 
 def run(arguments: argparse.Namespace) -> None:
+    measure = _measure_url if "://" in arguments.target else _measure_model
+    title, rows = asyncio.run(measure(arguments))
+    if arguments.json:
+        print(json.dumps(rows, indent=2))
+        return
+    keys = [key for key in rows[0] if not key.endswith(("_min", "_max"))]
+    table = Table(*keys, title=title, box=None)
+    for row in rows:
+        table.add_row(*(_cell(row, key) for key in keys))
+    Console(width=240, markup=False).print(table)
+
+
+async def _measure_model(arguments: argparse.Namespace) -> tuple[str, list[Row]]:
+    if arguments.bench_model:
+        raise SettingsError("--model names a model at a URL, but TARGET is not a URL")
     settings = resolve_settings({"port": "0"} | given_flags(arguments), drafter=arguments.bench_drafter)
     if settings.disk_folder:
         raise PflashError("bench times cold caches, so it does not take --kv-cache-dir")
     settings = replace(settings, fallback_spread=None, user_set=settings.user_set | {"fallback_spread"})
     service = Service(arguments.target, settings)
-    rows = asyncio.run(_measure_all(service, arguments))
-    if arguments.json:
-        print(json.dumps(rows, indent=2))
-        return
-    table = Table(*rows[0], title=service.device.backend.description, box=None)
-    for row in rows:
-        table.add_row(*(f"{value:,}" for value in row.values()))
-    Console(width=160).print(table)
-
-
-async def _measure_all(service: Service, arguments: argparse.Namespace) -> list[Row]:
-    rows = []
     async with listening(service) as url:
-        if service.context > 2 * _WARM_UP_TOKENS:  # maps the weights in
-            await _measure(service, url, _WARM_UP_TOKENS, 2, seed=0, warm=False)
-        for tokens in arguments.tokens:
-            runs = [
-                await _measure(service, url, tokens, arguments.reply_tokens, seed=1 + run, warm=arguments.warm)
-                for run in range(arguments.runs)
-            ]
-            rows.append({key: round(statistics.median_high(run[key] for run in runs), 4) for key in runs[0]})
-    return rows
+        return await _measure_cases(OwnServer(service, url, arguments.warm), arguments)
 
 
-async def _measure(service: Service, url: str, tokens: int, reply_tokens: int, seed: int, warm: bool) -> Row:
-    message = message_of_length(service.renderer, tokens, seed)
-    service.forget()
-    service.device.backend.reset_peak()
-    reply = await ask(url, message, max_tokens=reply_tokens, ignore_eos=True)
-    timings = reply.usage["timings"]
-    compression = timings.get("pflash", {})
-    if "pflash_fallback" in compression:
-        raise PflashError(f"compression failed at {tokens} tokens: {compression['pflash_fallback']['reason']}")
-    row = {
-        "tokens": reply.usage["prompt_tokens"],
-        "served_tokens": timings["effective_prompt_tokens"],
-        "score_s": compression.get("compress_ms", 0) / 1000,
-        "select_s": compression.get("select_ms", 0) / 1000,
-        "prefill_s": timings["prefill_ms"] / 1000,
-        "ttft_s": reply.first_token_seconds,
-        "decode_tok_s": timings["decode_tokens_per_sec"],
-        "peak_device_bytes": service.device.backend.peak_bytes,
-    }
-    return row | await _measure_warm(url, message, reply.text) if warm else row
+async def _measure_url(arguments: argparse.Namespace) -> tuple[str, list[Row]]:
+    flags = given_flags(arguments)
+    # The flag alone: the key in the environment is our own server's, and must not be sent to another.
+    key = parse_value("api_key", flags.pop("api_key"), "--api-key").get_secret_value() if "api_key" in flags else None
+    local = [TABLE[field].flags[0] for field in flags]
+    local += [flag for flag, given in (("--drafter", arguments.bench_drafter), ("--warm", arguments.warm)) if given]
+    if local:
+        raise SettingsError(f"{local[0]} needs a model as TARGET; it cannot be applied to a server at a URL")
+    url = parse_value("upstream", arguments.target, "TARGET")
+    return await _measure_cases(OtherServer(url, key, arguments.bench_model), arguments)
 
 
-async def _measure_warm(url: str, message: str, answer: str) -> Row:
-    repeated = await ask(url, message, max_tokens=1)
-    followed = await ask(url, message, answer, _FOLLOW_UP, max_tokens=1)
-    recalls = followed.usage["timings"].get("pflash", {}).get("unified", {}).get("recall", [])
-    return {
-        "repeat_ttft_s": repeated.first_token_seconds,
-        "follow_up_ttft_s": followed.first_token_seconds,
-        "recalled_tokens": sum(entry["tokens"] for entry in recalls),
-    }
+async def _measure_cases(server: OwnServer | OtherServer, arguments: argparse.Namespace) -> tuple[str, list[Row]]:
+    await server.prepare(arguments.tokens)
+    rows = []
+    for tokens, streams in product(arguments.tokens, arguments.streams):
+        runs = [await server.measure(tokens, streams, arguments.reply_tokens, run) for run in range(arguments.runs)]
+        rows.append(summarize([sample for samples in runs for sample in samples]))
+    return server.description, rows
+
+
+def summarize(samples: list[Sample]) -> Row:
+    """Each median is a value that was measured, so counts stay whole."""
+    row = {key: statistics.median_high(sample[key] for sample in samples) for key in samples[0]}
+    for key in _WITH_SPREAD:
+        values = [sample[key] for sample in samples]
+        row |= {f"{key}_min": min(values), f"{key}_max": max(values)}
+    return {key: round(value, 4) for key, value in row.items()}
+
+
+def _cell(row: Row, key: str) -> str:
+    least, most = row.get(f"{key}_min", 0), row.get(f"{key}_max", 0)
+    median, low, high = (f"{round(value, 3 if value < 10 else 1):,}" for value in (row[key], least, most))
+    return median if least == most else f"{median} ({low} to {high})"

@@ -1,4 +1,4 @@
-"""Text that never repeats, cut to an exact prompt length."""
+"""Text that never repeats, cut to a prompt length."""
 
 import numpy as np
 
@@ -16,8 +16,7 @@ def message_of_length(renderer: Renderer, tokens: int, seed: int) -> str:
     def prompt_length(document: bytes) -> int:
         return len(renderer.prompt(parse_chat([{"role": "user", "content": document.decode() + _QUESTION}])))
 
-    if tokens <= (overhead := prompt_length(b"")):
-        raise SettingsError(f"--tokens must be above {overhead}, which the chat template and the question take")
+    check_length(tokens, overhead := prompt_length(b""))
     text = _paragraphs(tokens, np.random.default_rng([seed, tokens]))
     _, offsets = renderer.tokenizer.encode(text)
     count = tokens - overhead
@@ -27,6 +26,16 @@ def message_of_length(renderer: Renderer, tokens: int, seed: int) -> str:
             break
         count = max(1, count - excess)
     return document.decode() + _QUESTION
+
+
+def message_of_characters(characters: int, seed: int) -> str:
+    """The question comes on top of them."""
+    return _paragraphs(characters // 3, np.random.default_rng(seed))[:characters] + _QUESTION
+
+
+def check_length(tokens: int, overhead: int) -> None:
+    if tokens <= overhead:
+        raise SettingsError(f"--tokens must be above {overhead}, which the chat template and the question take")
 
 
 def _paragraphs(words: int, random: np.random.Generator) -> str:
