@@ -4,6 +4,7 @@ project(pflash LANGUAGES CXX)
 option(PFLASH_WERROR "Treat compiler warnings as errors" OFF)
 option(PFLASH_BINDINGS "Build the Python extension" ON)
 option(PFLASH_TESTS "Build the native tests" OFF)
+option(PFLASH_EMULATE_AMD "With them, and CUDA: tests of the AMD matrix layouts" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -31,39 +32,28 @@ add_library(pflash_engine STATIC
   csrc/cpu/mixers.cpp
   csrc/cpu/scoring.cpp
   csrc/cpu/thread_pool.cpp
+  csrc/model/batch.cpp
   csrc/model/block_pool.cpp
   csrc/model/decoder.cpp
   csrc/model/pass.cpp
   csrc/model/sequence.cpp
+  csrc/model/speculation.cpp
   csrc/model/weights.cpp
   csrc/score/budget_walk.cpp
   csrc/score/head.cpp
-  csrc/score/reading.cpp)
+  csrc/score/reading.cpp
+  csrc/self_test/matmul_cases.cpp
+  csrc/self_test/mixer_cases.cpp
+  csrc/self_test/scoring_cases.cpp
+  csrc/self_test/self_test.cpp)
 target_include_directories(pflash_engine PUBLIC csrc)
 target_link_libraries(pflash_engine PUBLIC Threads::Threads)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(pflash_engine PRIVATE csrc/cpu/x86/avx2.cpp csrc/cpu/x86/avx512.cpp)
 endif()
 
-if(backend STREQUAL "cuda")
-  enable_language(CUDA)
-  target_sources(pflash_engine PRIVATE
-    csrc/gpu/attention.cu
-    csrc/gpu/cuda/device.cpp
-    csrc/gpu/cuda/hopper_attention.cu
-    csrc/gpu/delta_net.cu
-    csrc/gpu/delta_scan.cu
-    csrc/gpu/gemv.cu
-    csrc/gpu/gpu_backend.cpp
-    csrc/gpu/heads.cu
-    csrc/gpu/mass.cu
-    csrc/gpu/probe.cu
-    csrc/gpu/stage.cu
-    csrc/gpu/weights.cu)
-  target_compile_features(pflash_engine PRIVATE cuda_std_17)
-  target_compile_definitions(pflash_engine PUBLIC PFLASH_GPU="cuda")
-  target_include_directories(pflash_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE_DIR})
-  target_link_libraries(pflash_engine PUBLIC ${CUBLASLT_LIBRARY})
+if(NOT backend STREQUAL "cpu")
+  include(cmake/GpuSources.cmake)
 endif()
 
 if(PFLASH_BINDINGS)

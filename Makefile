@@ -3,7 +3,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 PIP := $(VENV)/bin/pip install --quiet
 NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-BUILD_FILES := pyproject.toml CMakeLists.txt cmake/ChooseBackend.cmake tests/native/CMakeLists.txt
+BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) tests/native/CMakeLists.txt
 EDITABLE := -C build-dir=build/venv -C cmake.define.PFLASH_TESTS=ON -e
 
 .PHONY: demo test test-long lint format settings-page

@@ -44,6 +44,7 @@ class Scoring(Protocol):
 class Prepared:
     chat: Chat  # that the view refers to
     raw_tokens: int
+    raw: Tokens | None = field(default=None, kw_only=True)  # if the served prompt is another
     served: Served
     report: dict[str, Any] = field(default_factory=dict)  # empty if the prompt bypassed compression
     scored: tuple[Prompt, Mass] | None = None  # in the drafter's tokens, if it read them
@@ -73,7 +74,7 @@ class Pipeline:
             prepared = self._compress(scorer, prepared, scorer.spec.tuned(settings), room, cancellation)
         if not room.fits(len(prepared.served.prompt)):
             raise room.overflow(len(raw), _raw_limit(settings) if scorer else "")
-        return prepared
+        return prepared if prepared.served.prompt is raw else replace(prepared, raw=raw.tokens)
 
     def prepare_verbatim(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
         """The one message is compressed as a user's message would be, and served without the template."""

@@ -17,6 +17,8 @@ from support.assets import AssetWriter
 from support.launches import Launch
 from support.seeded_models import save_seeded_model
 
+FROM_OUTSIDE = ("PFLASH_CACHE_DIR", "PFLASH_GPU_KERNELS")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -25,7 +27,7 @@ settings.load_profile("seeded")
 def plain_environment():
     """Tests see no settings from outside, and run on the CPU unless they ask for a card."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("PFLASH_") and name != "PFLASH_CACHE_DIR"]:
+        for name in [name for name in os.environ if name.startswith("PFLASH_") and name not in FROM_OUTSIDE]:
             patch.delenv(name)
         patch.setenv("LUCE_TARGET_DEVICE", "cpu")
         yield
@@ -39,9 +41,9 @@ def cpu():
 @pytest.fixture(scope="session")
 def gpu():
     try:
-        return open_device("cuda:0")
+        return open_device(_native.GPU_BACKEND or "cuda", kernels=resolve_settings({}).gpu_kernels)
     except ModelError:
-        pytest.skip("needs a CUDA build and a card")
+        pytest.skip("needs a GPU build and a card")
 
 
 @pytest.fixture(scope="session", params=["reference", "avx2", "avx512", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -51,6 +53,12 @@ def device(request):
     if request.param not in _native.cpu_kernel_sets():
         pytest.skip(f"this CPU has no {request.param}")
     return Device(_native.open_cpu(physical_cores(), request.param), is_gpu=False)
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def fastest(request):
+    """For what lies above the kernels."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@
 #include "model/pass.h"
 #include "score/budget_walk.h"
 #include "score/reading.h"
+#include "self_test/self_test.h"
 
 #ifdef PFLASH_GPU
 #include "gpu/gpu_backend.h"
@@ -68,9 +69,9 @@ std::shared_ptr<Backend> open_cpu(int threads, const std::string& name) {
   throw Error("this CPU cannot run the " + name + " kernels");
 }
 
-std::shared_ptr<Backend> open_gpu([[maybe_unused]] int index) {
+std::shared_ptr<Backend> open_gpu([[maybe_unused]] int index, [[maybe_unused]] bool portable) {
 #ifdef PFLASH_GPU
-  return gpu::open_backend(index);
+  return gpu::open_backend(index, portable ? gpu::KernelChoice::Portable : gpu::KernelChoice::Fastest);
 #else
   throw Error("this build has no GPU support");
 #endif
@@ -79,7 +80,9 @@ std::shared_ptr<Backend> open_gpu([[maybe_unused]] int index) {
 void bind_backends(py::module_& module) {
 #ifdef PFLASH_GPU
   module.attr("GPU_BACKEND") = PFLASH_GPU;
+  module.def("gpu_count", &gpu::device_count);
 #else
+  module.def("gpu_count", [] { return 0; });
   module.attr("GPU_BACKEND") = py::none();
 #endif
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend")
@@ -88,14 +91,22 @@ void bind_backends(py::module_& module) {
       .def_property_readonly("used_bytes", &Backend::used_bytes)
       .def_property_readonly("pinned_bytes", &Backend::pinned_bytes)
       .def_property_readonly("peak_bytes", &Backend::peak_bytes)
+      .def("set_limit", &Backend::set_limit)
       .def("reset_peak", &Backend::reset_peak);
   module.def("cpu_kernel_sets", [] {
     std::vector<std::string> names;
     for (const cpu::Kernels* kernels : cpu::available_kernels()) names.push_back(kernels->name());
     return names;
   });
+  module.def(
+      "self_test",
+      [](Backend& backend, bool is_short) {
+        test::Verdict verdict = test::self_test(backend, is_short);
+        return std::make_pair(verdict.passed, std::move(verdict.failures));
+      },
+      ReleaseGil());
   module.def("open_cpu", &open_cpu, "threads"_a, "kernels"_a);
-  module.def("open_gpu", &open_gpu, "index"_a, ReleaseGil());
+  module.def("open_gpu", &open_gpu, "index"_a, "portable"_a, ReleaseGil());
 }
 
 void bind_model(py::module_& module) {
@@ -112,14 +123,15 @@ void bind_model(py::module_& module) {
       .value("Q8_0", TensorType::Q8_0)
       .value("Q4_0", TensorType::Q4_0);
   py::class_<DecoderShape>(module, "DecoderShape")
-      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>, TensorType, TensorType>(), "vocabulary"_a, "width"_a,
-           "ffn_width"_a, "epsilon"_a, "attention"_a, "delta"_a, "recurrent"_a, "key_type"_a, "value_type"_a);
+      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>, TensorType, TensorType>(),
+           "vocabulary"_a, "width"_a, "ffn_width"_a, "epsilon"_a, "attention"_a, "delta"_a, "recurrent"_a, "key_type"_a,
+           "value_type"_a);
 
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def_property_readonly("length", &Sequence::length)
       .def("fork", &Sequence::fork)
       .def("prefix", &Sequence::prefix)
-      .def("spill", &Sequence::spill, "pinned"_a = false, ReleaseGil())
+      .def("spill", &Sequence::spill, "pinned"_a = false, "pages_too"_a = false, ReleaseGil())
       .def_property_readonly("block_count", &Sequence::block_count)
       .def("read_block",
            [](const Sequence& sequence, int block) {
@@ -139,21 +151,29 @@ void bind_model(py::module_& module) {
       });
   module.def("bytes_held", &Sequence::bytes_held);
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MOST_TENTATIVE_TOKENS") = kMostTentativeTokens;
   py::class_<Decoder, std::shared_ptr<Decoder>>(module, "Decoder")
       .def(py::init([](std::shared_ptr<Backend> backend, const DecoderShape& shape, const OwnedTensors& tensors) {
         return make_with_weights<Decoder>(tensors, std::move(backend), shape);
       }))
       .def("new_sequence", &Decoder::new_sequence)
+      .def("park", &Decoder::park, ReleaseGil())
+      .def("unpark", &Decoder::unpark, ReleaseGil())
+      .def("rewind", &Decoder::rewind, ReleaseGil())
+      .def("predict", &Decoder::predict, ReleaseGil())
+      .def_property_readonly("predicts", &Decoder::predicts)
+      .def_property_readonly("pages_in_use", &Decoder::pages_in_use)
+      .def_property_readonly("states_in_use", &Decoder::states_in_use)
       .def_property_readonly("kv_bytes_per_token", &Decoder::kv_bytes_per_token)
       .def_property_readonly("recurrent_bytes", &Decoder::recurrent_bytes)
       .def_property_readonly("state_bytes_in_use", &Decoder::state_bytes_in_use);
 
   py::enum_<Phase>(module, "Phase").value("PREFILL", Phase::Prefill).value("DECODE", Phase::Decode);
   py::class_<Feed>(module, "Feed")
-      .def(py::init([](std::shared_ptr<Sequence> sequence, const Array<int>& tokens, int logit_rows) {
-             return Feed{std::move(sequence), to_vector(tokens), logit_rows};
+      .def(py::init([](std::shared_ptr<Sequence> sequence, const Array<int>& tokens, int logit_rows, bool tentative) {
+             return Feed{std::move(sequence), to_vector(tokens), logit_rows, tentative};
            }),
-           "sequence"_a, "tokens"_a, "logit_rows"_a = 0);
+           "sequence"_a, "tokens"_a, "logit_rows"_a = 0, "tentative"_a = false);
   py::class_<Pass>(module, "Pass")
       .def(py::init<std::shared_ptr<Decoder>, std::vector<Feed>, Phase>())
       .def(
@@ -195,6 +215,7 @@ void bind_scoring(py::module_& module) {
       .def(py::init([](std::shared_ptr<Decoder> drafter, const HeadShape& shape, const OwnedTensors& tensors) {
         return make_with_weights<Head>(tensors, std::move(drafter), shape);
       }))
+      .def_property_readonly("drafter", &Head::drafter)
       .def("release_scratch", &Head::release_scratch, ReleaseGil());
   py::class_<Reading>(module, "Reading")
       .def(py::init<std::shared_ptr<Head>, int, int, bool>(), "head"_a, "key_slots"_a, "query_slots"_a,
@@ -205,6 +226,7 @@ void bind_scoring(py::module_& module) {
              const py::gil_scoped_release released;
              reading.read(std::move(feeds), keys, queries);
            })
+      .def("spill", &Reading::spill, ReleaseGil())
       .def("copy_keys", &Reading::copy_keys, ReleaseGil())
       .def("copy_queries", &Reading::copy_queries, ReleaseGil())
       .def("mass",

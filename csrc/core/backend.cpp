@@ -13,9 +13,27 @@ Matrix::Matrix(const std::vector<Tensor>& parts) {
   }
 }
 
+void Backend::watch(std::weak_ptr<Reclaimable> holder) {
+  const auto gone = [](const auto& other) { return other.expired(); };
+  reclaimable_.erase(std::remove_if(reclaimable_.begin(), reclaimable_.end(), gone), reclaimable_.end());
+  reclaimable_.push_back(std::move(holder));
+}
+
 Buffer Backend::allocate(size_t bytes) {
   if (bytes == 0) return nullptr;
-  uint8_t* data = acquire(bytes);
+  bytes = footprint(bytes);
+  const auto attempt = [&] { return used_bytes_ + bytes <= limit_ ? acquire(bytes) : nullptr; };
+  uint8_t* data = attempt();
+  if (!data) {
+    for (const auto& holder : reclaimable_) {
+      if (const auto alive = holder.lock()) alive->trim();
+    }
+    data = attempt();
+  }
+  if (!data) {
+    throw Error("out of memory on " + description() + ": " + std::to_string(ceil_div<size_t>(bytes, 1 << 20)) +
+                " MiB more were needed, with " + std::to_string(used_bytes_ >> 20) + " MiB in use");
+  }
   peak_bytes_ = std::max(peak_bytes_.load(), used_bytes_ += bytes);
   return Buffer(data, [this, bytes](uint8_t* released) {
     release(released);

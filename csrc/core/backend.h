@@ -21,6 +21,9 @@ class Matrix {
   virtual ~Matrix() = default;
   int rows() const { return rows_; }
   int columns() const { return columns_; }
+  // Gives its device memory back, and loads it again. A matrix that is used where it lies has nothing to do.
+  virtual void park() {}
+  virtual void unpark() {}
 
  private:
   int rows_ = 0, columns_ = 0;
@@ -41,6 +44,13 @@ struct Operand {
 
 enum class Write { Replace, Add };
 
+// Holds device memory that it does not need, and can be asked for it.
+class Reclaimable {
+ public:
+  virtual ~Reclaimable() = default;
+  virtual void trim() = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -53,6 +63,11 @@ class Backend {
   size_t peak_bytes() const { return peak_bytes_; }
   void reset_peak() { peak_bytes_ = used_bytes_.load(); }
 
+  // On `used_bytes`. An allocation past it fails as if the device were full.
+  void set_limit(size_t bytes) { limit_ = bytes; }
+  // Before an allocation fails, these are trimmed.
+  void watch(std::weak_ptr<Reclaimable> holder);
+
   Buffer allocate(size_t bytes);
   // A GPU copies to and from pinned memory faster, but the system cannot swap it. A CPU has nothing to pin for.
   virtual Buffer allocate_on_host(size_t bytes, bool pinned);
@@ -61,8 +76,9 @@ class Backend {
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void zero(void* data, size_t bytes) = 0;
   virtual void synchronize() = 0;
+  virtual void release_scratch() {}
 
-  // The CPU computes on `parts` in place, so their memory must outlive the matrix.
+  // The memory of `parts` must outlive the matrix.
   virtual std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) = 0;
   // Throw if this back end has no kernel for the shape.
   virtual void check(const AttentionShape&) const {}
@@ -70,9 +86,10 @@ class Backend {
 
   virtual void embed(const Matrix& table, const Batch& batch, Rows out) = 0;
   virtual void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) = 0;
-  // Both mixers may overwrite `projected`.
+  // Attention may overwrite `projected`. With no rows in `out`, it only stores the keys and values.
   virtual void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
   virtual void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
+  virtual void shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) = 0;
   virtual void store_heads(const HeadStore& store, Rows projected) = 0;
   virtual void add_attention_mass(const MassTask& task) = 0;
   virtual void run_probe(const ProbeTask& task, Rows features) = 0;
@@ -81,13 +98,16 @@ class Backend {
   virtual void replay(const std::vector<uintptr_t>& /*key*/, const std::function<void()>& work) { work(); }
 
  protected:
-  virtual uint8_t* acquire(size_t bytes) = 0;
+  virtual size_t footprint(size_t bytes) const { return bytes; }
+  virtual uint8_t* acquire(size_t bytes) = 0;  // null if there is not enough
   virtual void release(uint8_t* data) noexcept = 0;
 
   std::atomic<size_t> pinned_bytes_{0};
 
  private:
   std::atomic<size_t> used_bytes_{0}, peak_bytes_{0};
+  size_t limit_ = SIZE_MAX;
+  std::vector<std::weak_ptr<Reclaimable>> reclaimable_;
 };
 
 // A buffer that grows on demand, and loses its contents when it does.

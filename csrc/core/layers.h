@@ -85,6 +85,8 @@ struct AttentionLayer {
   const float* frequencies;            // [rotary_size / 2]
   float epsilon;
   KvPlane keys, values;
+
+  bool has_halves() const { return keys.type == TensorType::F16 && values.type == TensorType::F16; }
 };
 
 // A projected row is [queries | keys | values | output gates | write strengths | decays]; the first three are
@@ -116,6 +118,13 @@ struct DeltaLayer {
   const float* norm;                     // [value_size]
   float epsilon;
   size_t state_offset;  // into Span::recurrent
+};
+
+// Norms each F32 row and moves it down by one. A span's first row gets what the span carries, at the start of
+// Span::recurrent, and its last row is carried in turn.
+struct RowShift {
+  const float* norm;
+  float epsilon;
 };
 
 // RoPE by each row's position. A size of 0 means none.

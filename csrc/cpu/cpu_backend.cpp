@@ -52,9 +52,7 @@ size_t CpuBackend::free_bytes() const {
 }
 
 uint8_t* CpuBackend::acquire(size_t bytes) {
-  void* data = ::operator new(bytes, kAlignment, std::nothrow);
-  if (!data) throw Error("out of memory: could not allocate " + std::to_string(bytes >> 20) + " MiB");
-  return static_cast<uint8_t*>(data);
+  return static_cast<uint8_t*>(::operator new(bytes, kAlignment, std::nothrow));
 }
 
 void CpuBackend::release(uint8_t* data) noexcept { ::operator delete(data, kAlignment); }

@@ -30,6 +30,7 @@ class CpuBackend final : public Backend {
   void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override;
   void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override;
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override;
+  void shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) override;
   void store_heads(const HeadStore& store, Rows projected) override;
   void add_attention_mass(const MassTask& task) override;
   void run_probe(const ProbeTask& task, Rows features) override;

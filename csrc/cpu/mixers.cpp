@@ -21,8 +21,9 @@ uint16_t float_to_bf16(float value) {
 // As a row of a GGUF tensor.
 void store_token(TensorType type, const float* values, int count, uint8_t* out) {
   if (!is_quantised(type)) {
-    std::transform(values, values + count, reinterpret_cast<uint16_t*>(out),
-                   [type](float value) { return type == TensorType::F16 ? float_to_half(value) : float_to_bf16(value); });
+    std::transform(values, values + count, reinterpret_cast<uint16_t*>(out), [type](float value) {
+      return type == TensorType::F16 ? float_to_half(value) : float_to_bf16(value);
+    });
     return;
   }
   for (const float* group = values; group < values + count; group += kGroup) {
@@ -88,6 +89,7 @@ void CpuBackend::attention(const AttentionLayer& layer, const Batch& batch, Rows
     prepare_attention_row(layer, batch.tables.pages + batch.spans[info.span].first_page, info.position,
                           projected.row<float>(row));
   });
+  if (out.count == 0) return;
 
   for (const Span& span : batch.spans) {
     const int tiles = ceil_div(span.rows, kAttendRows);
@@ -102,6 +104,17 @@ void CpuBackend::attention(const AttentionLayer& layer, const Batch& batch, Rows
         for (int i = 0; i < size; ++i) mixed.row<float>(row)[i] *= sigmoid(queries.row<float>(row)[size + i]);
       }
     });
+  }
+}
+
+void CpuBackend::shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) {
+  for (const Span& span : batch.spans) {
+    const int end = span.first_row + span.rows;
+    std::copy_n(span.recurrent, in.width, out.row<float>(span.first_row));
+    for (int row = span.first_row; row < end; ++row) {
+      rms_norm(in.row<float>(row), shift.norm, in.width, shift.epsilon,
+               row + 1 < end ? out.row<float>(row + 1) : span.recurrent);
+    }
   }
 }
 

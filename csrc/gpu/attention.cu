@@ -1,11 +1,13 @@
-// Flash attention over F16 pages. Key tiles start at absolute multiples of 64, so a row's result does not depend on how
-// the prompt was cut into chunks. Three tiles take 96 KB at head size 256, which fits every card from sm_80 on.
+// Flash attention over KV pages. Key tiles start at absolute multiples of 64, so a row's result does not depend on how
+// the prompt was cut into chunks. Three tiles take 96 KB at head size 256; with less, keys and values take turns in
+// one.
+#include "gpu/kv.cuh"
 #include "gpu/softmax_tiles.cuh"
 
 namespace pflash::gpu {
 namespace {
 
-constexpr int kThreads = kTileRows / kFragment * kWarp;
+constexpr int kThreads = kTileThreads;
 constexpr int kSplits = 64;  // decode cuts a sequence into this many runs at most, which blocks read side by side
 
 struct KeyRange {
@@ -13,25 +15,56 @@ struct KeyRange {
   int kv_head, begin, end;
 };
 
-// Query r of the block is `queries + r * stride`, and sees the keys up to `position + r * position_step`.
-template <int HeadSize>
-__device__ void attend_tiles(const AttentionLayer& layer, const half* queries, int stride, int count, int position,
-                             int position_step, KeyRange range, RunningSoftmax<HeadSize>& state) {
+// `heads` neighbouring heads of each of `rows` consecutive rows, row by row.
+struct Queries {
+  Rows projected;
+  int first_row, rows, first_head, heads;
+  int position;  // of the first row
+
+  __device__ int count() const { return rows * heads; }
+};
+
+template <int HeadSize, bool Halves>
+__device__ void fill_from_page(SharedTile<HeadSize> tile, const KvPlane& plane, KeyRange range, int start) {
+  const uint8_t* from = plane.at(range.pages, range.kv_head, start);
+  const int count = range.end - start;
+  if (Halves || plane.type == TensorType::F16) {
+    return tile.template fill<kThreads>(reinterpret_cast<const half*>(from), HeadSize, 0, count);
+  }
+  with_narrow_type(plane.type, [&](auto type) {
+    // Rows past the end repeat the last one, and are masked. All loads are issued before the first store.
+    uint4 pieces[HeadSize / 8 * kTileRows / kThreads];
+    int filled = 0, stored = 0;
+    tile.template for_each_piece<kThreads>([&](int row, int column, SharedAddress) {
+      pieces[filled++] =
+          widen_piece<decltype(type)::value>(from + min(row, count - 1) * plane.token_bytes, HeadSize, column);
+    });
+    tile.template for_each_piece<kThreads>([&](int, int, SharedAddress to) { store_shared(to, pieces[stored++]); });
+  });
+}
+
+template <int HeadSize, bool Halves>
+__device__ inline void attend_tiles(const AttentionLayer& layer, Queries queries, KeyRange range, bool roomy,
+                                    RunningSoftmax<HeadSize>& state) {
   extern __shared__ uint4 shared[];
   using Tile = SharedTile<HeadSize>;
-  const Tile query_tile{shared_address(shared)}, keys{query_tile.base + Tile::kBytes}, values{keys.base + Tile::kBytes};
-  const auto fill = [&](const Tile& tile, const KvPlane& plane, int start) {
-    tile.template fill<kThreads>(reinterpret_cast<const half*>(plane.at(range.pages, range.kv_head, start)), HeadSize,
-                                 0, range.end - start);
+  const Tile query_tile{shared_address(shared)}, keys{query_tile.base + Tile::kBytes};
+  const Tile values{keys.base + (roomy ? Tile::kBytes : 0)};
+  const auto fill_keys = [&](int start) {
+    if (start < range.end) fill_from_page<HeadSize, Halves>(keys, layer.keys, range, start);
   };
-  const int first_query = warp_index() * kFragment;
-  const bool active = first_query < count;
+  const int first_query = wave_index() * kWaveRows;
+  const bool active = first_query < queries.count();
 
-  query_tile.template fill<kThreads>(queries, stride, 0, count);
-  fill(keys, layer.keys, range.begin);
+  query_tile.template for_each_piece<kThreads>([&](int query, int column, SharedAddress to) {
+    const int inside = min(query, queries.count() - 1);
+    const half* row = queries.projected.row<half>(queries.first_row + inside / queries.heads);
+    copy_async(to, row + layer.shape.query_at(queries.first_head + inside % queries.heads) + column, query == inside);
+  });
+  fill_keys(range.begin);
   for (int start = range.begin; start < range.end; start += kTileRows) {
     await_copies();
-    fill(values, layer.values, start);
+    if (roomy) fill_from_page<HeadSize, Halves>(values, layer.values, range, start);
     Accumulator logits[kKeyFragments] = {};
     if (active) {
 #pragma unroll
@@ -43,21 +76,28 @@ __device__ void attend_tiles(const AttentionLayer& layer, const half* queries, i
     }
 
     await_copies();
-    if (start + kTileRows < range.end) fill(keys, layer.keys, start + kTileRows);
-    if (!active) continue;
-    if (start + kTileRows - 1 > position) {
-      const int last_visible[2] = {position + (first_query + Accumulator::row(0)) * position_step - start,
-                                   position + (first_query + Accumulator::row(2)) * position_step - start};
-      state.mask(logits, last_visible);
-    }
+    if (roomy) fill_keys(start + kTileRows);
+    if (!roomy) fill_from_page<HeadSize, Halves>(values, layer.values, range, start);
     OperandA weights[kKeyFragments];
-    state.absorb(logits, weights);
-#pragma unroll
-    for (int i = 0; i < kKeyFragments; ++i) {
-#pragma unroll
-      for (int column = 0; column < HeadSize; column += kFragment) {
-        state.mixed[column / kFragment].add_product(weights[i], values.b_transposed(i * kFragment, column));
+    if (active) {
+      if (start + kTileRows - 1 > queries.position) {
+        state.mask(logits, [&](int row) { return queries.position + (first_query + row) / queries.heads - start; });
       }
+      state.absorb(logits, weights);
+    }
+    if (!roomy) await_copies();
+    if (active) {
+#pragma unroll
+      for (int i = 0; i < kKeyFragments; ++i) {
+#pragma unroll
+        for (int column = 0; column < HeadSize; column += kFragment) {
+          state.mixed[column / kFragment].add_product(weights[i], values.b_transposed(i * kFragment, column));
+        }
+      }
+    }
+    if (!roomy) {
+      __syncthreads();
+      fill_keys(start + kTileRows);
     }
   }
 }
@@ -65,14 +105,15 @@ __device__ void attend_tiles(const AttentionLayer& layer, const half* queries, i
 // Grid: heads x query tiles, longest first. Heads run together because they read the same keys.
 template <int HeadSize>
 __global__ void __launch_bounds__(kThreads)
-    prefill_kernel(AttentionLayer layer, Span span, uint8_t* const* pages, Rows projected, Rows out) {
+    prefill_kernel(AttentionLayer layer, Span span, uint8_t* const* pages, Rows projected, Rows out, bool roomy) {
   const int head = blockIdx.x, offset = (gridDim.y - 1 - blockIdx.y) * kTileRows;
   const int first_row = span.first_row + offset, count = min(kTileRows, span.rows - offset);
   const int position = span.position + offset;
   RunningSoftmax<HeadSize> state;
-  attend_tiles(layer, projected.row<half>(first_row) + layer.shape.query_at(head), projected.stride, count, position, 1,
-               {pages + span.first_page, head / layer.shape.group(), 0, position + count}, state);
-  state.write(layer.shape, head, projected, out, first_row + warp_index() * kFragment, first_row + count);
+  attend_tiles<HeadSize, true>(layer, {projected, first_row, count, head, 1, position},
+                               {pages + span.first_page, head / layer.shape.group(), 0, position + count}, roomy,
+                               state);
+  state.write(layer.shape, head, projected, out, first_row + wave_index() * kWaveRows, first_row + count);
 }
 
 // The cut depends on the row's own length alone.
@@ -83,32 +124,38 @@ struct Partial {
   float mixed[HeadSize], peak, total;
 };
 
-// Grid: splits x KV heads x rows. The queries of a block are the heads that share its KV head.
-template <int HeadSize>
+// Grid: splits x KV heads x rows. The queries of a block are the heads that share its KV head. Neighbouring rows of a
+// sequence that are cut alike share one reading of the keys, in the block of the first of them.
+template <int HeadSize, bool Halves>
 __global__ void __launch_bounds__(kThreads)
-    decode_kernel(AttentionLayer layer, BatchTables tables, Rows projected, Partial<HeadSize>* partials) {
+    decode_kernel(AttentionLayer layer, BatchTables tables, Rows projected, Partial<HeadSize>* partials, bool roomy) {
   const AttentionShape shape = layer.shape;
-  const RowInfo info = tables.rows[blockIdx.z];
-  const int length = info.position + 1, begin = blockIdx.x * split_length(length);
-  if (begin >= length) return;
-  const int kv_head = blockIdx.y, first_head = kv_head * shape.group();
-  const KeyRange range{tables.pages + tables.spans[info.span].first_page, kv_head, begin,
-                       min(begin + split_length(length), length)};
+  const int row = blockIdx.z, position = tables.rows[row].position, split = split_length(position + 1);
+  const Span span = tables.spans[tables.rows[row].span];
+  const int first_alike = max(span.position, (split - kTileRows) * kSplits), at_once = kTileRows / shape.group();
+  const int length = min(position + at_once, min(span.position + span.rows, split * kSplits));
+  const int begin = blockIdx.x * split, kv_head = blockIdx.y;
+  if ((position - first_alike) % at_once != 0 || begin >= length) return;
+  const Queries queries{projected, row, length - position, kv_head * shape.group(), shape.group(), position};
   RunningSoftmax<HeadSize> state;
-  attend_tiles(layer, projected.row<half>(blockIdx.z) + shape.query_at(first_head), shape.query_at(1), shape.group(),
-               info.position, 0, range, state);
+  attend_tiles<HeadSize, Halves>(
+      layer, queries, {tables.pages + span.first_page, kv_head, begin, min(begin + split, length)}, roomy, state);
 
-  const float totals[2] = {state.total(0), state.total(1)};
 #pragma unroll
-  for (int i = 0; i < HeadSize / kFragment * 8; ++i) {
-    const int member = warp_index() * kFragment + Accumulator::row(i % 8), side = Accumulator::side(i % 8);
-    const int column = i / 8 * kFragment + Accumulator::column(i % 8);
-    if (member >= shape.group()) continue;
-    Partial<HeadSize>& partial = partials[(blockIdx.z * shape.heads + first_head + member) * kSplits + blockIdx.x];
-    partial.mixed[column] = state.mixed[i / 8][i % 8];
-    if (i < 4 && column == 0) {
+  for (int side = 0; side < Accumulator::kSides; ++side) {
+    const float total = state.total(side);
+    const int query = wave_index() * kWaveRows + Accumulator::side_row(side);
+    if (query >= queries.count()) continue;
+    const int head = (row + query / queries.heads) * shape.heads + queries.first_head + query % queries.heads;
+    Partial<HeadSize>& partial = partials[head * kSplits + blockIdx.x];
+#pragma unroll
+    for (int i = 0; i < HeadSize / kFragment * 8; ++i) {
+      if (Accumulator::side(i % 8) != side) continue;
+      partial.mixed[i / 8 * kFragment + Accumulator::column(i % 8)] = state.mixed[i / 8][i % 8];
+    }
+    if (Accumulator::column(0) == 0) {
       partial.peak = state.peaks[side];
-      partial.total = totals[side];
+      partial.total = total;
     }
   }
 }
@@ -138,14 +185,24 @@ __global__ void merge_splits_kernel(AttentionShape shape, BatchTables tables, Ro
   out.row<half>(row)[head * HeadSize + threadIdx.x] = __float2half(value);
 }
 
+template <int HeadSize>
+struct TileMemory {
+  static_assert(2 * SharedTile<HeadSize>::kBytes <= kLeastSharedBytes);
+  bool roomy;
+  size_t bytes;
+  explicit TileMemory(size_t limit)
+      : roomy(3 * SharedTile<HeadSize>::kBytes <= limit), bytes((2 + roomy) * SharedTile<HeadSize>::kBytes) {}
+};
+
 }  // namespace
 
 void attend_prefill(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected, Rows out,
-                    Stream stream) {
+                    size_t shared_bytes, Stream stream) {
   with_head_size(layer.shape.head_size, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
-    launch(prefill_kernel<kSize>, dim3(layer.shape.heads, ceil_div(span.rows, kTileRows)), kThreads,
-           3 * SharedTile<kSize>::kBytes, stream, layer, span, tables.pages, projected, out);
+    const TileMemory<kSize> memory(shared_bytes);
+    launch(prefill_kernel<kSize>, dim3(layer.shape.heads, ceil_div(span.rows, kTileRows)), kThreads, memory.bytes,
+           stream, layer, span, tables.pages, projected, out, memory.roomy);
   });
 }
 
@@ -154,13 +211,15 @@ size_t decode_attention_floats(const AttentionShape& shape, int rows) {
 }
 
 void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows projected, float* workspace, Rows out,
-                   Stream stream) {
+                   size_t shared_bytes, Stream stream) {
   const AttentionShape& shape = layer.shape;
   with_head_size(shape.head_size, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
+    const TileMemory<kSize> memory(shared_bytes);
     auto* partials = reinterpret_cast<Partial<kSize>*>(workspace);
-    launch(decode_kernel<kSize>, dim3(kSplits, shape.kv_heads, out.count), kThreads, 3 * SharedTile<kSize>::kBytes,
-           stream, layer, tables, projected, partials);
+    launch(layer.has_halves() ? decode_kernel<kSize, true> : decode_kernel<kSize, false>,
+           dim3(kSplits, shape.kv_heads, out.count), kThreads, memory.bytes, stream, layer, tables, projected, partials,
+           memory.roomy);
     launch(merge_splits_kernel<kSize>, dim3(shape.heads, out.count), kSize, 0, stream, shape, tables, projected,
            partials, out);
   });

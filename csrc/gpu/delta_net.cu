@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const bool is_value = channel >= layer.shape.value_at(0);
 #pragma unroll
   for (int token = 0; token < kStrip; ++token) {
-    if (first + token >= span.rows) break;
+    if (first + token >= span.rows) continue;
     float out[kPerLane] = {};
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {

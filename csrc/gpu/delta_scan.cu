@@ -6,16 +6,16 @@
 //   U = solve (V - diag(d) K S)      out = diag(d) Q S + mix U      S' = d_last S + K^T diag(d_last / d) U
 //
 // `solve` and `mix` do not involve S, so one kernel finds them for all chunks at once. The second walks the chunks in
-// order and works on the transposes, which keeps 16 rows of S^T in the registers of each warp from start to end.
-#include "gpu/cuda/tiles.cuh"
+// order and works on the transposes, which keeps some rows of S^T in the registers of each wave from start to end.
 #include "gpu/delta_gates.cuh"
+#include "gpu/tiles.cuh"
 
 namespace pflash::gpu {
 namespace {
 
 constexpr int kChunk = kTileRows, kTokenFragments = kChunk / kFragment, kKeyFragments = kDeltaHead / kFragment;
-constexpr int kThreads = kTokenFragments * kWarp;
-constexpr int kBlockValues = kThreads / kWarp * kFragment;  // rows of S^T per block
+constexpr int kThreads = kTileThreads;
+constexpr int kBlockValues = kTileRows;  // rows of S^T per block
 using HeadTile = SharedTile<kDeltaHead>;
 using SquareTile = SharedTile<kChunk>;
 
@@ -109,10 +109,10 @@ __global__ void __launch_bounds__(kThreads)
   }
   await_copies();
 
-  const int first_token = warp_index() * kFragment;
+  const int first_token = wave_index() * kWaveRows;
   for (int block = 0; block < kChunk; block += kFragment) {
     Accumulator key_dots = {}, query_dots = {};
-    if (block <= first_token) {
+    if (block < first_token + kWaveRows) {
 #pragma unroll
       for (int column = 0; column < kDeltaHead; column += kFragment) {
         const OperandB earlier = keys.b(block, column);
@@ -133,13 +133,18 @@ __global__ void __launch_bounds__(kThreads)
   if (token < kChunk) invert_system(memory, out);
 }
 
-// 97 KB. What is needed to the end of a chunk is held twice, so that the next chunk can arrive meanwhile.
-struct ScanMemory {
-  uint8_t keys[2][HeadTile::kBytes], queries[2][HeadTile::kBytes], mix[2][SquareTile::kBytes];
-  uint8_t values[SquareTile::kBytes], solve[SquareTile::kBytes];
-  Decays decays[2];
+// What is needed to the end of a chunk.
+struct ScanStage {
+  uint8_t keys[HeadTile::kBytes], queries[HeadTile::kBytes], mix[SquareTile::kBytes];
+  Decays decays;
 };
-static_assert(kBlockValues == kChunk, "a block's values fill one square tile");
+
+// With the second stage, the next chunk can arrive meanwhile.
+struct ScanMemory {
+  uint8_t values[SquareTile::kBytes], solve[SquareTile::kBytes];
+  ScanStage stages[2];
+};
+static_assert(sizeof(ScanMemory) - sizeof(ScanStage) <= kLeastSharedBytes && sizeof(FactorMemory) <= kLeastSharedBytes);
 
 // out^T = state^T rows^T
 __device__ void read_state(const OperandA (&state)[kKeyFragments], HeadTile rows, Accumulator (&out)[kTokenFragments]) {
@@ -167,24 +172,25 @@ __device__ void scale_tokens(Accumulator (&values)[kTokenFragments], const float
 }
 
 // Grid: value heads x sets of values.
-__global__ void __launch_bounds__(kThreads)
-    scan_kernel(DeltaLayer layer, Span span, int chunks, Rows convolved, const ChunkFactors* all_factors, Rows out) {
+__global__ void __launch_bounds__(kThreads) scan_kernel(DeltaLayer layer, Span span, int chunks, bool roomy,
+                                                        Rows convolved, const ChunkFactors* all_factors, Rows out) {
   extern __shared__ uint4 shared[];
   auto& memory = *reinterpret_cast<ScanMemory*>(shared);
   const DeltaShape shape = layer.shape;
-  const int head = blockIdx.x, warp_value = warp_index() * kFragment,
-            first_value = blockIdx.y * kBlockValues + warp_value;
+  const int head = blockIdx.x, wave_value = wave_index() * kWaveRows,
+            first_value = blockIdx.y * kBlockValues + wave_value;
   const SquareTile values{shared_address(memory.values)}, solve{shared_address(memory.solve)};
   const auto fetch = [&](int index) {
     const ChunkRows chunk(span, index);
+    ScanStage& stage = memory.stages[index & roomy];
     const ChunkFactors& factors = all_factors[index * gridDim.x + head];
-    chunk.fill(HeadTile{shared_address(memory.keys[index % 2])}, convolved, shape.key_at(head));
-    chunk.fill(HeadTile{shared_address(memory.queries[index % 2])}, convolved, shape.query_at(head));
+    chunk.fill(HeadTile{shared_address(stage.keys)}, convolved, shape.key_at(head));
+    chunk.fill(HeadTile{shared_address(stage.queries)}, convolved, shape.query_at(head));
     chunk.fill(values, convolved, shape.value_at(head) + blockIdx.y * kBlockValues);
     solve.fill<kThreads>(factors.solve[0], kChunk, 0, kChunk);
-    SquareTile{shared_address(memory.mix[index % 2])}.fill<kThreads>(factors.mix[0], kChunk, 0, kChunk);
+    SquareTile{shared_address(stage.mix)}.fill<kThreads>(factors.mix[0], kChunk, 0, kChunk);
     if (threadIdx.x < sizeof(Decays) / 16) {
-      copy_async(shared_address(&memory.decays[index % 2]) + 16 * threadIdx.x,
+      copy_async(shared_address(&stage.decays) + 16 * threadIdx.x,
                  reinterpret_cast<const uint4*>(&factors.decays) + threadIdx.x);
     }
   };
@@ -199,8 +205,9 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kKeyFragments * 8; ++i) state[i / 8][i % 8] = stored(i);
 
   for (int index = 0; index < chunks; ++index) {
-    const HeadTile keys{shared_address(memory.keys[index % 2])}, queries{shared_address(memory.queries[index % 2])};
-    const Decays& decays = memory.decays[index % 2];
+    ScanStage& stage = memory.stages[index & roomy];
+    const HeadTile keys{shared_address(stage.keys)}, queries{shared_address(stage.queries)};
+    const Decays& decays = stage.decays;
     OperandA rounded_state[kKeyFragments];
 #pragma unroll
     for (int k = 0; k < kKeyFragments; ++k) rounded_state[k] = state[k].operand();
@@ -211,17 +218,17 @@ __global__ void __launch_bounds__(kThreads)
     scale_tokens(errors, decays.from_start);
 #pragma unroll
     for (int t = 0; t < kTokenFragments; ++t) {
-      const OperandA wanted = values.a_transposed(t * kFragment, warp_value);
+      Accumulator wanted = values.transposed(t * kFragment, wave_value);
 #pragma unroll
       for (int e = 0; e < Accumulator::kElements; ++e) errors[t][e] = wanted[e] - errors[t][e];
     }
     apply_lower(errors, solve, updates);
     __syncthreads();
-    if (index + 1 < chunks) fetch(index + 1);
+    if (roomy && index + 1 < chunks) fetch(index + 1);
 
     read_state(rounded_state, queries, outs);
     scale_tokens(outs, decays.from_start);
-    apply_lower(updates, SquareTile{shared_address(memory.mix[index % 2])}, outs);
+    apply_lower(updates, SquareTile{shared_address(stage.mix)}, outs);
     const ChunkRows chunk(span, index);
 #pragma unroll
     for (int t = 0; t < kTokenFragments; ++t) {
@@ -241,6 +248,10 @@ __global__ void __launch_bounds__(kThreads)
       for (int k = 0; k < kKeyFragments; ++k)
         state[k].add_product(rounded, keys.b_transposed(t * kFragment, k * kFragment));
     }
+    if (!roomy && index + 1 < chunks) {
+      __syncthreads();
+      fetch(index + 1);
+    }
   }
 #pragma unroll
   for (int i = 0; i < kKeyFragments * 8; ++i) stored(i) = state[i / 8][i % 8];
@@ -253,13 +264,15 @@ size_t delta_scan_bytes(const DeltaShape& shape, const Span& span) {
 }
 
 void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
-                Stream stream) {
+                size_t shared_bytes, Stream stream) {
   auto* factors = static_cast<ChunkFactors*>(workspace);
   const int chunks = chunk_count(span), heads = layer.shape.value_heads;
+  const bool roomy = sizeof(ScanMemory) <= shared_bytes;
   launch(factor_kernel, dim3(heads, chunks), kThreads, sizeof(FactorMemory), stream, layer, span, projected, convolved,
          factors);
-  launch(scan_kernel, dim3(heads, kDeltaHead / kBlockValues), kThreads, sizeof(ScanMemory), stream, layer, span, chunks,
-         convolved, factors, out);
+  launch(scan_kernel, dim3(heads, kDeltaHead / kBlockValues), kThreads,
+         sizeof(ScanMemory) - (roomy ? 0 : sizeof(ScanStage)), stream, layer, span, chunks, roomy, convolved, factors,
+         out);
 }
 
 }  // namespace pflash::gpu

@@ -1,13 +1,16 @@
-// Matrix products for decode, straight from the quantised weights. A warp owns kRows outputs and its lanes stride over
-// the columns, so a token's sums are the same whatever else is in the batch.
+// Matrix products for decode, straight from the quantised weights. A block owns kBlockRows outputs, and its warps and
+// lanes stride over the columns in a fixed way, so a token's sums are the same whatever else is in the batch. Few lanes
+// of a warp differ in their columns, so they mostly share their loads of the activations.
 #include "gpu/unpack.cuh"
 
 namespace pflash::gpu {
 namespace {
 
-constexpr int kWarps = 4, kRows = 2;
-constexpr int kBatch = 4;  // tokens that share one pass over the weights
-constexpr int kAhead = 3;  // sweeps of a warp that are on their way into the L2 cache
+constexpr int kAlong = 8;  // lanes of a warp that share a row
+constexpr int kRows = 2;   // per lane
+constexpr int kWarps = 4;
+constexpr int kUnroll = 2;
+constexpr int kDown = kWarp / kAlong, kBlockRows = kDown * kRows, kSweep = kAlong * kWarps;
 
 struct GemvTask {
   DeviceTensor weights;
@@ -17,58 +20,50 @@ struct GemvTask {
   Write write;
 };
 
-// Asks for the kWarp groups from `group` on.
+__device__ inline int place_in_sweep() { return warp_index() * kAlong + lane_index() % kAlong; }
+
 template <class Format>
-__device__ void prefetch_sweep(const DeviceTensor& weights, uint32_t row_start, int group, int groups) {
-  const int mine = group + lane_index();
-  if (mine >= groups) return;
-  const size_t index = row_start + mine;
-  prefetch(weights.codes + index * (Format::kCodeBytes / Format::kGroups));
-  prefetch(weights.headers + index / Format::kGroups * sizeof(typename Format::Header));
+__device__ inline float add_group(float sum, const WeightGroup& weights, const Words<8>& in, float2 scales) {
+  int dots[2] = {}, first_codes = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    int& dot = dots[Format::kSplitScale ? i / 4 : 0];
+    dot = dot_bytes(weights.words[i], in.values[i], dot);
+    if (i < 4) first_codes = dot_bytes(0x01010101, in.values[i], first_codes);
+  }
+  float dot = __fmul_rn(weights.first, dots[0]);
+  if constexpr (Format::kSplitScale) dot = fmaf(weights.second, dots[1], dot);
+  if constexpr (Format::kSplitOffset) dot = fmaf(weights.offset - weights.second_offset, first_codes, dot);
+  sum = fmaf(dot, scales.x, sum);
+  return Format::kShifted ? fmaf(weights.second_offset, scales.y, sum) : sum;
 }
 
 template <class Format, int Tokens>
-__device__ void add_integer_dots(const GemvTask& task, const int (&rows)[kRows], const int (&tokens)[Tokens],
-                                 float (&sums)[Tokens][kRows]) {
+__device__ inline void add_integer_dots(const GemvTask& task, const int (&rows)[kRows], const int (&tokens)[Tokens],
+                                        float (&sums)[Tokens][kRows]) {
   const int groups = task.weights.columns / kGroup;
-#pragma unroll
-  for (int sweep = 1; sweep < kAhead; ++sweep) {
-#pragma unroll
-    for (const int row : rows) prefetch_sweep<Format>(task.weights, row * groups, sweep * kWarp, groups);
-  }
-  for (int group = lane_index(); group < groups; group += kWarp) {
+#pragma unroll kUnroll
+  for (int group = place_in_sweep(); group < groups; group += kSweep) {
     WeightGroup weights[kRows];
-#pragma unroll
-    for (const int row : rows) {
-      prefetch_sweep<Format>(task.weights, row * groups, group - lane_index() + kAhead * kWarp, groups);
-    }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) weights[r] = load_group<Format>(task.weights, rows[r] * groups + group);
 #pragma unroll
     for (int t = 0; t < Tokens; ++t) {
-      const size_t index = size_t{1} * tokens[t] * groups + group;
-      const auto in = load_words<8>(reinterpret_cast<const uint8_t*>(task.quantised.codes) + index * kGroup);
+      const uint32_t index = tokens[t] * groups + group;
+      const auto in = load_words<8>(reinterpret_cast<const uint8_t*>(task.quantised.codes) + size_t{index} * kGroup);
       const float2 scales = __ldg(task.quantised.groups + index);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        int dots[2] = {};
-#pragma unroll
-        for (int i = 0; i < 8; ++i) dots[i / 4] = dot_bytes(weights[r].words[i], in.values[i], dots[i / 4]);
-        const float dot = Format::kSplitScale ? fmaf(weights[r].first, dots[0], __fmul_rn(weights[r].second, dots[1]))
-                                              : __fmul_rn(weights[r].first, dots[0] + dots[1]);
-        sums[t][r] = fmaf(dot, scales.x, sums[t][r]);
-        if (Format::kShifted) sums[t][r] = fmaf(weights[r].offset, scales.y, sums[t][r]);
-      }
+      for (int r = 0; r < kRows; ++r) sums[t][r] = add_group<Format>(sums[t][r], weights[r], in, scales);
     }
   }
 }
 
 template <class Format, int Tokens>
-__device__ void add_float_dots(const GemvTask& task, const int (&rows)[kRows], const int (&tokens)[Tokens],
-                               float (&sums)[Tokens][kRows]) {
+__device__ inline void add_float_dots(const GemvTask& task, const int (&rows)[kRows], const int (&tokens)[Tokens],
+                                      float (&sums)[Tokens][kRows]) {
   const int columns = task.weights.columns;
 #pragma unroll 2
-  for (int column = lane_index() * 8; column < columns; column += kWarp * 8) {
+  for (int column = place_in_sweep() * 8; column < columns; column += kSweep * 8) {
     float weights[kRows][8], in[8];
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
@@ -85,12 +80,13 @@ __device__ void add_float_dots(const GemvTask& task, const int (&rows)[kRows], c
 // Grid: row sets x token sets. Sets at an edge repeat their last member, and drop it on the way out.
 template <class Format, int Tokens>
 __global__ void __launch_bounds__(kWarps* kWarp) gemv_kernel(GemvTask task) {
-  const int first_row = (blockIdx.x * kWarps + warp_index()) * kRows, first_token = blockIdx.y * Tokens;
+  __shared__ float partials[kWarps][Tokens][kBlockRows];
+  const int first_row = blockIdx.x * kBlockRows, first_token = blockIdx.y * Tokens, down = lane_index() / kAlong;
   int rows[kRows], tokens[Tokens];
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) rows[r] = min(first_row + r, task.weights.rows - 1);
-#pragma unroll
   for (int t = 0; t < Tokens; ++t) tokens[t] = min(first_token + t, task.out.count - 1);
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) rows[r] = min(first_row + r * kDown + down, task.weights.rows - 1);
 
   float sums[Tokens][kRows] = {};
   if constexpr (Format::kQuantised) {
@@ -99,19 +95,24 @@ __global__ void __launch_bounds__(kWarps* kWarp) gemv_kernel(GemvTask task) {
     add_float_dots<Format>(task, rows, tokens, sums);
   }
 
-  float mine = 0;  // lane i writes sum i
 #pragma unroll
   for (int i = 0; i < Tokens * kRows; ++i) {
-    const float sum = reduce_lanes(sums[i / kRows][i % kRows], Sum{});
-    if (lane_index() == i) mine = sum;
+    const float sum = reduce_lanes<kAlong>(sums[i / kRows][i % kRows], Sum{});
+    if (lane_index() % kAlong == 0) partials[warp_index()][i / kRows][i % kRows * kDown + down] = sum;
   }
-  const int token = first_token + lane_index() / kRows, row = first_row + lane_index() % kRows;
-  if (lane_index() >= Tokens * kRows || token >= task.out.count || row >= task.weights.rows) return;
-  if (task.out.type == TensorType::F16) {
-    task.out.row<half>(token)[row] = __float2half(mine);
-  } else {
-    float& out = task.out.row<float>(token)[row];
-    out = task.write == Write::Add ? out + mine : mine;
+  __syncthreads();
+  for (int index = threadIdx.x; index < Tokens * kBlockRows; index += kWarps * kWarp) {
+    const int token = first_token + index / kBlockRows, row = first_row + index % kBlockRows;
+    if (row >= task.weights.rows || token >= task.out.count) continue;
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) sum += partials[warp][index / kBlockRows][index % kBlockRows];
+    if (task.out.type == TensorType::F16) {
+      task.out.row<half>(token)[row] = __float2half(sum);
+    } else {
+      float& out = task.out.row<float>(token)[row];
+      out = task.write == Write::Add ? out + sum : sum;
+    }
   }
 }
 
@@ -120,9 +121,15 @@ __global__ void __launch_bounds__(kWarps* kWarp) gemv_kernel(GemvTask task) {
 void gemv(const DeviceTensor& weights, Rows halves, QuantRows quantised, Rows out, Write write, Stream stream) {
   with_format(weights.type, [&](auto format) {
     using Format = decltype(format);
-    const dim3 grid(ceil_div(weights.rows, kWarps * kRows), ceil_div(out.count, kBatch));
-    launch(out.count == 1 ? gemv_kernel<Format, 1> : gemv_kernel<Format, kBatch>, grid, kWarps * kWarp, 0, stream,
-           GemvTask{weights, halves, quantised, out, write});
+    const auto launch_with = [&](auto kernel, int tokens) {
+      const dim3 grid(ceil_div(weights.rows, kBlockRows), ceil_div(out.count, tokens));
+      launch(kernel, grid, kWarps * kWarp, 0, stream, GemvTask{weights, halves, quantised, out, write});
+    };
+    // A count that is known when compiling lets the loads of all tokens be issued together.
+    if (out.count == 1) return launch_with(gemv_kernel<Format, 1>, 1);
+    if (out.count <= 4) return launch_with(gemv_kernel<Format, 4>, 4);
+    if (out.count == 5) return launch_with(gemv_kernel<Format, 5>, 5);
+    return launch_with(gemv_kernel<Format, 8>, 8);
   });
 }
 

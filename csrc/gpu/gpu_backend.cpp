@@ -2,20 +2,44 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "gpu/device.h"
 #include "gpu/kernels.h"
+
+#ifndef PFLASH_HIP
+#include "gpu/cuda/blas.h"
+#endif
 
 namespace pflash::gpu {
 namespace {
 
 constexpr size_t kUploadBytes = 32 << 20;
 constexpr size_t kExpandedBytes = 384 << 20;  // taller matrices, such as the output head, are multiplied in slabs
-constexpr size_t kMaxRecordings = 64;
+constexpr size_t kWidenedBytes = 320 << 20;   // KV heads that need more as F16 are attended to in turns
+constexpr size_t kGranule = 2 << 20;          // drivers round large allocations up to this
+constexpr size_t kMaxRecordings = 128;
 
 // Neighbouring parts of one type are joined, so that decode multiplies them in one launch.
 struct DeviceMatrix final : Matrix {
-  using Matrix::Matrix;
+  DeviceMatrix(const std::vector<Tensor>& parts, std::function<void(DeviceMatrix&)> upload)
+      : Matrix(parts), upload(std::move(upload)) {}
+
+  void park() override {
+    runs.clear();
+    storage.clear();
+  }
+  void unpark() override {
+    if (!runs.empty()) return;
+    try {
+      upload(*this);
+    } catch (...) {
+      park();
+      throw;
+    }
+  }
+
+  std::function<void(DeviceMatrix&)> upload;
   std::vector<DeviceTensor> runs;
   std::vector<Buffer> storage;
 };
@@ -37,9 +61,16 @@ Rows columns_of(Rows rows, int first, int width) {
 class GpuBackend final : public Backend {
  public:
   GpuBackend(int index, KernelChoice choice)
-      : device_(index),
-        attend_prefill_(choice == KernelChoice::Fastest && device_.is_hopper() ? attend_prefill_on_hopper
-                                                                               : attend_prefill) {}
+      : device_(index), shared_bytes_(choice == KernelChoice::Portable ? kLeastSharedBytes : device_.shared_bytes()) {
+    attend_prefill_ = [this](const AttentionLayer& layer, const Span& span, BatchTables tables, Rows in, Rows out,
+                             Stream stream) { attend_prefill(layer, span, tables, in, out, shared_bytes_, stream); };
+#ifndef PFLASH_HIP
+    if (choice == KernelChoice::Fastest && device_.is_hopper()) attend_prefill_ = attend_prefill_on_hopper;
+    if (choice != KernelChoice::Portable) {
+      gemm_ = [blas = std::make_shared<Blas>(*this)](auto... arguments) { blas->gemm(arguments...); };
+    }
+#endif
+  }
 
   std::string description() const override { return device_.description(); }
   TensorType activation_type() const override { return TensorType::F16; }
@@ -47,10 +78,11 @@ class GpuBackend final : public Backend {
 
   Buffer allocate_on_host(size_t bytes, bool pinned) override {
     if (!pinned) return Backend::allocate_on_host(bytes, false);
-    uint8_t* data = device_.acquire_pinned(bytes);
+    uint8_t* data = device_.acquire(bytes, true);
+    require(data != nullptr, "no more host memory can be pinned");
     pinned_bytes_ += bytes;
     return Buffer(data, [this, bytes](uint8_t* released) {
-      device_.release_pinned(released);
+      device_.release(released, true);
       pinned_bytes_ -= bytes;
     });
   }
@@ -64,18 +96,15 @@ class GpuBackend final : public Backend {
   void zero(void* data, size_t bytes) override { device_.zero(data, bytes); }
   void synchronize() override { device_.synchronize(); }
 
+  void release_scratch() override {
+    for (Scratch* scratch : {&staged_, &codes_, &group_scales_, &workspace_}) *scratch = {};
+  }
+
   std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) override {
-    auto matrix = std::make_unique<DeviceMatrix>(parts);
+    auto matrix =
+        std::make_unique<DeviceMatrix>(parts, [this, parts](DeviceMatrix& empty) { upload_runs(parts, empty); });
     require(matrix->columns() % kGroup == 0, "on a GPU, the width of every matrix must be a multiple of 32");
-    for (auto part = parts.begin(); part != parts.end();) {
-      const auto end = std::find_if(part, parts.end(), [&](const Tensor& other) { return other.type != part->type; });
-      DeviceTensor run{part->type, 0, part->columns, nullptr, nullptr};
-      for (auto member = part; member != end; ++member) run.rows += member->rows;
-      run.codes = matrix->storage.emplace_back(allocate(run.rows * row_bytes(run.type, run.columns))).get();
-      run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
-      for (int first_row = 0; part != end; first_row += part++->rows) upload_rows(*part, first_row, run);
-      matrix->runs.push_back(run);
-    }
+    matrix->unpark();
     return matrix;
   }
 
@@ -120,11 +149,18 @@ class GpuBackend final : public Backend {
 
   void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override {
     prepare_attention(layer, batch.tables, projected, device_.stream());
+    if (out.count == 0) return;
     if (batch.phase == Phase::Decode) {
       float* partials = workspace_.reserve<float>(*this, decode_attention_floats(layer.shape, out.count));
-      return attend_decode(layer, batch.tables, projected, partials, out, device_.stream());
+      return attend_decode(layer, batch.tables, projected, partials, out, shared_bytes_, device_.stream());
     }
-    for (const Span& span : batch.spans) attend_prefill_(layer, span, batch.tables, projected, out, device_.stream());
+    for (const Span& span : batch.spans) {
+      if (layer.has_halves()) {
+        attend_prefill_(layer, span, batch.tables, projected, out, device_.stream());
+      } else {
+        attend_widened(layer, span, batch.tables, projected, out);
+      }
+    }
   }
 
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override {
@@ -135,10 +171,14 @@ class GpuBackend final : public Backend {
     } else {
       for (const Span& span : batch.spans) {
         void* factors = workspace_.reserve<uint8_t>(*this, delta_scan_bytes(layer.shape, span));
-        delta_scan(layer, span, projected, convolved, factors, out, device_.stream());
+        delta_scan(layer, span, projected, convolved, factors, out, shared_bytes_, device_.stream());
       }
     }
     gate_delta_output(layer, projected, out, device_.stream());
+  }
+
+  void shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) override {
+    gpu::shift_rows(shift, batch.tables, in, out, device_.stream());
   }
 
   void store_heads(const HeadStore& store, Rows projected) override {
@@ -146,7 +186,7 @@ class GpuBackend final : public Backend {
   }
 
   void add_attention_mass(const MassTask& task) override {
-    require(task.head_size % 32 == 0, "on a GPU, the scoring head size must be a multiple of 32");
+    require(task.head_size % 64 == 0, "on a GPU, the scoring head size must be a multiple of 64");
     gpu::add_attention_mass(task, workspace_.reserve<float>(*this, attention_mass_floats(task)), device_.stream());
   }
 
@@ -162,14 +202,46 @@ class GpuBackend final : public Backend {
       return;
     }
     if (!found->second) found->second = device_.record(work);
-    found->second();
+    found->second ? found->second() : work();
   }
 
  private:
-  uint8_t* acquire(size_t bytes) override { return device_.acquire(bytes); }
+  size_t footprint(size_t bytes) const override { return bytes > kGranule / 2 ? round_up(bytes, kGranule) : bytes; }
+  uint8_t* acquire(size_t bytes) override { return device_.acquire(bytes, false); }
   void release(uint8_t* data) noexcept override {
     memory_moved_ = true;  // a recording may hold this address
-    device_.release(data);
+    device_.release(data, false);
+  }
+
+  void upload_runs(const std::vector<Tensor>& parts, DeviceMatrix& matrix) {
+    for (auto part = parts.begin(); part != parts.end();) {
+      const auto end = std::find_if(part, parts.end(), [&](const Tensor& other) { return other.type != part->type; });
+      DeviceTensor run{part->type, 0, part->columns, nullptr, nullptr};
+      for (auto member = part; member != end; ++member) run.rows += member->rows;
+      run.codes = matrix.storage.emplace_back(allocate(run.rows * row_bytes(run.type, run.columns))).get();
+      run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
+      for (int first_row = 0; part != end; first_row += part++->rows) upload_rows(*part, first_row, run);
+      matrix.runs.push_back(run);
+    }
+  }
+
+  // Prefill reads each key many times, so it pays to turn them into F16 first.
+  void attend_widened(const AttentionLayer& layer, Span span, BatchTables tables, Rows projected, Rows out) {
+    const AttentionShape& whole = layer.shape;
+    const int length = span.position + span.rows;
+    uint8_t* const* pages = tables.pages + std::exchange(span.first_page, 0);
+    AttentionShape part = whole;
+    while (part.kv_heads > 1 && (whole.kv_heads % part.kv_heads || widened_bytes(part, length) > kWidenedBytes))
+      --part.kv_heads;
+    part.heads = part.kv_heads * whole.group();
+    uint8_t* memory = workspace_.reserve<uint8_t>(*this, widened_bytes(part, length));
+    tables.pages = reinterpret_cast<uint8_t**>(memory);
+    for (int head = 0; head < whole.heads; head += part.heads) {
+      const AttentionLayer wide =
+          widen_pages(layer, pages, length, head / whole.group(), part, memory, device_.stream());
+      attend_prefill_(wide, span, tables, columns_of(projected, whole.query_at(head), part.query_at(part.heads)),
+                      columns_of(out, head * whole.head_size, part.heads * whole.head_size), device_.stream());
+    }
   }
 
   void upload_rows(const Tensor& part, int first_row, const DeviceTensor& run) {
@@ -183,11 +255,10 @@ class GpuBackend final : public Backend {
     }
   }
 
-  // Prefill expands one matrix at a time to F16 for the vendor's GEMM, so the weights themselves stay quantised.
+  // Prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
   void multiply_expanded(const Matrix& weights, Rows in, Rows out, Write write) {
     const size_t width = weights.columns();
     const int slab = std::max<int>(256, kExpandedBytes / (width * sizeof(uint16_t)) / 256 * 256);
-    void* gemm_workspace = gemm_workspace_.reserve<uint8_t>(*this, Device::kGemmWorkspaceBytes);
     for (int begin = 0; begin < weights.rows(); begin += slab) {
       const int end = std::min(begin + slab, weights.rows());
       uint16_t* expanded = workspace_.reserve<uint16_t>(*this, (end - begin) * width);
@@ -197,15 +268,17 @@ class GpuBackend final : public Backend {
         if (from < to) expand(run, from - run_begin, to - from, expanded + (from - begin) * width, device_.stream());
         run_begin += run.rows;
       }
-      device_.gemm(expanded, in, columns_of(out, begin, end - begin), write, gemm_workspace);
+      gemm_(expanded, in, columns_of(out, begin, end - begin), write, device_.stream());
     }
   }
 
   Device device_;
-  decltype(&attend_prefill) attend_prefill_;
   std::atomic<bool> memory_moved_{false};
+  size_t shared_bytes_;
+  std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
+  std::function<decltype(gemm)> gemm_ = gemm;
   std::map<std::vector<uintptr_t>, std::function<void()>> recordings_;
-  Scratch staged_, codes_, group_scales_, workspace_, gemm_workspace_;  // each is dead between operations
+  Scratch staged_, codes_, group_scales_, workspace_;  // each is dead between operations
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 // Per-head work on projected rows, one warp to a head: bias, norm, RoPE, and storing keys and values.
-#include "gpu/kernels.h"
-#include "gpu/lanes.cuh"
+#include "gpu/kv.cuh"
 
 namespace pflash::gpu {
 namespace {
@@ -22,9 +21,9 @@ __device__ void load_head(const half* row, int column, int size, const float* bi
   sync_warp();
 }
 
-__device__ void turn_pair(float* head, int pair, int pairs, bool adjacent, float sine, float cosine) {
+__device__ void turn_pair(float* head, int pair, int pairs, bool adjacent, float gain, float sine, float cosine) {
   const int first = adjacent ? 2 * pair : pair, second = first + (adjacent ? 1 : pairs);
-  const float x = head[first], y = head[second];
+  const float x = gain * head[first], y = gain * head[second];
   head[first] = x * cosine - y * sine;
   head[second] = x * sine + y * cosine;
 }
@@ -50,18 +49,16 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   load_head(row, column, shape.head_size, layer.bias, norm, layer.epsilon, head);
 
   for (int pair = lane_index(); !is_value && pair < pairs; pair += kWarp) {
-    turn_pair(head, pair, pairs, shape.adjacent_pairs, sines[pair], cosines[pair]);
+    turn_pair(head, pair, pairs, shape.adjacent_pairs, shape.rotary_gain, sines[pair], cosines[pair]);
   }
   sync_warp();
 
-  half* out = row + column;
-  if (!is_query) {
+  if (is_query) {
+    store_token(TensorType::F16, head, shape.head_size, reinterpret_cast<uint8_t*>(row + column));
+  } else {
     const KvPlane plane = is_value ? layer.values : layer.keys;
     uint8_t* const* pages = tables.pages + tables.spans[info.span].first_page;
-    out = reinterpret_cast<half*>(plane.at(pages, kv_index % shape.kv_heads, info.position));
-  }
-  for (int i = 2 * lane_index(); i < shape.head_size; i += 2 * kWarp) {
-    store_values(out + i, {saturate_half(head[i]), saturate_half(head[i + 1])});
+    store_token(plane.type, head, shape.head_size, plane.at(pages, kv_index % shape.kv_heads, info.position));
   }
   if (is_query && shape.gated && layer.bias) {
     for (int i = column + shape.head_size + lane_index(); i < column + 2 * shape.head_size; i += kWarp) {
@@ -81,12 +78,53 @@ __global__ void __launch_bounds__(kWarps* kWarp) store_heads_kernel(HeadStore st
     for (int pair = lane_index(); pair < rotary.size / 2; pair += kWarp) {
       float sine, cosine;
       sincosf(rotary.rows[blockIdx.x].position * rotary.frequencies[pair], &sine, &cosine);
-      turn_pair(out, pair, rotary.size / 2, rotary.adjacent_pairs, sine, cosine);
+      turn_pair(out, pair, rotary.size / 2, rotary.adjacent_pairs, rotary.gain, sine, cosine);
+    }
+  }
+}
+
+// Grid: pages x KV heads x (keys, then values).
+__global__ void widen_kernel(AttentionLayer from, uint8_t* const* pages, int first_head, int length, AttentionLayer to,
+                             uint8_t** wide_pages, uint8_t* memory, size_t page_bytes) {
+  const KvPlane source = blockIdx.z ? from.values : from.keys, target = blockIdx.z ? to.values : to.keys;
+  uint8_t* const page = memory + blockIdx.x * page_bytes;
+  if (threadIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) wide_pages[blockIdx.x] = page;
+  const int size = from.shape.head_size, start = blockIdx.x * kPageTokens, count = min(kPageTokens, length - start);
+  const uint8_t* in = source.at(pages, first_head + blockIdx.y, start);
+  auto* out = reinterpret_cast<uint4*>(target.at(&page, blockIdx.y, 0));
+  for (int piece = threadIdx.x; piece < count * size / 8; piece += blockDim.x) {
+    if (source.type == TensorType::F16) {
+      out[piece] = reinterpret_cast<const uint4*>(in)[piece];
+    } else {
+      with_narrow_type(source.type, [&](auto type) {
+        out[piece] =
+            widen_piece<decltype(type)::value>(in + piece * 8 / size * source.token_bytes, size, piece * 8 % size);
+      });
     }
   }
 }
 
 }  // namespace
+
+size_t widened_bytes(const AttentionShape& shape, int length) {
+  const size_t pages = ceil_div(length, kPageTokens);
+  return round_up<size_t>(pages * sizeof(uint8_t*), 256) +
+         pages * 2 * shape.kv_heads * kPageTokens * shape.head_size * sizeof(half);
+}
+
+AttentionLayer widen_pages(const AttentionLayer& layer, uint8_t* const* pages, int length, int first_head,
+                           const AttentionShape& part, uint8_t* memory, Stream stream) {
+  const size_t token_bytes = part.head_size * sizeof(half), plane_bytes = token_bytes * part.kv_heads * kPageTokens;
+  AttentionLayer wide = layer;
+  wide.shape = part;
+  wide.keys = {TensorType::F16, 0, token_bytes};
+  wide.values = {TensorType::F16, plane_bytes, token_bytes};
+  const int count = ceil_div(length, kPageTokens);
+  launch(widen_kernel, dim3(count, part.kv_heads, 2), kWarps * kWarp, 0, stream, layer, pages, first_head, length, wide,
+         reinterpret_cast<uint8_t**>(memory), memory + round_up<size_t>(count * sizeof(uint8_t*), 256),
+         2 * plane_bytes);
+  return wide;
+}
 
 void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream) {
   const dim3 grid(projected.count, ceil_div(layer.shape.heads + 2 * layer.shape.kv_heads, kWarps));

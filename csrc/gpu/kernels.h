@@ -2,9 +2,11 @@
 #pragma once
 
 #include "core/backend.h"
-#include "gpu/cuda/runtime.h"
+#include "gpu/runtime.h"
 
 namespace pflash::gpu {
+
+constexpr size_t kLeastSharedBytes = 64 << 10;  // per block, on any card; some kernels are faster with more
 
 // Weights on the device. They take as many bytes as in the file, but codes and block headers lie in separate planes,
 // so that codes can be read 16 bytes at a time. Float types have no headers.
@@ -27,21 +29,30 @@ void embed(const DeviceTensor& table, const RowInfo* rows, Rows out, Stream stre
 
 // stage.cu: applies the operand's step, and writes whichever outputs have memory.
 void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream);
+void shift_rows(const RowShift& shift, BatchTables tables, Rows in, Rows out, Stream stream);
 
 // gemv.cu
 void gemv(const DeviceTensor& weights, Rows halves, QuantRows quantised, Rows out, Write write, Stream stream);
 
+// gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
+void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
+
 // heads.cu
 void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream);
+// Copies `part.kv_heads` heads of a sequence as F16, and returns the layer that reads them. `memory` starts with their
+// page table.
+size_t widened_bytes(const AttentionShape& part, int length);
+AttentionLayer widen_pages(const AttentionLayer& layer, uint8_t* const* pages, int length, int first_head,
+                           const AttentionShape& part, uint8_t* memory, Stream stream);
 void store_heads(const HeadStore& store, Rows projected, Stream stream);
 
-// attention.cu
+// attention.cu. Prefill reads F16 pages only.
 constexpr int kMaxGroup = 64;  // query heads per KV head
 void attend_prefill(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected, Rows out,
-                    Stream stream);
+                    size_t shared_bytes, Stream stream);
 size_t decode_attention_floats(const AttentionShape& shape, int rows);
 void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows projected, float* workspace, Rows out,
-                   Stream stream);
+                   size_t shared_bytes, Stream stream);
 
 // cuda/hopper_attention.cu
 void attend_prefill_on_hopper(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected,
@@ -56,7 +67,7 @@ void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream
 // delta_scan.cu
 size_t delta_scan_bytes(const DeltaShape& shape, const Span& span);
 void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
-                Stream stream);
+                size_t shared_bytes, Stream stream);
 
 // probe.cu
 void run_probe(const ProbeTask& task, Rows features, Stream stream);

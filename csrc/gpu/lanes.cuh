@@ -1,7 +1,11 @@
 // Reductions and conversions that all kernels share. Every reduction has a fixed order.
 #pragma once
 
+#ifdef PFLASH_HIP
+#include "gpu/hip/primitives.cuh"
+#else
 #include "gpu/cuda/primitives.cuh"
+#endif
 
 namespace pflash::gpu {
 

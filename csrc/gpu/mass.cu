@@ -3,42 +3,37 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "gpu/cuda/tiles.cuh"
 #include "gpu/kernels.h"
+#include "gpu/tiles.cuh"
 
 namespace pflash::gpu {
 namespace {
 
 constexpr int kTile = kTileRows, kDepth = 64, kFragments = kTile / kFragment;
-constexpr int kThreads = kFragments * kWarp, kSumThreads = 256;
+constexpr int kThreads = kTileThreads, kSumThreads = 256;
 using Tile = SharedTile<kDepth>;
 
-// Writes the values' F16 roundings at `tiles`, and what rounding lost in the tile after it. The last row repeats.
-__device__ void fill_split(uint8_t* tiles, const float* from, int stride, int rows) {
-  constexpr int kPieces = kDepth / 8;
-  const int column = threadIdx.x % kPieces * 8;
-#pragma unroll
-  for (int step = 0; step < kTile; step += kThreads / kPieces) {
-    const int row = step + threadIdx.x / kPieces;
+// Writes the values' F16 roundings to `tile`, and what rounding lost to the tile after it. The last row repeats.
+__device__ void fill_split(Tile tile, const float* from, int stride, int rows) {
+  tile.for_each_piece<kThreads>([&](int row, int column, SharedAddress to) {
     float values[8];
     load_values(from + min(row, rows - 1) * stride + column, values);
-    uint8_t* to = tiles + Tile{0}.address(0, column, row, 0);
-    store_values(reinterpret_cast<half*>(to), values);
+    store_shared(to, pack_piece(values));
 #pragma unroll
     for (float& value : values) value -= __half2float(__float2half(value));
-    store_values(reinterpret_cast<half*>(to + Tile::kBytes), values);
-  }
+    store_shared(to + Tile::kBytes, pack_piece(values));
+  });
 }
 
 // Grid: tiles of keys. Hidden keys get -infinity. `partials` is [query][tile]: the largest logit, the sum of weights.
 __global__ void __launch_bounds__(kThreads) logits_kernel(MassTask task, float* logits, float2* partials) {
   __shared__ __align__(128) uint8_t shared[4 * Tile::kBytes];
   const auto tile = [&](int index) { return Tile{shared_address(shared + index * Tile::kBytes)}; };
-  const int first_key = blockIdx.x * kTile, first_query = warp_index() * kFragment;
+  const int first_key = blockIdx.x * kTile, first_query = wave_index() * kWaveRows;
   Accumulator sums[kFragments] = {};
   for (int start = 0; start < task.head_size; start += kDepth) {
-    fill_split(shared, task.queries + start, task.head_size, task.query_count);
-    fill_split(shared + 2 * Tile::kBytes, task.keys + size_t{1} * first_key * task.head_size + start, task.head_size,
+    fill_split(tile(0), task.queries + start, task.head_size, task.query_count);
+    fill_split(tile(2), task.keys + size_t{1} * first_key * task.head_size + start, task.head_size,
                task.key_count - first_key);
     __syncthreads();
     for (int column = 0; first_query < task.query_count && column < kDepth; column += kFragment) {
@@ -67,16 +62,16 @@ __global__ void __launch_bounds__(kThreads) logits_kernel(MassTask task, float* 
     peaks[side] = fmaxf(peaks[side], logit);
   }
 #pragma unroll
-  for (float& peak : peaks) peak = reduce_lanes<Accumulator::kRowLanes>(peak, Largest{});
+  for (int side = 0; side < Accumulator::kSides; ++side) peaks[side] = Accumulator::reduce_row(peaks[side], Largest{});
 #pragma unroll
   for (int i = 0; i < kFragments * 8; ++i) {
     const int side = Accumulator::side(i % 8);
     totals[side] += expf(sums[i / 8][i % 8] - peaks[side]);
   }
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const float total = reduce_lanes<Accumulator::kRowLanes>(totals[side], Sum{});
-    const int query = first_query + Accumulator::row(2 * side);
+  for (int side = 0; side < Accumulator::kSides; ++side) {
+    const float total = Accumulator::reduce_row(totals[side], Sum{});
+    const int query = first_query + Accumulator::side_row(side);
     if (Accumulator::column(0) == 0) partials[query * gridDim.x + blockIdx.x] = {peaks[side], total};
   }
 }
@@ -115,7 +110,6 @@ size_t attention_mass_floats(const MassTask& task) {
 }
 
 void add_attention_mass(const MassTask& task, float* workspace, Stream stream) {
-  require(task.head_size % kDepth == 0, "on a GPU, a scoring head's size must be a multiple of 64");
   const int tiles = ceil_div(task.key_count, kTile);
   auto *normalisers = reinterpret_cast<float2*>(workspace), *partials = normalisers + kTile;
   auto* logits = reinterpret_cast<float*>(partials + kTile * tiles);

@@ -1,8 +1,8 @@
-// The state of flash attention for a warp's 16 queries.
+// The state of flash attention for a wave's queries.
 #pragma once
 
-#include "gpu/cuda/tiles.cuh"
 #include "gpu/kernels.h"
+#include "gpu/tiles.cuh"
 
 namespace pflash::gpu {
 
@@ -16,8 +16,10 @@ struct RunningSoftmax {
   float peaks[2] = {-INFINITY, -INFINITY};  // of the scaled logits, in base 2, per side of an accumulator
   float totals[2] = {};                     // this lane's share
 
-  // Hides the keys of a tile past `last_visible[side]`, counted from the tile's start.
-  __device__ static void mask(Accumulator (&logits)[kKeyFragments], const int (&last_visible)[2]) {
+  // Hides the keys of a tile past `last_key(row)`, counted from the tile's start.
+  template <class LastKey>
+  __device__ static void mask(Accumulator (&logits)[kKeyFragments], LastKey last_key) {
+    const int last_visible[2] = {last_key(Accumulator::side_row(0)), last_key(Accumulator::side_row(1))};
 #pragma unroll
     for (int i = 0; i < kKeyFragments * 8; ++i) {
       const int key = i / 8 * kFragment + Accumulator::column(i % 8);
@@ -28,15 +30,15 @@ struct RunningSoftmax {
   // Turns a tile's logits into weights, and rescales what came before.
   __device__ void absorb(Accumulator (&logits)[kKeyFragments], OperandA (&weights)[kKeyFragments]) {
     const float scale = kLog2E * rsqrtf(HeadSize);
-    float tile_peaks[2] = {-INFINITY, -INFINITY}, shrink[2];
+    float tile_peaks[2] = {-INFINITY, -INFINITY}, shrink[2] = {1, 1};
 #pragma unroll
     for (int i = 0; i < kKeyFragments * 8; ++i) {
       float& peak = tile_peaks[Accumulator::side(i % 8)];
       peak = fmaxf(peak, logits[i / 8][i % 8]);
     }
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const float peak = fmaxf(peaks[side], scale * reduce_lanes<Accumulator::kRowLanes>(tile_peaks[side], Largest{}));
+    for (int side = 0; side < Accumulator::kSides; ++side) {
+      const float peak = fmaxf(peaks[side], scale * Accumulator::reduce_row(tile_peaks[side], Largest{}));
       shrink[side] = fast_exp2(peaks[side] - peak);
       totals[side] *= shrink[side];
       peaks[side] = peak;
@@ -48,16 +50,16 @@ struct RunningSoftmax {
     }
 #pragma unroll
     for (int i = 0; i < kKeyFragments; ++i) weights[i] = logits[i].operand();
-    if (!any_lane(shrink[0] != 1 || shrink[1] != 1)) return;  // the peak soon stops moving
+    if (!any_in_wave(shrink[0] != 1 || shrink[1] != 1)) return;  // the peak soon stops moving
 #pragma unroll
     for (int i = 0; i < kFragments * 8; ++i) mixed[i / 8][i % 8] *= shrink[Accumulator::side(i % 8)];
   }
 
-  __device__ float total(int side) const { return reduce_lanes<Accumulator::kRowLanes>(totals[side], Sum{}); }
+  __device__ float total(int side) const { return Accumulator::reduce_row(totals[side], Sum{}); }
 
   // Normalises, gates and writes the rows from `first_row` that lie before `end_row`.
   __device__ void write(const AttentionShape& shape, int head, Rows projected, Rows out, int first_row, int end_row) {
-    const float inverses[2] = {1 / total(0), 1 / total(1)};
+    const float inverses[2] = {1 / total(0), 1 / total(Accumulator::kSides - 1)};
 #pragma unroll
     for (int i = 0; i < kFragments * 8; i += 2) {
       const int row = first_row + Accumulator::row(i % 8), column = i / 8 * kFragment + Accumulator::column(i % 8);

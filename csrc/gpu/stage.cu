@@ -71,7 +71,27 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(Operand in, Rows halves
   }
 }
 
+// Grid: rows. The last row of a span also serves the first, so that nobody else touches what is carried.
+__global__ void __launch_bounds__(kThreads) shift_kernel(RowShift shift, BatchTables tables, Rows in, Rows out) {
+  const int row = blockIdx.x;
+  const Span span = tables.spans[tables.rows[row].span];
+  const float* values = in.row<float>(row);
+  float squares = 0;
+  for (int i = threadIdx.x; i < in.width; i += kThreads) squares = fmaf(values[i], values[i], squares);
+  const float scale = rsqrtf(reduce_block(squares, Sum{}) / in.width + shift.epsilon);
+  const bool is_last = row == span.first_row + span.rows - 1;
+  float* next = is_last ? span.recurrent : out.row<float>(row + 1);
+  for (int i = threadIdx.x; i < in.width; i += kThreads) {
+    if (is_last) out.row<float>(span.first_row)[i] = next[i];
+    next[i] = values[i] * scale * shift.norm[i];
+  }
+}
+
 }  // namespace
+
+void shift_rows(const RowShift& shift, BatchTables tables, Rows in, Rows out, Stream stream) {
+  launch(shift_kernel, in.count, kThreads, 0, stream, shift, tables, in, out);
+}
 
 void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream) {
   using Step = Operand::Step;

@@ -23,7 +23,10 @@ __device__ inline Words<Count> load_words(const uint8_t* from) {
   Words<Count> words;
 #pragma unroll
   for (int i = 0; i < Count / 4; ++i) {
-    reinterpret_cast<uint4*>(words.values)[i] = __ldg(reinterpret_cast<const uint4*>(from) + i);
+    // Two loads share their sectors, so they need the cache.
+    const uint4 piece = Count == 4 ? load_streaming(from) : __ldg(reinterpret_cast<const uint4*>(from) + i);
+    words.values[4 * i] = piece.x, words.values[4 * i + 1] = piece.y;
+    words.values[4 * i + 2] = piece.z, words.values[4 * i + 3] = piece.w;
   }
   return words;
 }

@@ -6,22 +6,37 @@ namespace pflash {
 
 constexpr size_t kSlabBytes = 64 << 20;  // device allocations are slow, so small blocks come many at a time
 
+BlockPool::BlockPool(std::shared_ptr<Backend> backend, size_t block_bytes)
+    : backend_(std::move(backend)),
+      block_bytes_(block_bytes),
+      stride_(round_up<size_t>(std::max<size_t>(block_bytes, 1), 256)),
+      per_slab_(std::clamp<size_t>(kSlabBytes / stride_, 1, 64)) {}
+
+std::shared_ptr<BlockPool> BlockPool::create(std::shared_ptr<Backend> backend, size_t block_bytes) {
+  std::shared_ptr<BlockPool> pool(new BlockPool(std::move(backend), block_bytes));
+  pool->backend_->watch(pool);
+  return pool;
+}
+
+// The oldest slabs fill first, so that the newest can be freed.
 BlockPool::Block BlockPool::take() {
+  const uint64_t full = ~uint64_t{0} >> (64 - per_slab_);
   std::unique_lock lock(mutex_);
-  if (idle_.empty()) {
-    const size_t stride = round_up<size_t>(std::max<size_t>(block_bytes_, 1), 256);
-    const size_t count = std::clamp<size_t>(kSlabBytes / stride, 1, 64);
-    idle_.reserve(total_ + count);  // so that returning a block cannot throw
-    uint8_t* slab = slabs_.emplace_back(backend_->allocate(count * stride)).get();
-    for (size_t index = count; index-- > 0;) idle_.push_back(slab + index * stride);
-    total_ += count;
+  auto slab = std::find_if(slabs_.begin(), slabs_.end(), [&](const Slab& other) { return other.taken != full; });
+  if (slab == slabs_.end()) {
+    lock.unlock();  // allocating may trim this pool
+    Buffer memory = backend_->allocate(per_slab_ * stride_);
+    lock.lock();
+    slab = slabs_.insert(slabs_.end(), {std::move(memory)});
   }
-  uint8_t* data = idle_.back();
-  idle_.pop_back();
+  const int index = __builtin_ctzll(~slab->taken);
+  slab->taken |= uint64_t{1} << index;
+  ++in_use_;
   lock.unlock();
-  return Block(data, [pool = shared_from_this()](uint8_t* returned) {
+  return Block(slab->memory.get() + index * stride_, [pool = shared_from_this(), slab, index](uint8_t*) {
     const std::lock_guard guard(pool->mutex_);
-    pool->idle_.push_back(returned);
+    slab->taken &= ~(uint64_t{1} << index);
+    --pool->in_use_;
   });
 }
 
@@ -32,9 +47,9 @@ void BlockPool::make_private(Block& block) {
   block = std::move(own);
 }
 
-size_t BlockPool::blocks_in_use() const {
+void BlockPool::trim() {
   const std::lock_guard guard(mutex_);
-  return total_ - idle_.size();
+  slabs_.remove_if([](const Slab& slab) { return slab.taken == 0; });
 }
 
 }  // namespace pflash

@@ -1,36 +1,43 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "core/backend.h"
 
 namespace pflash {
 
 // Reference-counted device blocks of one size. A block returns to the pool when its last owner drops it.
-class BlockPool : public std::enable_shared_from_this<BlockPool> {
+class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockPool> {
  public:
   using Block = std::shared_ptr<uint8_t>;
 
-  BlockPool(std::shared_ptr<Backend> backend, size_t block_bytes)
-      : backend_(std::move(backend)), block_bytes_(block_bytes) {}
+  static std::shared_ptr<BlockPool> create(std::shared_ptr<Backend> backend, size_t block_bytes);
 
   Block take();
   // Copy on write: afterwards the caller is the only owner of `block`.
   void make_private(Block& block);
+  // Frees the slabs that no block is taken from.
+  void trim() override;
 
   Backend& backend() const { return *backend_; }
   size_t block_bytes() const { return block_bytes_; }
-  size_t blocks_in_use() const;
+  size_t blocks_in_use() const { return in_use_; }
 
  private:
+  struct Slab {
+    Buffer memory;
+    uint64_t taken = 0;  // a bit per block
+  };
+
+  BlockPool(std::shared_ptr<Backend> backend, size_t block_bytes);
+
   std::shared_ptr<Backend> backend_;
-  size_t block_bytes_;
-  mutable std::mutex mutex_;  // any thread may drop a block
-  std::vector<Buffer> slabs_;
-  std::vector<uint8_t*> idle_;
-  size_t total_ = 0;
+  size_t block_bytes_, stride_, per_slab_;
+  std::mutex mutex_;  // any thread may drop a block
+  std::list<Slab> slabs_;
+  std::atomic<size_t> in_use_{0};
 };
 
 }  // namespace pflash

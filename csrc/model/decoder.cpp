@@ -12,29 +12,36 @@ Decoder::Decoder(std::shared_ptr<Backend> backend, DecoderShape shape, const Ten
     output_ = tensors.count("output") ? weights_.matrix(tensors, "output", shape_.vocabulary, width) : embedding_;
   }
 
-  size_t page_bytes = 0, state_floats = 0;
+  const bool predicts = output_norm_ && tensors.count("next.token_in");
+  size_t page_bytes = 0, state_floats = predicts ? round_up(width, 64) : 0;
   for (const bool recurrent : shape_.recurrent) {
-    const std::string prefix = std::to_string(blocks_.size()) + ".";
-    Block& block = blocks_.emplace_back();
-    int projected_width, mixed_width;
-    if (recurrent) {
-      block.mixer = load_delta_net(tensors, prefix, state_floats);
-      projected_width = shape_.delta.projected_width();
-      mixed_width = shape_.delta.value_heads * shape_.delta.value_size;
-    } else {
-      block.mixer = load_attention(tensors, prefix, page_bytes);
-      projected_width = shape_.attention.projected_width();
-      mixed_width = shape_.attention.heads * shape_.attention.head_size;
-    }
-    block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
-    block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width);
-    block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width);
-    block.ffn_norm = weights_.vector(tensors, prefix + "ffn_norm", width);
-    block.ffn_in = weights_.matrix(tensors, prefix + "ffn_in", 2 * shape_.ffn_width, width);
-    block.ffn_out = weights_.matrix(tensors, prefix + "ffn_out", width, shape_.ffn_width);
+    blocks_.push_back(load_block(tensors, std::to_string(blocks_.size()) + ".", recurrent, page_bytes, state_floats));
   }
-  page_pool_ = std::make_shared<BlockPool>(backend_, page_bytes);
-  state_pool_ = std::make_shared<BlockPool>(backend_, state_floats * sizeof(float));
+  if (predicts) predictor_ = load_predictor(tensors, page_bytes);
+  page_pool_ = BlockPool::create(backend_, page_bytes);
+  state_pool_ = BlockPool::create(backend_, state_floats * sizeof(float));
+  undo_pool_ = BlockPool::create(backend_, kMostTentativeTokens * (undo_row_bytes() + width * sizeof(float)));
+}
+
+Decoder::Block Decoder::load_block(const TensorMap& tensors, const std::string& prefix, bool recurrent,
+                                   size_t& page_bytes, size_t& state_floats) {
+  const int width = shape_.width;
+  const int projected_width = recurrent ? shape_.delta.projected_width() : shape_.attention.projected_width();
+  const int mixed_width = recurrent ? shape_.delta.value_heads * shape_.delta.value_size
+                                    : shape_.attention.heads * shape_.attention.head_size;
+  Block block{};
+  if (recurrent) {
+    block.mixer = load_delta_net(tensors, prefix, state_floats);
+  } else {
+    block.mixer = load_attention(tensors, prefix, page_bytes);
+  }
+  block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
+  block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width);
+  block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width);
+  block.ffn_norm = weights_.vector(tensors, prefix + "ffn_norm", width);
+  block.ffn_in = weights_.matrix(tensors, prefix + "ffn_in", 2 * shape_.ffn_width, width);
+  block.ffn_out = weights_.matrix(tensors, prefix + "ffn_out", width, shape_.ffn_width);
+  return block;
 }
 
 AttentionLayer Decoder::load_attention(const TensorMap& tensors, const std::string& prefix, size_t& page_bytes) {
@@ -73,15 +80,15 @@ DeltaLayer Decoder::load_delta_net(const TensorMap& tensors, const std::string& 
           offset};
 }
 
-void Decoder::run_block(const Block& block, const Batch& batch, Rows residual) {
-  Backend& backend = *backend_;
-  const auto project = [&](const Matrix& weights, const float* norm) {
-    const Rows out = projected_.activations(backend, residual.count, weights.rows());
-    backend.matmul(weights, Operand::normed(residual, norm, shape_.epsilon), out, Write::Replace, batch.phase);
-    return out;
-  };
+Rows Decoder::project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out) {
+  if (!out.data) out = projected_.activations(*backend_, residual.count, weights.rows());
+  backend_->matmul(weights, Operand::normed(residual, norm, shape_.epsilon), out, Write::Replace, phase);
+  return out;
+}
 
-  const Rows projected = project(*block.mixer_in, block.mixer_norm);
+void Decoder::run_block(const Block& block, const Batch& batch, Rows residual, Rows kept) {
+  Backend& backend = *backend_;
+  const Rows projected = project(*block.mixer_in, block.mixer_norm, residual, batch.phase, kept);
   const Rows mixed = mixed_.activations(backend, residual.count, block.mixer_out->columns());
   if (const auto* attention = std::get_if<AttentionLayer>(&block.mixer)) {
     backend.attention(*attention, batch, projected, mixed);
@@ -90,14 +97,29 @@ void Decoder::run_block(const Block& block, const Batch& batch, Rows residual) {
   }
   backend.matmul(*block.mixer_out, Operand::plain(mixed), residual, Write::Add, batch.phase);
 
-  const Rows gate_then_up = project(*block.ffn_in, block.ffn_norm);
+  const Rows gate_then_up = project(*block.ffn_in, block.ffn_norm, residual, batch.phase);
   backend.matmul(*block.ffn_out, Operand::swiglu(gate_then_up), residual, Write::Add, batch.phase);
 }
 
 void Decoder::release_scratch() {
-  projected_ = {};
-  mixed_ = {};
-  pass_memory_.clear();
+  for (Scratch* scratch : {&projected_, &mixed_, &joined_}) *scratch = {};
+  for (auto& memory : pass_memory_) memory.clear();
+  aside_ = {};
+}
+
+void Decoder::park() {
+  parked_ = true;
+  weights_.park();
+  backend_->release_scratch();
+  release_scratch();
+  for (const auto& pool : {page_pool_, state_pool_, undo_pool_}) pool->trim();
+}
+
+void Decoder::unpark() {
+  if (!parked_) return;
+  weights_.unpark();
+  backend_->synchronize();
+  parked_ = false;
 }
 
 size_t Decoder::state_bytes_in_use() const {

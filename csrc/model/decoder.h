@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -19,11 +20,15 @@ struct DecoderShape {
   TensorType key_type = TensorType::F16, value_type = TensorType::F16;
 };
 
+constexpr int kMostTentativeTokens = 16;
+
 // Weight names:
 //   embedding, frequencies; output_norm and output (a drafter has neither; tied models have no `output`)
 //   N.mixer_norm, N.mixer_in, N.mixer_out, N.ffn_norm, N.ffn_in (gate, then up), N.ffn_out
 //   attention: N.bias, N.query_norm, N.key_norm, all optional
 //   delta net: N.convolution, N.decay_rate, N.decay_bias, N.state_norm
+//   an optional multi-token-prediction block: an attention block with N = next, and next.token_norm, next.token_in,
+//   next.hidden_norm, next.hidden_in, next.output_norm
 class Decoder {
  public:
   Decoder(std::shared_ptr<Backend> backend, DecoderShape shape, const TensorMap& tensors);
@@ -36,9 +41,21 @@ class Decoder {
   size_t kv_bytes_per_token() const { return page_pool_->block_bytes() / kPageTokens; }
   size_t recurrent_bytes() const { return state_pool_->block_bytes(); }
   size_t state_bytes_in_use() const;
+  size_t pages_in_use() const { return page_pool_->blocks_in_use(); }
+  size_t states_in_use() const { return state_pool_->blocks_in_use(); }
   const float* frequencies() const { return frequencies_; }
   // The next pass allocates it again.
   void release_scratch();
+  // Frees the matrices and whatever else no sequence needs. No pass can run until `unpark` has succeeded.
+  void park();
+  void unpark();
+
+  // Takes back the tokens past `length` of the tentative feed that the sequence had last, as if it never had them.
+  void rewind(Sequence& sequence, int length);
+  bool predicts() const { return predictor_.has_value(); }
+  // The prediction block's guess at the `count` tokens that follow the sequence and `token`. The sequence stays as it
+  // is.
+  std::vector<int> predict(Sequence& sequence, int token, int count);
 
  private:
   friend class Pass;
@@ -51,12 +68,34 @@ class Decoder {
 
   // What a pass must keep while another one runs.
   struct PassMemory {
-    Scratch residual, tables, last_rows, logits;
+    Scratch residual, tables, last_rows, logits, undo_rows;
   };
 
+  // At each position it reads the token there and the trunk's output at the position before, which is zero at the
+  // start. A sequence carries its last such output at the start of its recurrent state.
+  struct Predictor {
+    Block block;
+    const float *token_norm, *hidden_norm, *output_norm;
+    const Matrix *token_in, *hidden_in;
+  };
+
+  Block load_block(const TensorMap& tensors, const std::string& prefix, bool recurrent, size_t& page_bytes,
+                   size_t& state_floats);
+  Predictor load_predictor(const TensorMap& tensors, size_t& page_bytes);
   AttentionLayer load_attention(const TensorMap& tensors, const std::string& prefix, size_t& page_bytes);
   DeltaLayer load_delta_net(const TensorMap& tensors, const std::string& prefix, size_t& state_floats);
-  void run_block(const Block& block, const Batch& batch, Rows residual);
+  // A delta net's projection goes to `kept`, if that has memory.
+  void run_block(const Block& block, const Batch& batch, Rows residual, Rows kept = {});
+  Rows project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out = {});
+  // The prediction block's input.
+  Rows join(const Batch& batch, Rows hidden);
+  // Brings the prediction block's keys and values up to date with the trunk.
+  void follow_trunk(const Batch& batch, Rows residual);
+
+  // To rewind, each row keeps the projections of all delta nets, side by side. The trunk's last residual follows them.
+  size_t undo_row_bytes() const;
+  Rows undo_rows(uint8_t* memory, int count, int block) const;
+  void require_loaded() const { require(!parked_, "the model is parked"); }
 
   std::shared_ptr<Backend> backend_;
   DecoderShape shape_;
@@ -64,9 +103,12 @@ class Decoder {
   const Matrix *embedding_, *output_ = nullptr;
   const float *frequencies_, *output_norm_;
   std::vector<Block> blocks_;
-  std::shared_ptr<BlockPool> page_pool_, state_pool_;
-  Scratch projected_, mixed_;  // dead between blocks
-  std::vector<std::shared_ptr<PassMemory>> pass_memory_;
+  std::shared_ptr<BlockPool> page_pool_, state_pool_, undo_pool_;
+  std::optional<Predictor> predictor_;
+  Scratch projected_, mixed_, joined_;                       // dead between blocks
+  std::vector<std::shared_ptr<PassMemory>> pass_memory_[2];  // of short passes and of long ones, which are few
+  PassMemory aside_;                                         // for rewinding and predicting
+  bool parked_ = false;
 };
 
 }  // namespace pflash

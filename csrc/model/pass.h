@@ -10,7 +10,8 @@ namespace pflash {
 struct Feed {
   std::shared_ptr<Sequence> sequence;
   std::vector<int> tokens;
-  int logit_rows;  // logits are returned for this many of the last tokens
+  int logit_rows;          // logits are returned for this many of the last tokens
+  bool tentative = false;  // Decoder::rewind can take some of them back
 };
 
 // One forward pass over a ragged batch. It can stop between blocks while other passes run. Its sequences can be used
@@ -29,8 +30,9 @@ class Pass {
   const Decoder& decoder() const { return *decoder_; }
 
  private:
-  void validate() const;
-  void upload_tables();
+  void validate(Phase phase) const;
+  void prepare(const Feed& feed);
+  void keep_for_rewinding();
   void compute_logits(Rows last_rows, Rows logits);
 
   std::shared_ptr<Decoder> decoder_;
@@ -38,6 +40,7 @@ class Pass {
   std::shared_ptr<Decoder::PassMemory> memory_;  // null once finished
   Batch batch_{};
   Rows residual_{};
+  uint8_t* undo_rows_ = nullptr;  // if a feed is tentative and the model has recurrent state
   int logit_rows_ = 0;
   int next_block_ = -1;  // -1 is the embedding
 };

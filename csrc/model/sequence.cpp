@@ -9,11 +9,22 @@ void Sequence::require_settled() const { require(!in_pass_, "the sequence is in 
 
 Sequence Sequence::fork() const {
   require_settled();
-  return *this;
+  Sequence copy = *this;
+  copy.undo_ = {};
+  return copy;
 }
 
-void Sequence::spill(bool pinned) {
+void Sequence::spill(bool pinned, bool pages_too) {
   require_settled();
+  if (pages_too && !pages_.empty()) {
+    const size_t bytes = page_pool_->block_bytes();
+    Buffer host = page_pool_->backend().allocate_on_host(pages_.size() * bytes, pinned);
+    for (size_t page = 0; page < pages_.size(); ++page) {
+      page_pool_->backend().download(host.get() + page * bytes, pages_[page].get(), bytes);
+    }
+    spilled_pages_ = std::move(host);
+    pages_.clear();
+  }
   if (!state_) return;
   Buffer host = state_pool_->backend().allocate_on_host(state_pool_->block_bytes(), pinned);
   state_pool_->backend().download(host.get(), state_.get(), state_pool_->block_bytes());
@@ -24,13 +35,17 @@ void Sequence::spill(bool pinned) {
 Sequence Sequence::prefix(int length) const {
   require(length >= 0 && length <= length_, "the prefix is longer than the sequence");
   require(length == length_ || state_pool_->block_bytes() == 0, "recurrent state cannot be wound back");
+  require(!spilled_pages_, "the sequence's pages are on the host");
   Sequence shorter = fork();
   shorter.length_ = length;
   shorter.pages_.resize(ceil_div(length, kPageTokens));
   return shorter;
 }
 
-int Sequence::block_count() const { return static_cast<int>(pages_.size()) + (state_ || spilled_state_); }
+int Sequence::block_count() const {
+  require(!spilled_pages_, "the sequence's pages are on the host");
+  return static_cast<int>(pages_.size()) + (state_ || spilled_state_);
+}
 
 size_t Sequence::block_bytes(int block) const {
   require(block >= 0 && block < block_count(), "the sequence has no such block");
@@ -75,26 +90,40 @@ size_t Sequence::bytes_held(const std::vector<std::shared_ptr<Sequence>>& sequen
   return bytes;
 }
 
+void Sequence::bring_back() {
+  Backend& backend = page_pool_->backend();
+  if (spilled_pages_) {
+    const size_t bytes = page_pool_->block_bytes();
+    std::vector<BlockPool::Block> pages(ceil_div(length_, kPageTokens));
+    for (auto& page : pages) page = page_pool_->take();
+    for (size_t page = 0; page < pages.size(); ++page) {
+      backend.upload(pages[page].get(), spilled_pages_.get() + page * bytes, bytes);
+    }
+    backend.synchronize();  // pinned memory is read after the call returns
+    pages_ = std::move(pages);
+    spilled_pages_.reset();
+  }
+
+  const size_t bytes = state_pool_->block_bytes();
+  if (state_ || bytes == 0) return;
+  BlockPool::Block state = state_pool_->take();
+  if (spilled_state_) {
+    backend.upload(state.get(), spilled_state_.get(), bytes);
+    backend.synchronize();
+  } else {
+    backend.zero(state.get(), bytes);
+  }
+  state_ = std::move(state);
+  spilled_state_.reset();
+}
+
 void Sequence::prepare(int tokens) {
   require_settled();
+  bring_back();
   const size_t pages = ceil_div(length_ + tokens, kPageTokens);
   while (pages_.size() < pages) pages_.push_back(page_pool_->take());
   for (size_t page = length_ / kPageTokens; page < pages; ++page) page_pool_->make_private(pages_[page]);
-
-  const size_t state_bytes = state_pool_->block_bytes();
-  if (state_) {
-    state_pool_->make_private(state_);
-  } else if (state_bytes > 0) {
-    BlockPool::Block state = state_pool_->take();
-    if (spilled_state_) {
-      state_pool_->backend().upload(state.get(), spilled_state_.get(), state_bytes);
-      state_pool_->backend().synchronize();  // pinned memory is read after the call returns
-    } else {
-      state_pool_->backend().zero(state.get(), state_bytes);
-    }
-    state_ = std::move(state);
-    spilled_state_.reset();
-  }
+  if (state_) state_pool_->make_private(state_);
 }
 
 }  // namespace pflash

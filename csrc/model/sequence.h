@@ -17,8 +17,8 @@ class Sequence {
 
   // A snapshot, which is itself a sequence. It shares all memory with this one until either is extended.
   Sequence fork() const;
-  // Moves the recurrent state to the host. The next pass brings it back.
-  void spill(bool pinned);
+  // Moves the recurrent state to the host, and the KV pages if asked. The next pass brings them back.
+  void spill(bool pinned, bool pages_too);
   // A snapshot of the first `length` tokens. Recurrent state cannot be wound back, so it needs a model without any.
   Sequence prefix(int length) const;
 
@@ -34,18 +34,27 @@ class Sequence {
   static size_t bytes_held(const std::vector<std::shared_ptr<Sequence>>& sequences);
 
  private:
+  friend class Decoder;
   friend class Pass;
+
+  // What takes back the end of a tentative feed.
+  struct Undo {
+    int length = -1;  // before the feed
+    BlockPool::Block state, rows;
+  };
 
   bool is_page(int block) const { return block < static_cast<int>(pages_.size()); }
 
   // Makes room for `tokens` more in memory that no fork shares. A failure leaves the sequence as it was.
   void prepare(int tokens);
+  void bring_back();
   void require_settled() const;
 
   std::shared_ptr<BlockPool> page_pool_, state_pool_;
   std::vector<BlockPool::Block> pages_;
   BlockPool::Block state_;
-  std::shared_ptr<const uint8_t[]> spilled_state_;
+  std::shared_ptr<const uint8_t[]> spilled_state_, spilled_pages_;
+  Undo undo_;
   int length_ = 0;
   bool in_pass_ = false;  // the layers are at different positions
 };

@@ -23,6 +23,14 @@ class Weights {
     return tensors.count(name) ? vector(tensors, name, size) : nullptr;
   }
 
+  // Only matrices are large enough to be worth it.
+  void park() {
+    for (const auto& matrix : matrices_) matrix->park();
+  }
+  void unpark() {
+    for (const auto& matrix : matrices_) matrix->unpark();
+  }
+
  private:
   std::shared_ptr<Backend> backend_;
   std::vector<std::unique_ptr<Matrix>> matrices_;

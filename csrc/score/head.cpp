@@ -49,7 +49,8 @@ ProbeNetwork Head::load_probe(const ProbeShape& shape, const TensorMap& tensors,
 void Head::project(const Tap& tap, Rows features, const RowInfo* rows, Destination queries, Destination keys) {
   const AttentionShape& attention = drafter_->shape().attention;
   const float epsilon = drafter_->shape().epsilon;
-  const Rotary rotary{rows, drafter_->frequencies(), rotary_ ? attention.rotary_size : 0, attention.adjacent_pairs, attention.rotary_gain};
+  const Rotary rotary{rows, drafter_->frequencies(), rotary_ ? attention.rotary_size : 0, attention.adjacent_pairs,
+                      attention.rotary_gain};
   const Rows projected = projected_.activations(backend(), features.count, tap.projection->rows());
   backend().matmul(*tap.projection, Operand::normed(features, tap.norm, epsilon), projected, Write::Replace,
                    Phase::Prefill);

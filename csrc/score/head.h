@@ -34,6 +34,7 @@ class Head {
 
   // The drafter's too. The next reading allocates it again.
   void release_scratch();
+  const std::shared_ptr<Decoder>& drafter() const { return drafter_; }
 
  private:
   friend class Reading;

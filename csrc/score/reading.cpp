@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace pflash {
 namespace {
@@ -34,6 +35,25 @@ Reading::Reading(std::shared_ptr<Head> head, int key_slots, int query_slots, boo
   for (const ProbeNetwork& probe : head_->probes_) probe_values_.push_back(zeroed(probe.outputs, key_slots));
 }
 
+void Reading::spill(bool pinned) {
+  if (std::exchange(spilled_, true)) return;
+  Backend& backend = head_->backend();
+  const auto move = [&](Buffer& buffer, size_t floats_per_slot, int slots) {
+    if (!buffer) return;
+    Buffer host = backend.allocate_on_host(sizeof(float) * floats_per_slot * slots, pinned);
+    backend.download(host.get(), buffer.get(), sizeof(float) * floats_per_slot * slots);
+    buffer = std::move(host);
+  };
+  for (size_t index = 0; index < taps_.size(); ++index) {
+    move(taps_[index].queries, head_->taps_[index].query_count * head_->head_size(), query_slots_);
+    move(taps_[index].keys, head_->taps_[index].key_count * head_->head_size(), key_slots_);
+    move(taps_[index].features, head_->width(), key_slots_);
+  }
+  for (size_t index = 0; index < probe_values_.size(); ++index) {
+    move(probe_values_[index], head_->probes_[index].outputs, key_slots_);
+  }
+}
+
 void Reading::for_each_run(const int* slots, int count, const std::function<void(int, int, int)>& copy) {
   for (int begin = 0, end; begin < count; begin = end) {
     for (end = begin + 1; end < count && slots[begin] >= 0 && slots[end] == slots[end - 1] + 1;) ++end;
@@ -42,6 +62,7 @@ void Reading::for_each_run(const int* slots, int count, const std::function<void
 }
 
 void Reading::read(std::vector<Feed> feeds, const std::vector<int>& key_slots, const std::vector<int>& query_slots) {
+  require(!spilled_, "the reading is on the host");
   size_t rows = 0;
   for (Feed& feed : feeds) {
     rows += feed.tokens.size();
@@ -109,6 +130,7 @@ void Reading::copy_queries(const Reading& from, int from_slot, int to_slot, int 
 }
 
 const uint8_t* Reading::upload_flags(const Flags& visible) {
+  require(!spilled_, "the reading is on the host");
   require(visible.size() == static_cast<size_t>(key_slots_), "every key needs a visibility flag");
   require(std::any_of(visible.begin(), visible.end(), [](uint8_t flag) { return flag; }), "no key is visible");
   uint8_t* flags = head_->visible_.reserve<uint8_t>(head_->backend(), key_slots_);

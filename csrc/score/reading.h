@@ -29,6 +29,9 @@ class Reading {
   std::vector<float> probe_values(int probe) const;       // [outputs][keys]
   std::vector<float> features(int begin, int end) const;  // of the last tap: [rows][width]
 
+  // Moves it to the host. From then on it can only be copied from.
+  void spill(bool pinned);
+
  private:
   struct TapMemory {
     Buffer queries, keys;  // [heads][slots][head size]
@@ -49,6 +52,7 @@ class Reading {
   int key_slots_, query_slots_;
   std::vector<TapMemory> taps_;
   std::vector<Buffer> probe_values_;
+  bool spilled_ = false;
 };
 
 }  // namespace pflash

@@ -9,7 +9,17 @@ from pflash.errors import SettingsError
 log = logging.getLogger(__name__)
 
 _QUERY_TUNING = ("unit_score", "aggregation", "temperature", "null_margin", "extent", "pin_margin")
-_NEED_A_TARGET = ("chunk", "cache_slots", "cache_mib", "disk_least_tokens", "answer_tokens")
+_NEED_A_TARGET = (
+    "chunk",
+    "cache_slots",
+    "cache_mib",
+    "disk_least_tokens",
+    "answer_tokens",
+    "key_type",
+    "value_type",
+    "speculator",
+    "draft",
+)
 _STRICT_HEAD = "PFLASH_SELECT_MODE and the head scorer"
 
 
@@ -23,7 +33,13 @@ def cross_check(settings: Settings) -> None:
                 log.warning("%s has no effect without %s", TABLE[field].names[0], need)
 
 
-def check_upstream(settings: Settings) -> None:
+def check_serving(settings: Settings) -> None:
+    if settings.draft_device and (settings.draft_device == "cpu") != (settings.device == "cpu"):
+        raise SettingsError("--draft-device needs a --target-device of the same kind")
+    if settings.lazy_draft and settings.residency != "request-scoped":
+        raise SettingsError(f"--lazy-draft contradicts --draft-residency {settings.residency}")
+    if settings.draft and settings.speculator not in ("auto", "draft"):
+        log.warning("--draft has no effect with --speculator %s", settings.speculator)
     if settings.upstream and not settings.enabled:
         raise SettingsError("--prefill-upstream-base needs --pflash on")
     for field in settings.user_set.intersection(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pflash.config.cross_checks import check_upstream, cross_check
+from pflash.config.cross_checks import check_serving, cross_check
 from pflash.config.settings import TABLE, Settings
 from pflash.config.values import BASE_URL, SECRET
 from pflash.errors import SettingsError
@@ -56,6 +56,8 @@ def resolve_with_sources(
         derive("enabled", "on")
     if "upstream" in given:
         derive("enabled", "on")
+    if "lazy_draft" in given:
+        derive("residency", "request-scoped")
     derive("cache_dir", str(Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pflash"))
     _warn_of_unknown_variables(environment)
 
@@ -73,7 +75,7 @@ def resolve_with_sources(
 
     values = {field: item.value for field, item in given.items()}
     settings = Settings(**values, self_configured=self_configured, user_set=user_set)
-    check_upstream(settings)
+    check_serving(settings)
     if enabled:
         cross_check(settings)
     return settings, given

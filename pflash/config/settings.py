@@ -27,6 +27,7 @@ from pflash.config.values import (
     SECONDS,
     SECRET,
     SHARE,
+    SIZE,
     TEXT,
     TOOL_NAMES,
     Curve,
@@ -110,7 +111,7 @@ class Settings:
         "--max-ctx",
         integer(16),
         None,
-        "Served prompt plus reply, in tokens. Default: the most that the model and free memory allow.",
+        "Served prompt plus reply, in tokens. Default: the most that the model and the memory plan allow.",
     )
     max_raw_tokens: int = _entry("--max-raw-tokens", integer(1), "1048576", "The longest prompt that is compressed.")
     default_max_tokens: int = _entry(
@@ -120,9 +121,34 @@ class Settings:
         "--chat-template-file", PATH, None, "A Jinja template to use in place of the model's own."
     )
     chunk: int | None = _entry(
-        "--chunk", integer(1, 65536), None, "Tokens per prefill pass. Default: 8192 on a GPU, 512 on the CPU."
+        "--chunk",
+        integer(1, 65536),
+        None,
+        "Tokens per prefill pass. Default: 8192 on a GPU, or less to fit; 512 on the CPU.",
     )
     device: str = _entry("--target-device LUCE_TARGET_DEVICE", DEVICE, "auto", "Where the target and the drafter run.")
+    memory_limit: int | None = _entry(
+        "--device-memory-limit", SIZE, None, "The most to use of each device, the driver's share included."
+    )
+    gpu_kernels: str = _entry(
+        "--gpu-kernels PFLASH_GPU_KERNELS",
+        choice("fastest", "portable"),
+        "fastest",
+        "portable makes an NVIDIA card run the kernels that AMD cards run, without cuBLASLt.",
+    )
+    parallel: int | None = _entry(
+        "--parallel", integer(1, 64), None, "How many requests run at once. Default: 4, or fewer to fit."
+    )
+    speculator: str = _entry(
+        "--speculator",
+        choice("auto", "off", "lookup", "draft", "mtp"),
+        "auto",
+        "What guesses the next tokens. auto is draft with --draft, else mtp if the file has it, else lookup.",
+    )
+    draft: str | None = _entry("--draft", MODEL, None, "The draft speculator's model. Default: PFlash's drafter.")
+    draft_device: str | None = _entry(
+        "--draft-device", DEVICE, None, "Its card, of the same kind as the target's. Default: the target's."
+    )
     key_type: str | None = _entry(
         "--cache-type-k",
         KV_TYPE,
@@ -142,7 +168,7 @@ class Settings:
         "--prefix-cache-max-mib",
         integer(0),
         None,
-        "Their size; 0 sets no limit of its own. Default: half of free GPU memory, or a quarter of free RAM.",
+        "Their size; 0 sets no limit of its own. Default: as the memory plan allows.",
     )
     disk_folder: Path | None = _entry(
         "--kv-cache-dir", or_off(PATH), "off", "Where snapshots and views are saved, so that they survive a restart."
@@ -167,8 +193,15 @@ class Settings:
         "--prefill-drafter-device",
         DEVICE,
         None,
-        "Another card of the same kind as an explicit --target-device. Default: the target's.",
+        "Another card of the same kind as an explicit --target-device. Default: as --draft-device.",
     )
+    residency: str = _entry(
+        "--draft-residency",
+        choice("auto", "persistent", "request-scoped"),
+        "auto",
+        "Whether the drafter and its sessions stay on the device. auto keeps what fits, and nothing when parking.",
+    )
+    lazy_draft: bool = _entry("--lazy-draft", BOOLEAN, "0", "The same as request-scoped.")
     trim_pool: bool = _entry(
         "PFLASH_DRAFTER_TRIM_POOL", BOOLEAN, "1", "Free the drafter's scratch memory after scoring."
     )
@@ -176,7 +209,7 @@ class Settings:
         "PFLASH_SESSION_OFFLOAD_PINNED",
         BOOLEAN,
         "0",
-        "On a GPU, idle drafter sessions keep their recurrent state in pinned host memory, not in ordinary.",
+        "What drafter sessions move to the host lies in pinned memory, not in ordinary.",
     )
     selection_trace: Path | None = _entry(
         "PFLASH_TRACE_PATH", PATH, None, "A JSONL file that gets a record of every strict selection, for pflash replay."
@@ -230,7 +263,7 @@ class Settings:
         "--prefill-skip-park",
         BOOLEAN,
         "0",
-        "Keep the target on the GPU while scoring. It always stays; without this flag, startup warns of that.",
+        "Keep the target on the GPU while scoring. Self-configured, it also stays whenever both models fit.",
     )
     fail_closed: bool = _entry(
         "PFLASH_FAIL_CLOSED", BOOLEAN, "0", "Answer a failed compression with an error, not from the raw prompt."

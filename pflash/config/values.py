@@ -67,6 +67,12 @@ def _curve(text: str) -> Curve:
     return _checked(curve, bool(curve) and curve[0][0] >= 0 and all(a[0] < b[0] for a, b in pairwise(curve)))
 
 
+def _size(text: str) -> int:
+    number, unit = re.sub(r"(?i)^([\d.]+) ?(?:([MG])(?:i?B)?)?$", r"\1:\2", text).split(":")
+    size = int(float(number) * (2**20 if unit.upper() == "M" else 2**30))
+    return _checked(size, 0 < size < 2**50)
+
+
 def _url(text: str) -> str:
     parts = urlsplit(text)
     is_plain = not (parts.query or parts.fragment or "@" in parts.netloc) and parts.port != 0
@@ -102,6 +108,7 @@ MARGIN = Kind("a number, 0 or more, or inf", lambda text: sys.float_info.max if 
 OUTPUT_PATH = Kind("a path to write to (not 1)", lambda text: _checked(PATH.parse(text), text != "1"))
 SHARE = Kind("a number from 0 to 1", lambda text: _checked(float(text), 0 <= float(text) <= 1))
 TOOL_NAMES = Kind("*, names with commas between them, or empty for none", _tool_names)
+SIZE = Kind("a size in GiB, such as 24 or 24G, or in MiB, such as 8000M", _size)
 KV_TYPE = choice("f16", "bf16", "q8_0", "q4_0")
 DEVICE = Kind(
     "auto, cpu, cuda:N or hip:N",

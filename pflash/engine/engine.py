@@ -1,131 +1,129 @@
-"""Prefill and decode on the target."""
+"""Prefill and decode on the target. Each request calls it from a thread of its own."""
 
-import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from pflash import _native
 from pflash.cancellation import Cancellation, CancelledError
 from pflash.config.settings import Settings
 from pflash.disk import Disk
+from pflash.engine.admission import Admission
+from pflash.engine.batcher import Batcher
+from pflash.engine.plan import SPARE_PAGES, Plan, pages_for
+from pflash.engine.prefilling import FEW_TOKENS, SHORT_TOKENS, Prefiller
 from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.snapshot import Snapshot
-from pflash.errors import ModelError, SettingsError
+from pflash.engine.stream import Stream, Tally
 from pflash.models.devices import Device
-from pflash.models.loading import HALVES, KvTypes, load_decoder
+from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
-from pflash.models.tokenizer import Tokens
+from pflash.models.tokenizer import Tokens, shared_length
+from pflash.speculation.draft_model import DraftModel, Drafts
+from pflash.speculation.lookup import Lookup
+from pflash.speculation.pace import Costs
+from pflash.speculation.speculator import PredictionBlock, Speculator
+from pflash.turns import POLL_SECONDS
 
-log = logging.getLogger(__name__)
-
-_FREE_MEMORY_FOR_KV = 0.75  # the rest is left for scoring and for scratch that grows later
-_FREE_MEMORY_FOR_CACHE_ON_GPU, _FREE_MEMORY_FOR_CACHE_ON_CPU = 0.5, 0.25
-_SNAPSHOTS_PER_REQUEST = 5
 _LEAST_SNAPSHOT_GAP = 128  # tokens; a cut costs one more pass over the weights
-_FEW_TOKENS = 16  # up to here the decode kernels beat expanding the weights for prefill
 
 
 @dataclass(frozen=True)
 class Prefilled:
+    prompt: Tokens
     sequence: _native.Sequence
     logits: NDArray[np.float32]  # of the reply's first token
     cached_tokens: int
+    tally: Tally
+    raw_prompt: Tokens | None = None  # if compression left something out
 
 
 class Engine:
     def __init__(
-        self, target: ModelFile, device: Device, chunk_tokens: int | None = None, kv: KvTypes = HALVES
+        self,
+        target: ModelFile,
+        device: Device,
+        plan: Plan,
+        settings: Settings,
+        disk: Disk | None = None,
+        draft: DraftModel | None = None,
     ) -> None:
-        self._target, self._device, self._kv = target, device, kv
-        self._trained_context = target.shape.context
-        self._decoder = load_decoder(target, device.backend, kv=kv)
-        self._chunk_tokens = chunk_tokens or device.chunk_tokens
-        self._state_bytes = sys.maxsize  # the most that cached and running sequences may take together
+        self._device, self._plan, self._draft, choices = device, plan, draft, plan.choices
+        self._decoder = load_decoder(target, device.backend, kv=choices.kv, predicts=choices.speculator == "mtp")
+        self._prefiller = Prefiller(self._decoder, target.shape.blocks, device)
+        self._batcher, self._admission = Batcher(self._decoder, device.lock), Admission(plan.pages)
+        self.costs = Costs()
+        self._final_lengths = weakref.WeakKeyDictionary[_native.Sequence, int]()  # of the running requests
+        self._being_read: dict[object, Tokens] = {}
         self.cache = PrefixCache(self._decoder)
+        if device.is_gpu:
+            self._warm_up()
 
-    def warm_up(self) -> None:
-        """On a GPU, loads the kernels and sizes the scratch memory, so that no request waits for either."""
-        if self._device.is_gpu:
-            tokens = np.zeros(min(self._chunk_tokens, self._trained_context), np.int32)
-            prefilled = self.prefill(tokens, [max(0, len(tokens) - _FEW_TOKENS)], 3, Cancellation())
-            list(self.decode(prefilled, Sampling(temperature=0), 3, Cancellation()))
-
-    def usable_context(self, requested: int | None) -> int:
-        """Call this once everything else is on the device."""
-        available = self._device.backend.free_bytes
-        per_token = max(1, self._decoder.kv_bytes_per_token)
-        if requested is None:
-            context = min(self._trained_context, int(available * _FREE_MEMORY_FOR_KV) // per_token // 256 * 256)
-            if context == 0:
-                raise ModelError(f"the model leaves no memory for a context on {self._device.backend.description}")
-            return context
-        if requested * per_token > available:
-            raise SettingsError(
-                f"--max-ctx {requested} needs {requested * per_token >> 20} MiB of KV cache, but only "
-                f"{available >> 20} MiB are free; at most {available // per_token} tokens fit"
-            )
-        if requested > self._trained_context:
-            log.warning(
-                "--max-ctx %d is beyond the %d tokens that the model was trained for", requested, self._trained_context
-            )
-        return requested
-
-    def start_caching(self, settings: Settings, context: int, disk: Disk | None) -> None:
-        """Call this once everything else is on the device."""
-        share = _FREE_MEMORY_FOR_CACHE_ON_GPU if self._device.is_gpu else _FREE_MEMORY_FOR_CACHE_ON_CPU
-        self._state_bytes = max(
-            self._bytes_for(context) + self._bytes_for(0), int(self._device.backend.free_bytes * share)
-        )
-        max_bytes = self._state_bytes
-        if settings.cache_mib is not None:
-            max_bytes = settings.cache_mib << 20 or sys.maxsize
         saved = None
         if disk and settings.cache_slots:
-            saved = SavedSnapshots(
-                disk,
-                f"{self._target.file.identity} {'/'.join(dict.fromkeys(self._kv))}",
-                self._device,
-                settings.disk_least_tokens,
-            )
-        self.cache = PrefixCache(self._decoder, settings.cache_slots, max_bytes, saved)
+            layout = "/".join(dict.fromkeys(choices.kv)) + ("+mtp" if self._decoder.predicts else "")
+            saved = SavedSnapshots(disk, f"{target.file.identity} {layout}", device, settings.disk_least_tokens)
+        max_bytes = plan.cache_bytes if settings.cache_mib is None else settings.cache_mib << 20 or sys.maxsize
+        self.cache = PrefixCache(self._decoder, settings.cache_slots, max_bytes, choices.cached_states, saved)
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        """The caller holds the device's lock. If the weights cannot come back now, the next pass tries again."""
+        self._decoder.park()
+        try:
+            yield
+        finally:
+            self._decoder.unpark()
+
+    def admitted(self, tokens: int, cancellation: Cancellation) -> AbstractContextManager[None]:
+        """Waits until a prompt and reply of that many tokens are sure to fit."""
+        return self._admission.reserved(pages_for(tokens) + SPARE_PAGES, cancellation)
 
     def prefill(
         self, prompt: Tokens, boundaries: Sequence[int], reply_tokens: int, cancellation: Cancellation
     ) -> Prefilled:
         """`boundaries` are where later prompts may part from this one, ascending; the last opens the reply."""
         final = min(boundaries[-1] if boundaries else len(prompt), len(prompt) - 1)
-        whole = self.cache.whole_prompt(prompt)
-        origin, cached = (whole, len(prompt)) if whole else self._restore(prompt[:final])
-        sequence = origin.sequence.prefix(cached) if origin else self._decoder.new_sequence()
-        saved_pages = origin.saved_pages_before(cached) if origin else []
-        if origin:
-            self.cache.use(origin)
-        self.cache.shrink_to(self._state_bytes - self._bytes_for(len(prompt) + reply_tokens - cached))
+        with self._reading(prompt[:final], cancellation):
+            with self._device.lock:
+                whole = self.cache.whole_prompt(prompt)
+                origin, cached = (whole, len(prompt)) if whole else self._restore(prompt[:final])
+                sequence = origin.sequence.prefix(cached) if origin else self._decoder.new_sequence()
+                saved_pages = origin.saved_pages_before(cached) if origin else []
+                logits = whole.logits if whole else None
+                if origin:
+                    self.cache.use(origin)
+                del origin, whole  # or they would hold their memory after leaving the cache
+                self._final_lengths[sequence] = len(prompt) + reply_tokens
+                self._make_room(0)
 
-        def remember() -> None:
-            self.cache.add(Snapshot(prompt[: sequence.length].copy(), sequence.fork(), None, saved_pages))
+            def remember() -> None:
+                with self._device.lock:
+                    self.cache.add(Snapshot(prompt[: sequence.length].copy(), sequence.fork(), None, saved_pages))
 
-        for boundary in boundaries[:-1]:
-            if sequence.length + _LEAST_SNAPSHOT_GAP <= boundary < final:
-                self._extend(sequence, prompt[sequence.length : boundary], cancellation, remember)
-        if sequence.length < final:
-            self._extend(sequence, prompt[sequence.length : final], cancellation, remember)
+            for boundary in boundaries[:-1]:
+                if sequence.length + _LEAST_SNAPSHOT_GAP <= boundary < final:
+                    self._extend(sequence, prompt[sequence.length : boundary], cancellation, remember)
+            if sequence.length < final:
+                self._extend(sequence, prompt[sequence.length : final], cancellation, remember)
 
-        logits = whole.logits if whole else None
         if logits is None:
             # The cut is made with the cache off too, so that the cache never changes which kernels a token meets.
-            phase = _native.Phase.DECODE if len(prompt) - final <= _FEW_TOKENS else _native.Phase.PREFILL
-            logits = self._forward(sequence, prompt[final:], phase, wants_logits=True)[0]
-            self.cache.add(Snapshot(prompt.copy(), sequence.fork(), logits))
-        for boundary in (*boundaries[:-1], final):
-            self.cache.keep_warm(prompt[:boundary])
-        return Prefilled(sequence, logits, cached)
+            logits = self._read_ending(sequence, prompt[final:], cancellation)
+        with self._device.lock:
+            if cached < len(prompt):
+                self.cache.add(Snapshot(prompt.copy(), sequence.fork(), logits))
+            for boundary in (*boundaries[:-1], final):
+                self.cache.keep_warm(prompt[:boundary])
+        return Prefilled(prompt, sequence, logits, cached, Tally())
 
     def decode(
         self,
@@ -134,42 +132,90 @@ class Engine:
         max_tokens: int,
         cancellation: Cancellation,
         steer: Callable[[NDArray[np.float32]], NDArray[np.float32]] = lambda logits: logits,
-    ) -> Iterator[int]:
-        """`steer` is called once per token, after the one before it was taken."""
-        sampler, logits = Sampler(sampling), prefilled.logits
-        for produced in range(1, max_tokens + 1):
-            token = sampler.pick(steer(logits))
-            yield token
-            if produced < max_tokens:
+    ) -> Generator[int, None, None]:
+        """`steer` is called once per token, after the one before it was taken. Every token is drawn from the target's
+        own logits, in order, so neither guesses nor other streams can change the reply."""
+        sampler = Sampler(sampling)
+        yield (token := sampler.pick(steer(prefilled.logits)))
+        if max_tokens == 1:
+            return
+        speculator = self._speculator(prefilled, cancellation)
+        stream = Stream(self._decoder, self._batcher, prefilled.sequence, speculator, self.costs, prefilled.tally)
+        with self._batcher.stream():
+            for produced in range(1, max_tokens):
                 cancellation.check()
-                logits = self._forward(prefilled.sequence, [token], _native.Phase.DECODE, wants_logits=True)[0]
+                yield (token := sampler.pick(steer(stream.logits_after(token, max_tokens - produced - 1))))
+
+    def tidy(self) -> None:
+        """Makes room for the next request's snapshots. Nobody waits for this, so call it after the reply."""
+        with self._device.lock:
+            self.cache.spill_states(self._plan.choices.cached_states // 2)
+
+    def _warm_up(self) -> None:
+        """Loads the kernels and sizes the scratch memory, so that no request waits for either."""
+        tokens = np.zeros(max(1, min(self._plan.choices.chunk + FEW_TOKENS // 4, self._plan.context - 8)), np.int32)
+        prefilled = self.prefill(tokens, [max(0, len(tokens) - FEW_TOKENS // 4)], 8, Cancellation())
+        list(self.decode(prefilled, Sampling(temperature=0), 8, Cancellation()))
+
+    def _speculator(self, prefilled: Prefilled, cancellation: Cancellation) -> Speculator | None:
+        if self._draft:
+            return Drafts(self._draft, prefilled.prompt, cancellation)
+        if self._decoder.predicts:
+            return PredictionBlock(self._decoder, prefilled.sequence)
+        if self._plan.choices.speculator == "lookup":
+            return Lookup([text for text in (prefilled.raw_prompt, prefilled.prompt) if text is not None])
+        return None
+
+    @contextmanager
+    def _reading(self, tokens: Tokens, cancellation: Cancellation) -> Iterator[None]:
+        """Waits for earlier requests that are reading the same long prefix, to start from their snapshot."""
+        with self._device.lock:
+            earlier = {key: shared_length(other, tokens) for key, other in self._being_read.copy().items()}
+            self._being_read[own := object()] = tokens
+        try:
+            for key, shared in earlier.items():
+                while key in self._being_read and shared >= self.cache.restorable(tokens) + SHORT_TOKENS:
+                    cancellation.check()
+                    time.sleep(POLL_SECONDS)
+            yield
+        finally:
+            del self._being_read[own]
+
+    def _make_room(self, tokens: int) -> None:
+        """For that many, and for all that the running requests may still add."""
+        growth = (pages_for(final - sequence.length) + SPARE_PAGES for sequence, final in self._final_lengths.items())
+        self.cache.shrink_to(self._plan.pages - pages_for(tokens) - sum(growth))
 
     def _restore(self, tokens: Tokens) -> tuple[Snapshot | None, int]:
-        origin, length = self.cache.longest_in_memory(tokens)
-        while (on_disk := self.cache.longest_on_disk(tokens)) > length:
-            self.cache.shrink_to(self._state_bytes - self._bytes_for(on_disk))
+        while (on_disk := self.cache.longest_on_disk(tokens)) > self.cache.longest_in_memory(tokens)[1]:
+            self._make_room(on_disk)
             if loaded := self.cache.load(tokens[:on_disk]):
                 return loaded, on_disk
-        return origin, length
+        return self.cache.longest_in_memory(tokens)
 
     def _extend(
         self, sequence: _native.Sequence, tokens: Tokens, cancellation: Cancellation, remember: Callable[[], None]
     ) -> None:
         """Remembers the result, or what was finished when the client left: it will probably try again."""
-        for start in range(0, len(tokens), self._chunk_tokens):
+        chunk = self._plan.choices.chunk
+        for start in range(0, len(tokens), chunk):
             if cancellation.is_set():
                 if start:
                     remember()
                 raise CancelledError
-            self._forward(sequence, tokens[start : start + self._chunk_tokens], _native.Phase.PREFILL)
+            self._prefiller.read(sequence, tokens[start : start + chunk])
         remember()
 
-    def _bytes_for(self, tokens: int) -> int:
-        """With a page and a recurrent state to spare for each snapshot that one request can take."""
-        spare = self._decoder.recurrent_bytes + _native.PAGE_TOKENS * self._decoder.kv_bytes_per_token
-        return tokens * self._decoder.kv_bytes_per_token + _SNAPSHOTS_PER_REQUEST * spare
-
-    def _forward(
-        self, sequence: _native.Sequence, tokens: ArrayLike, phase: _native.Phase, wants_logits: bool = False
+    def _read_ending(
+        self, sequence: _native.Sequence, tokens: Tokens, cancellation: Cancellation
     ) -> NDArray[np.float32]:
-        return _native.Pass(self._decoder, [_native.Feed(sequence, tokens, int(wants_logits))], phase).finish()
+        if len(tokens) > FEW_TOKENS:
+            last = (len(tokens) - 1) // self._plan.choices.chunk * self._plan.choices.chunk
+            self._extend(sequence, tokens[:last], cancellation, lambda: None)
+            logits = self._prefiller.read(sequence, tokens[last:], logit_rows=1)
+        else:
+            with self._device.lock:
+                self._decoder.unpark()
+                logits = _native.Pass(self._decoder, [_native.Feed(sequence, tokens, 1)], _native.Phase.DECODE).finish()
+        row: NDArray[np.float32] = logits[0]
+        return row

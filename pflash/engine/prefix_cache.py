@@ -8,14 +8,19 @@ from pflash.engine.snapshot import Snapshot
 from pflash.models.tokenizer import Tokens, shared_length
 
 _WHOLE_PROMPTS = 2  # they serve only an identical request, so few are worth a slot
-_STATES_ON_DEVICE = 4
 
 
 class PrefixCache:
     def __init__(
-        self, decoder: _native.Decoder, slots: int = 0, max_bytes: int = 0, saved: SavedSnapshots | None = None
+        self,
+        decoder: _native.Decoder,
+        slots: int = 0,
+        max_bytes: int = 0,
+        device_states: int = 0,
+        saved: SavedSnapshots | None = None,
     ) -> None:
         self._decoder, self._slots, self._max_bytes, self._saved = decoder, slots, max_bytes, saved
+        self._device_states = device_states
         self._snapshots: list[Snapshot] = []  # the least recently used first
 
     def __len__(self) -> int:
@@ -61,19 +66,20 @@ class PrefixCache:
         while len(self) > self._slots or self.bytes_held > self._max_bytes:
             # A whole prompt is cheap to rebuild from the snapshot just before it, so it must not push that one out.
             del self._snapshots[-1 if len(self) <= 2 and self._snapshots[-1].logits is not None else 0]
+        self.spill_states(self._device_states)
 
     def keep_warm(self, tokens: Tokens) -> None:
         for snapshot in self._snapshots:
             if snapshot.logits is None and np.array_equal(snapshot.tokens, tokens):
                 return self.use(snapshot)
 
-    def shrink_to(self, device_bytes: int) -> None:
-        """Drops snapshots until the decoder's sequences, cached or not, take no more than that."""
-        while self._snapshots and self._decoder.state_bytes_in_use > device_bytes:
-            del self._snapshots[0]
+    def shrink_to(self, pages: int) -> None:
+        """Drops snapshots until the decoder's sequences, cached or not, have no more pages than that."""
+        while self._snapshots and self._decoder.pages_in_use > pages:
+            self._snapshots = self._snapshots[1:]
 
-    def spill_old_states(self) -> None:
-        for snapshot in self._snapshots[:-_STATES_ON_DEVICE]:
+    def spill_states(self, keeping: int) -> None:
+        for snapshot in self._snapshots[: max(0, len(self) - keeping)]:
             snapshot.sequence.spill()
 
     def clear(self) -> None:

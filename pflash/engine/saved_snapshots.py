@@ -4,14 +4,19 @@ import hashlib
 import json
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pflash import _native
 from pflash.disk import Disk, Shelf
 from pflash.engine.snapshot import Snapshot
 from pflash.models.devices import Device
 from pflash.models.tokenizer import Tokens
+
+T = TypeVar("T")
 
 
 class SavedSnapshots:
@@ -42,30 +47,35 @@ class SavedSnapshots:
         return Snapshot(tokens.copy(), sequence, saved_pages=blocks[: len(tokens) // _native.PAGE_TOKENS])
 
     def save_later(self, snapshot: Snapshot) -> None:
-        """One that leaves the cache before its turn comes is not saved, so a slow disk holds no device memory."""
+        """One that leaves the cache before it is written is not saved, so a slow disk holds no device memory."""
         if len(snapshot.tokens) >= self._least_tokens:
             reference = weakref.ref(snapshot)
             self._disk.in_background(lambda: self._save(reference))
 
     def _save(self, reference: Callable[[], Snapshot | None]) -> None:
-        with self._device.lock:  # waits for the request to end
-            snapshot = reference()
-            if snapshot is None or _native.bytes_held([snapshot.sequence]) > self._disk.budget_bytes:
-                return
-            count = snapshot.sequence.block_count
+        def with_snapshot(use: Callable[[Snapshot], T]) -> T | None:
+            with self._device.lock:
+                return None if (snapshot := reference()) is None else use(snapshot)
+
+        facts = with_snapshot(
+            lambda it: (it.tokens, it.saved_pages, it.sequence.block_count, _native.bytes_held([it.sequence]))
+        )
+        if facts is None or facts[-1] > self._disk.budget_bytes:
+            return
+        tokens, known, count, _ = facts
         blocks = []
         for index in range(count):
             if self._disk.abandoned.is_set():
                 return
-            if index < len(snapshot.saved_pages) and self._blocks.has(snapshot.saved_pages[index]):
-                blocks.append(snapshot.saved_pages[index])
-                continue
-            with self._device.lock:
-                data = snapshot.sequence.read_block(index)
-            blocks.append(self._blocks.write(data.data))
-        snapshot.saved_pages = blocks[: len(snapshot.tokens) // _native.PAGE_TOKENS]
-        self._touch(self._lists.write(json.dumps(blocks).encode(), _name(snapshot.tokens)), blocks)
-        self._lengths |= {len(snapshot.tokens)}
+            if index < len(known) and self._blocks.has(known[index]):
+                blocks.append(known[index])
+            elif (data := with_snapshot(partial(_read_block, index))) is not None:
+                blocks.append(self._blocks.write(data.data))
+            else:
+                return
+        with_snapshot(lambda it: setattr(it, "saved_pages", blocks[: len(tokens) // _native.PAGE_TOKENS]))
+        self._touch(self._lists.write(json.dumps(blocks).encode(), _name(tokens)), blocks)
+        self._lengths |= {len(tokens)}
 
     def _touch(self, name: str, blocks: list[str]) -> None:
         """So a list is dropped before its blocks, and a late page before the early ones that others share."""
@@ -79,6 +89,10 @@ class SavedSnapshots:
             digest.update(tokens[done:length].tobytes())
             done = length
             yield length, f"{length}-{digest.hexdigest()}"
+
+
+def _read_block(index: int, snapshot: Snapshot) -> NDArray[np.uint8]:
+    return snapshot.sequence.read_block(index)
 
 
 def _name(tokens: Tokens) -> str:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pflash import _native
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
+from pflash.models.prediction_block import joining_weights
 from pflash.models.rope import rope_frequencies
 from pflash.models.shape import DeltaShape, ModelShape
 
@@ -34,9 +35,17 @@ _DELTA_NET = {
 
 
 def load_decoder(
-    model: ModelFile, backend: _native.Backend, stop_at: int | None = None, kv: KvTypes = HALVES
+    model: ModelFile, backend: _native.Backend, stop_at: int | None = None, kv: KvTypes = HALVES, predicts: bool = False
 ) -> _native.Decoder:
-    """With `stop_at`, only the blocks before that one are loaded, and no output head."""
+    weights = native_tensors(decoder_weights(model, stop_at, predicts))
+    try:
+        return _native.Decoder(backend, _native_shape(model.shape, model.shape.recurrent[:stop_at], kv), weights)
+    except _native.NativeError as error:
+        raise model.file.error(f"cannot be loaded on {backend.description}: {error}") from None
+
+
+def decoder_weights(model: ModelFile, stop_at: int | None, predicts: bool) -> dict[str, list[StoredTensor]]:
+    """With `stop_at`, only the blocks before that one, and no output head. `predicts` adds the prediction block."""
     shape, stored = model.shape, model.tensors
     recurrent = shape.recurrent[:stop_at]
     weights = {"embedding": [stored["token_embd.weight"]], "frequencies": [_rope_frequencies(model)]}
@@ -44,18 +53,25 @@ def load_decoder(
         weights |= {
             name: [stored[f"{name}.weight"]] for name in ("output_norm", "output") if f"{name}.weight" in stored
         }
-    norms = {"mixer_norm": ("attn_norm.weight",), "ffn_norm": (f"{shape.ffn_norm_name}.weight",)}
     for block, is_recurrent in enumerate(recurrent):
-        for role, names in (norms | _FEED_FORWARD | (_DELTA_NET if is_recurrent else _ATTENTION)).items():
-            if f"blk.{block}.{names[0]}" in stored:
-                weights[f"{block}.{role}"] = [stored[f"blk.{block}.{name}"] for name in names]
+        weights |= _block_weights(stored, shape, block, str(block), _DELTA_NET if is_recurrent else _ATTENTION)
         if is_recurrent:
             taps_first = as_floats(stored[f"blk.{block}.ssm_conv1d.weight"]).T
             weights[f"{block}.convolution"] = [StoredTensor.from_floats(taps_first)]
-    try:
-        return _native.Decoder(backend, _native_shape(shape, recurrent, kv), native_tensors(weights))
-    except _native.NativeError as error:
-        raise model.file.error(f"cannot be loaded on {backend.description}: {error}") from None
+    if predicts:
+        weights |= joining_weights(model) | _block_weights(model.file.tensors, shape, shape.blocks, "next", _ATTENTION)
+    return weights
+
+
+def _block_weights(
+    stored: Mapping[str, StoredTensor], shape: ModelShape, block: int, name: str, mixer: Mapping[str, tuple[str, ...]]
+) -> dict[str, list[StoredTensor]]:
+    norms = {"mixer_norm": ("attn_norm.weight",), "ffn_norm": (f"{shape.ffn_norm_name}.weight",)}
+    return {
+        f"{name}.{role}": [stored[f"blk.{block}.{part}"] for part in parts]
+        for role, parts in {**norms, **_FEED_FORWARD, **mixer}.items()
+        if f"blk.{block}.{parts[0]}" in stored
+    }
 
 
 def native_tensors(weights: Mapping[str, list[StoredTensor]]) -> dict[str, list[_native.Tensor]]:

@@ -53,9 +53,16 @@ class Scorer:
         """Gives device memory back. Nobody waits for this, so call it after the reply."""
         if self._by_head:
             self._by_head.sessions.offload_idle(settings.offload_pinned)
-        for part in (self._by_head, self._legacy):
-            if part and settings.trim_pool:
-                part.head.release_scratch()
+        for head in self.heads if settings.trim_pool else ():
+            head.release_scratch()
+
+    @property
+    def heads(self) -> list[_native.Head]:
+        return [part.head for part in (self._by_head, self._legacy) if part]
+
+    def offload_sessions(self, pinned: bool) -> None:
+        if self._by_head:
+            self._by_head.sessions.offload_all(pinned)
 
     def forget(self) -> None:
         if self._by_head:

@@ -41,3 +41,10 @@ class Sessions:
         for session in self.recent[:-1]:
             if session.checkpoint:
                 session.checkpoint.spill(pinned)
+
+    def offload_all(self, pinned: bool) -> None:
+        """Moves all of every session to the host. They can be resumed from there."""
+        for session in self.recent:
+            session.reading.spill(pinned)
+            if session.checkpoint:
+                session.checkpoint.spill(pinned, pages_too=True)

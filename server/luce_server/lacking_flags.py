@@ -4,10 +4,8 @@ import argparse
 import re
 
 _INSTEAD = {
-    r"draft|draft-(?!device|residency).*|ddtree.*|specla.*|.*rollback.*": "there is no speculative decoding",
-    r"draft-device": "use --prefill-drafter-device",
-    r"draft-residency|lazy-draft": "the drafter stays loaded",
-    r"list-devices": "use `pflash doctor`",
+    r"draft-(?!device|residency).*|ddtree.*|specla.*|.*rollback.*": "see --speculator",
+    r"max-concurrency": "use --parallel",
     r"fa-window|kvflash.*": "attention is always full",
     r"no-cors": "web pages are refused unless --allow-origin names them",
     r"prefill-compression": "use --pflash on",
@@ -15,7 +13,7 @@ _INSTEAD = {
     r"no-kv-cache": "nothing is saved without --kv-cache-dir",
     r"kv-cache-(interval|cold-max)|disk-prefix-cache.*": "--kv-cache-dir saves every snapshot and view",
     r"profile": "see /status and /metrics",
-    r"target-(devices|split.*|layer-split)|peer-access|.*ipc.*|paged-.*|max-concurrency|(moe|ds4|spark).*|mmproj.*": (
+    r"target-(devices|split.*|layer-split)|peer-access|.*ipc.*|paged-.*|(moe|ds4|spark).*|mmproj.*": (
         "for that, put another engine behind --prefill-upstream-base"
     ),
 }

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -10,19 +11,20 @@ import numpy as np
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
 from luce_server.local_reply import LocalReply
 from pflash.cancellation import Cancellation
-from pflash.config.settings import Settings
 from pflash.disk import Disk
 from pflash.engine.engine import Engine
+from pflash.engine.plan import Plan
 from pflash.engine.sampling import Sampling
 from pflash.errors import RequestError
+from pflash.launch import Launch
 from pflash.models.devices import Device
-from pflash.models.model_file import ModelFile
 from pflash.pipeline import Prepared
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
 from pflash.replies.grammar import Constraint, Grammars
 from pflash.replies.parser import CALL, THINK, ReplyParser
 from pflash.replies.steering import Steering
+from pflash.speculation.draft_model import DraftModel
 from pflash.views.room import Room
 
 log = logging.getLogger(__name__)
@@ -30,16 +32,14 @@ log = logging.getLogger(__name__)
 
 class LocalTarget:
     def __init__(
-        self, model: ModelFile, renderer: Renderer, device: Device, settings: Settings, disk: Disk | None
+        self, launch: Launch, renderer: Renderer, devices: dict[str, Device], plan: Plan, disk: Disk | None
     ) -> None:
-        """Everything else must be on the device already."""
+        model, settings, device = launch.model, launch.settings, devices["target"]
         self._settings, self._tokenizer, self._dialect = settings, renderer.tokenizer, renderer.template.dialect
         self._recommended, self._vocabulary_size = Sampling.recommended_by(model.file), model.shape.vocabulary
         self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
-        self.engine = Engine(model, device, settings.chunk, (settings.key_type or "f16", settings.value_type or "f16"))
-        self.engine.warm_up()
-        self.context = self.engine.usable_context(settings.max_context)
-        self.engine.start_caching(settings, self.context, disk)
+        draft = DraftModel(launch.draft, devices["draft"], model, device, plan.choices.chunk) if launch.draft else None
+        self.engine, self.context = Engine(model, device, plan, settings, disk, draft), plan.context
         self.restorable = self.engine.cache.restorable
         self.description = f"{model.file.path.name} on {device.backend.description}"
         if self._dialect.call_format is None:
@@ -78,15 +78,20 @@ class LocalTarget:
         wanted = request.max_tokens or self._settings.default_max_tokens
         limit, watch = min(wanted, self.context - len(tokens)), Stopwatch(request.received)
         reply = self._open_reply(request, prompt.rendering.text, constraint, limit)
-        prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation)
         sampling = replace(self._recommended, **request.sampling)
-        for token in self.engine.decode(prefilled, sampling, limit, cancellation, reply.steer):
-            watch.tick()
-            yield from reply.add(token)
-            if reply.has_ended:
-                break
+        with self.engine.admitted(len(tokens) + limit, cancellation):
+            prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation)
+            prefilled = replace(prefilled, raw_prompt=prepared.raw)
+            with closing(self.engine.decode(prefilled, sampling, limit, cancellation, reply.steer)) as generated:
+                for token in generated:
+                    watch.tick()
+                    yield from reply.add(token)
+                    if reply.has_ended:
+                        break
+            timings = watch.timings(len(tokens), prefilled.cached_tokens, reply.tokens, prepared.report)
+            timings |= {"draft_tokens": prefilled.tally.guessed, "accepted_draft_tokens": prefilled.tally.accepted}
+            del prefilled  # its pages go back before the next request is let in
 
-        timings = watch.timings(len(tokens), prefilled.cached_tokens, reply.tokens, prepared.report)
         finished = reply.finished(raw_tokens, timings | {"max_tokens": limit})
         yield replace(finished, reason="context") if finished.reason == "length" and limit < wanted else finished
 

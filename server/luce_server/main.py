@@ -11,6 +11,7 @@ from luce_server.lacking_flags import refuse_lacking_flags
 from luce_server.service import Service
 from pflash.config.command_line import add_flags, describe_values, describe_variables, given_flags, run_command
 from pflash.config.resolve import resolve_with_sources
+from pflash.models.devices import describe_devices
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +26,20 @@ def main() -> int:
     )
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a GGUF path, or hf:owner/repo[:type]")
     parser.add_argument("--print-config", action="store_true", help="print each setting with its source, and exit")
+    parser.add_argument("--list-devices", action="store_true", help="print the devices that can be used, and exit")
     add_flags(parser)
     refuse_lacking_flags(parser, sys.argv[1:])
     arguments = parser.parse_args()
-    if arguments.model is None and not (arguments.print_config or arguments.upstream):
+    if arguments.model is None and not (arguments.print_config or arguments.list_devices or arguments.upstream):
         parser.error("the following arguments are required: MODEL")
 
     def serve() -> None:
         settings, given = resolve_with_sources(given_flags(arguments))
         if arguments.print_config:
             print(describe_values(given))
+        elif arguments.list_devices:
+            for name, description in describe_devices():
+                print(f"{name:<8}{description}")
         else:
             asyncio.run(_serve_until_signalled(Service(arguments.model, settings)))
 

@@ -64,6 +64,8 @@ class Activity:
                 "served": served,
                 "cached": cached,
                 "generated": event.completion_tokens,
+                "drafted": event.timings.get("draft_tokens", 0),
+                "accepted": event.timings.get("accepted_draft_tokens", 0),
             }
             self.status = 200
             log.info(
@@ -94,7 +96,10 @@ class Monitor:
         ProcessCollector(registry=registry)
         self._requests = Counter("pflash_requests", "Requests that ended.", ["route", "status"], registry=registry)
         self._tokens = Counter(
-            "pflash_tokens", "Prompt, served, cached and generated tokens.", ["kind"], registry=registry
+            "pflash_tokens",
+            "Prompt, served, cached, generated, drafted and accepted tokens.",
+            ["kind"],
+            registry=registry,
         )
         self._hits = Counter("pflash_cache_hits", "Replies that had a cached prefix.", registry=registry)
         self._decisions = Counter("pflash_decisions", "What compression did.", ["kind", "decision"], registry=registry)

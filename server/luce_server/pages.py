@@ -52,7 +52,8 @@ async def properties(service: Service, _: web.Request) -> web.Response:
         "model": settings.model_name,
         "target": service.target.description,
         "context": service.context,
-        "device_bytes": service.device.backend.used_bytes,
+        "device_bytes": sum(backend.used_bytes for backend in service.backends),
+        "plan": asdict(service.plan),
         "pflash": {
             "enabled": settings.enabled,
             "drafter": service.drafter_name,

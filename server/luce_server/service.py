@@ -1,9 +1,10 @@
-"""The one request path. All model work runs on a single thread, a request at a time, in order of arrival."""
+"""The one request path. Each running request has a thread, and they take turns on the device."""
 
 import asyncio
 import json
 import logging
 import sys
+import traceback
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -13,19 +14,18 @@ from luce_server.exchange import Event, Request
 from luce_server.local_target import LocalTarget
 from luce_server.monitor import Activity, Monitor
 from luce_server.upstream import Upstream
-from pflash.assets.own_heads import default_drafter
+from pflash import _native
 from pflash.cancellation import Cancellation, CancelledError
 from pflash.config.settings import Settings, view_fingerprint
 from pflash.disk import Disk, Shelf
 from pflash.drafting import Drafting
-from pflash.errors import ModelError, SettingsError
-from pflash.models.devices import open_device
-from pflash.models.hub import locate_model
-from pflash.models.model_file import ModelFile
+from pflash.launch import Launch
 from pflash.pipeline import Pipeline, Prepared
+from pflash.placement import PlacedScorer
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash.tracing.view_trace import ViewTrace
+from pflash.turns import Turns
 from pflash.views.room import Room, threshold
 from pflash.views.store import ViewStore
 
@@ -34,32 +34,46 @@ log = logging.getLogger(__name__)
 
 class Service:
     def __init__(self, model: str | None, settings: Settings) -> None:
-        """In front of an upstream, `model` is optional, and only its tokenizer and template are used."""
         self.settings, self.monitor = settings, Monitor(settings.inspect)
-        self.device = open_device(settings.device, settings.threads)
-        target = ModelFile(locate_model(model, settings.cache_dir)) if model else None
-        drafter = _open_drafter(target, settings) if settings.enabled else None
-        if not (counted := target or (drafter if settings.upstream else None)):
-            raise SettingsError("name a MODEL, or a server with --prefill-upstream-base")
-        self.renderer = Renderer(ChatTemplate.of(counted, settings.chat_template_file), counted.tokenizer)
+        launch = Launch.of(model, settings)
+        self.renderer = Renderer(ChatTemplate.of(launch.model, settings.chat_template_file), launch.model.tokenizer)
+        self.devices = devices = launch.open_devices()
+        self.device, self.plan = devices["target"], launch.plan(devices)
+        log.info("plan: %s", "; ".join([self.plan.summary(), *self.plan.device_lines()]))
+        launch.prove_cards(devices)
+        for role, limit in self.plan.limits.items() if self.device.is_gpu or settings.memory_limit else ():
+            devices[role].backend.set_limit(limit)
+
         self._trace = ViewTrace(settings.view_trace) if settings.view_trace else None
-        self._disk = _open_disk(settings)
-        self._drafting = drafting = Drafting.open(drafter, self.renderer, self.device, settings) if drafter else None
-        self.drafter_name = drafter.file.path.name if drafter else None
+        self._disk, self._preparing = _open_disk(settings), Turns()
+        self.drafter_name, self._scorer, shelf, trace = None, None, None, None
+        if launch.drafter:  # first, since it may have to leave the device before the target fits
+            drafting = Drafting.open(launch.drafter, self.renderer, devices["drafter"], settings, launch.assets)
+            self.drafter_name, trace = launch.drafter.file.path.name, drafting.trace
+            self._scorer = PlacedScorer(
+                drafting.scorer, devices["drafter"], self.plan.choices, settings, self._preparing
+            )
+            identity = [launch.model.file.identity, *drafting.identity, self.renderer.template.source]
+            shelf = (
+                Shelf(self._disk, "view", json.dumps([*identity, view_fingerprint(settings)])) if self._disk else None
+            )
         self.target = (
             Upstream(settings.upstream, settings)
             if settings.upstream
-            else LocalTarget(counted, self.renderer, self.device, settings, self._disk)
+            else LocalTarget(launch, self.renderer, devices, self.plan, self._disk)
         )
-        shelf = None
-        if self._disk and drafting:
-            identity = [counted.file.identity, *drafting.identity, self.renderer.template.source]
-            shelf = Shelf(self._disk, "view", json.dumps([*identity, view_fingerprint(settings)]))
-        scorer, trace = (drafting.scorer, drafting.trace) if drafting else (None, None)
-        self._pipeline = Pipeline(self.renderer, scorer, ViewStore(shelf), self.target.restorable, trace)
-        self._worker, self._counter = ThreadPoolExecutor(1, "inference"), ThreadPoolExecutor(1, "counting")
-        # Requests wait here, not in the worker's queue, so that one whose client leaves is freed at once.
-        self._turn = asyncio.Lock()
+        if self._scorer and isinstance(self.target, LocalTarget):
+            self._scorer.park_target = self.target.engine.parked
+        self._pipeline = Pipeline(self.renderer, self._scorer, ViewStore(shelf), self.target.restorable, trace)
+
+        parallel = self.plan.choices.parallel
+        self._workers, self._counter = ThreadPoolExecutor(parallel, "request"), ThreadPoolExecutor(1, "counting")
+        # Requests wait here, not in the workers' queue, so that one whose client leaves is freed at once.
+        self._turn = asyncio.Semaphore(parallel)
+
+    @property
+    def backends(self) -> set[_native.Backend]:
+        return {device.backend for device in self.devices.values()}
 
     @property
     def context(self) -> int:
@@ -69,14 +83,9 @@ class Service:
         if isinstance(self.target, Upstream):
             await self.target.discover()
         log.info("%s, context %d", self.target.description, self.context)
-        if drafting := self._drafting:
-            least, where = threshold(self.settings, self.context), drafting.device.backend.description
+        if self._scorer:
+            least, where = threshold(self.settings, self.context), self.devices["drafter"].backend.description
             log.info("compressing from %d droppable tokens on, with %s on %s", least, self.drafter_name, where)
-            shares_card = self.device.is_gpu and drafting.device is self.device and not self.settings.upstream
-            if shares_card and not self.settings.skip_park:
-                log.warning(
-                    "this version cannot park the target: both models stay on the GPU, as with --prefill-skip-park"
-                )
 
     async def events(self, request: Request, activity: Activity) -> AsyncGenerator[Event, None]:
         """Closing the generator stops the work."""
@@ -99,7 +108,7 @@ class Service:
         return len(await asyncio.get_running_loop().run_in_executor(self._counter, self.renderer.prompt, chat))
 
     async def close(self) -> None:
-        for executor in (self._worker, self._counter):
+        for executor in (self._workers, self._counter):
             await asyncio.to_thread(executor.shutdown, cancel_futures=True)
         if isinstance(self.target, Upstream):
             await self.target.close()
@@ -108,9 +117,10 @@ class Service:
 
     def forget(self) -> None:
         """Empties the caches in memory, so that a benchmark's next request starts cold."""
-        with self.device.lock:
+        with self._preparing:
             self._pipeline.forget()
-            if isinstance(self.target, LocalTarget):
+        if isinstance(self.target, LocalTarget):
+            with self.device.lock:
                 self.target.engine.cache.clear()
 
     async def _on_worker(
@@ -121,20 +131,20 @@ class Service:
 
         def run() -> None:
             outcome = None
-            with self.device.lock:
-                try:
-                    for result in work(cancellation):
-                        loop.call_soon_threadsafe(queue.put_nowait, result)
-                except CancelledError:
-                    log.info("a client left, and its request was stopped")
-                except Exception as error:
-                    outcome = error
-                loop.call_soon_threadsafe(queue.put_nowait, outcome)
-                self._tidy()
+            try:
+                for result in work(cancellation):
+                    loop.call_soon_threadsafe(queue.put_nowait, result)
+            except CancelledError:
+                log.info("a client left, and its request was stopped")
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # they hold the request's device memory
+                outcome = error
+            loop.call_soon_threadsafe(queue.put_nowait, outcome)
+            self._tidy()
 
         await self._turn.acquire()
         # Released when the work ends, however slowly the client reads.
-        loop.run_in_executor(self._worker, run).add_done_callback(lambda _: self._turn.release())
+        loop.run_in_executor(self._workers, run).add_done_callback(lambda _: self._turn.release())
         try:
             while (result := await queue.get()) is not None:
                 if isinstance(result, Exception):
@@ -145,9 +155,9 @@ class Service:
 
     def _tidy(self) -> None:
         if isinstance(self.target, LocalTarget):
-            self.target.engine.cache.spill_old_states()
-        if self._drafting:
-            self._drafting.scorer.tidy(self.settings)
+            self.target.engine.tidy()
+        if self._scorer:
+            self._scorer.tidy()
 
     def _work(self, request: Request, activity: Activity, cancellation: Cancellation) -> Iterator[Event | Prepared]:
         cancellation.check()
@@ -156,7 +166,8 @@ class Service:
         constraint = local.check(request) if local else None
         prepared = self._prepare(request, cancellation)
         if self._trace:
-            self._trace.write(request.id, prepared.chat, prepared.raw_tokens, prepared.served, prepared.report)
+            with self._preparing:
+                self._trace.write(request.id, prepared.chat, prepared.raw_tokens, prepared.served, prepared.report)
         yield prepared
         if local:
             yield from local.answer(request, prepared, constraint, cancellation)
@@ -170,19 +181,14 @@ class Service:
         if settings.upstream and not request.compress:
             room = Room(sys.maxsize, None)  # our count is an estimate, and nothing depends on it
         prepare = self._pipeline.prepare_verbatim if request.verbatim else self._pipeline.prepare
-        return prepare(self.target.chat_of(request), settings, room, cancellation)
+        with self._preparing.unless(cancellation):
+            prepared = prepare(self.target.chat_of(request), settings, room, cancellation)
+        if self._scorer and (seconds := self._scorer.parking_seconds.get(cancellation)):
+            prepared.report["park_ms"] = 1000 * seconds
+        return prepared
 
 
 def _open_disk(settings: Settings) -> Disk | None:
     if settings.disk_folder is None:
         return None
     return Disk(settings.disk_folder, settings.disk_megabytes * 10**6, settings.disk_hours * 3600)
-
-
-def _open_drafter(target: ModelFile | None, settings: Settings) -> ModelFile:
-    if settings.drafter:
-        return ModelFile(locate_model(settings.drafter, settings.cache_dir))
-    try:
-        return ModelFile(locate_model(default_drafter(target), settings.cache_dir))
-    except ModelError as error:
-        raise ModelError(f"{error}. That is the default drafter; name another with --prefill-drafter") from None

@@ -10,11 +10,9 @@ from transformers import (
 )
 
 from pflash.cancellation import Cancellation, CancelledError
-from pflash.engine.engine import Engine
 from pflash.engine.sampling import Sampler, Sampling
-from pflash.errors import PflashError, SettingsError
-from pflash.models.model_file import ModelFile
-from support.decoding import CancelledAfter, random_tokens
+from pflash.errors import PflashError
+from support.decoding import CancelledAfter, engine_of, random_tokens
 
 GREEDY = Sampling(temperature=0)
 
@@ -23,21 +21,14 @@ GREEDY = Sampling(temperature=0)
 def test_greedy_generation_equals_that_of_transformers(seeded, device, chunk_tokens):
     model, prompt = seeded("qwen35"), random_tokens(50)
     wanted = model.reference.generate(torch.tensor(prompt)[None], max_new_tokens=8, do_sample=False)[0, 50:].tolist()
-    engine = Engine(ModelFile(model.gguf), device, chunk_tokens)
+    engine = engine_of(model.gguf, device, chunk=chunk_tokens)
     assert list(engine.decode(engine.prefill(prompt, [45], 8, Cancellation()), GREEDY, 8, Cancellation())) == wanted
 
 
 def test_prefill_stops_between_chunks(synthetic, cpu):
     prompt = np.append(random_tokens(20), [10**6] * 5)  # the third chunk would fail if it ran
     with pytest.raises(CancelledError):
-        Engine(ModelFile(synthetic("tiny-llama")), cpu, 10).prefill(prompt, [], 1, CancelledAfter(2))
-
-
-def test_a_context_that_cannot_fit_is_refused(synthetic, cpu):
-    engine = Engine(ModelFile(synthetic("tiny-llama")), cpu)
-    assert (engine.usable_context(None), engine.usable_context(100)) == (32768, 100)
-    with pytest.raises(SettingsError, match=r"--max-ctx 1000000000000 needs .* tokens fit"):
-        engine.usable_context(10**12)
+        engine_of(synthetic("tiny-llama"), cpu, chunk=10).prefill(prompt, [], 1, CancelledAfter(2))
 
 
 @pytest.mark.parametrize(

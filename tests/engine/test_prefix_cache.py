@@ -1,18 +1,13 @@
 """Snapshots of the target, in memory and on disk."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from pflash.cancellation import Cancellation, CancelledError
-from pflash.config.resolve import resolve_settings
 from pflash.disk import Disk
-from pflash.engine.engine import Engine
-from pflash.models.model_file import ModelFile
 from pflash.prompt.chat import parse_chat
-from support.decoding import CancelledAfter, worst_row_error
+from support.decoding import CancelledAfter, engine_of, worst_row_error
 from support.prompts import conversation, prompt_of, real_template, renderer
 from support.talks import document
 
@@ -24,9 +19,7 @@ SECOND = (*FIRST, "assistant", "Yes.", "user", document(8, "more"))
 @pytest.fixture
 def engine_for(synthetic, cpu):
     def make(preset="tiny-qwen35", device=cpu, disk=None, chunk=None, type_name="f16", **flags):
-        engine = Engine(ModelFile(synthetic(preset, type_name)), device, chunk)
-        engine.start_caching(resolve_settings({"disk_least_tokens": "100"} | flags), 8192, disk)
-        return engine
+        return engine_of(synthetic(preset, type_name), device, disk, chunk=chunk, **{"disk_least_tokens": 100} | flags)
 
     return make
 
@@ -48,7 +41,7 @@ def test_ten_turns_prefill_only_what_was_appended_and_agree_with_no_cache(engine
         result, wanted = prefill(cached, turns), prefill(uncached, turns)
         assert (result.cached_tokens, wanted.cached_tokens) == (expected, 0)
         assert worst_row_error(result.logits, wanted.logits) < 2e-2
-        cached.cache.spill_old_states()
+        cached.tidy()
         expected, turns = history_tokens(*turns), (*turns, "assistant", "Yes.", "user", f"And {number}?")
 
 
@@ -110,8 +103,7 @@ def test_work_finished_before_a_disconnect_is_kept(engine_for):
 def saved_to(folder, engine_for, *requests, **options):
     disk = Disk(folder, 10**9, 3600)
     engine = engine_for(disk=disk, **options)
-    with options["device"].lock if "device" in options else nullcontext():
-        results = [prefill(engine, turns) for turns in requests]
+    results = [prefill(engine, turns) for turns in requests]
     disk.close(60)
     return results
 
@@ -151,6 +143,11 @@ def test_another_models_snapshots_are_ignored(engine_for, tmp_path, caplog):
     assert saved_to(tmp_path, engine_for, FIRST, type_name="q8_0")[0].cached_tokens == 0
     assert "snapshot file(s) of another model" in caplog.text
     assert saved_to(tmp_path, engine_for, FIRST)[0].cached_tokens == history_tokens(*FIRST)
+
+
+def test_snapshots_with_another_kv_type_are_ignored(engine_for, tmp_path):
+    cached = [saved_to(tmp_path, engine_for, FIRST, key_type=name)[0].cached_tokens for name in ("f16", "bf16", "bf16")]
+    assert cached == [0, 0, history_tokens(*FIRST)]
 
 
 @pytest.mark.setting("disk_least_tokens")

@@ -7,7 +7,7 @@
 
 #include "backends.h"
 #include "score/budget_walk.h"
-#include "twins.h"
+#include "self_test/twins.h"
 
 using namespace pflash;
 

@@ -1,6 +1,8 @@
-// kernel_twins avx2|avx512|gpu|gpu_common. Exits with 77 if this machine cannot run those kernels.
+// kernel_twins avx2|avx512|gpu|gpu_common|gpu_portable. Exits with 77 if this machine cannot run those kernels.
+#include <cstdio>
+
 #include "backends.h"
-#include "twins.h"
+#include "self_test/self_test.h"
 
 using namespace pflash;
 
@@ -12,11 +14,8 @@ int main(int count, char** arguments) {
     std::printf("skipped: %s\n", error.what());
     return test::kSkipped;
   }
-  cpu::CpuBackend reference(*cpu::available_kernels().back(), std::thread::hardware_concurrency());
-  test::Twins twins{*fast, reference};
-  test::matmul_cases(twins);
-  test::mixer_cases(twins);
-  test::scoring_cases(twins);
-  std::printf("%s\n%d passed, %d failed\n", fast->description().c_str(), twins.passed, twins.failed);
-  return twins.failed > 0;
+  const test::Verdict verdict = test::self_test(*fast, false);
+  for (const std::string& failure : verdict.failures) std::printf("FAILED %s\n", failure.c_str());
+  std::printf("%s\n%d passed, %zu failed\n", fast->description().c_str(), verdict.passed, verdict.failures.size());
+  return !verdict.failures.empty();
 }

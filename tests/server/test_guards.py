@@ -55,7 +55,7 @@ def test_a_body_over_the_limit_is_refused_before_it_arrives(scripted):
 
 @pytest.mark.setting("max_queue")
 def test_a_full_queue_says_when_to_retry_and_a_client_that_leaves_gives_up_its_place(scripted):
-    server, body = scripted(max_queue=1), json.dumps(HELLO).encode()
+    server, body = scripted(max_queue=1, parallel=1), json.dumps(HELLO).encode()
     server.may_prefill.clear()
     with ThreadPoolExecutor() as pool:
         running = pool.submit(server.send, CHAT, HELLO)
@@ -100,7 +100,7 @@ def test_sigterm_lets_replies_finish_for_a_while(synthetic, seconds, tokens):
         assert "private" not in server.log.read_text() and "Traceback" not in server.log.read_text()
 
 
-@pytest.mark.parametrize("flag", ["--ddtree-budget=22", "--draft", "--no-cors"])
+@pytest.mark.parametrize("flag", ["--ddtree-budget=22", "--draft-swa", "--no-cors"])
 def test_a_flag_that_we_lack_fails_with_one_line(flag):
     result = run_module("luce_server", "model.gguf", flag)
     (line,) = result.stderr.splitlines()

@@ -8,13 +8,9 @@ import pytest
 
 from luce_server.exchange import Request
 from luce_server.service import Service
-from pflash import drafting
 from pflash.config.resolve import resolve_settings
-from pflash.models.devices import open_device
-from pflash.models.model_file import ModelFile
 from pflash.prompt.chat import parse_chat
 from support.assets import AssetWriter
-from support.prompts import renderer, self_configured
 from support.servers import run_module, running_server
 from support.talks import document
 
@@ -38,7 +34,7 @@ def test_the_release_launch(request, synthetic, tmp_path, device_name):
         log = server.log.read_text()
     assert usage.prompt_tokens > 2000 > usage.timings["effective_prompt_tokens"]
     assert usage.timings["pflash"]["unified"]["decision"] == "region"
-    assert "release profile: filled 15 values; kept PFLASH_SELECT_QUERY_TOKENS" in log and "cannot park" not in log
+    assert "release profile: filled 15 values; kept PFLASH_SELECT_QUERY_TOKENS" in log and "parked" not in log
 
 
 def test_a_bad_value_stops_startup_before_any_model_is_opened():
@@ -100,14 +96,3 @@ def test_shutdown_waits_for_saving(synthetic, tmp_path, seconds, saved):
     answer(service, "1" * 600)
     asyncio.run(service.close())
     assert bool(list(tmp_path.glob("snapshot-*"))) == saved
-
-
-@pytest.mark.setting("drafter_device")
-@pytest.mark.parametrize(("name", "opened"), [("cuda:0", []), ("cuda:1", ["cuda:1"])])
-def test_the_drafter_can_have_a_card_of_its_own(synthetic, cpu, monkeypatch, name, opened):
-    """The second card is a second CPU back end here."""
-    names, other = [], open_device("cpu")
-    monkeypatch.setattr(drafting, "open_device", lambda name, threads: names.append(name) or other)
-    settings = self_configured({"device": "cuda", "drafter_device": name})
-    started = drafting.Drafting.open(ModelFile(synthetic("tiny-llama")), renderer(), cpu, settings)
-    assert (names, other.backend.used_bytes > 0, started.device is cpu) == (opened, bool(opened), not opened)

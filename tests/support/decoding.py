@@ -2,8 +2,12 @@ import numpy as np
 
 from pflash import _native
 from pflash.cancellation import Cancellation
+from pflash.config.resolve import resolve_settings
+from pflash.engine.engine import Engine
+from pflash.launch import Launch
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
+from pflash.speculation.draft_model import DraftModel
 
 PREFILL, DECODE = _native.Phase.PREFILL, _native.Phase.DECODE
 
@@ -16,6 +20,17 @@ class CancelledAfter(Cancellation):
     def is_set(self):
         self._checks_left -= 1
         return self._checks_left < 0
+
+
+def engine_of(path, device, disk=None, **flags):
+    """Without speculation, unless the flags ask for it."""
+    given = {"max_context": 8192, "speculator": "off", "device": "cuda" if device.is_gpu else "cpu"} | flags
+    launch = Launch.of(
+        str(path), resolve_settings({name: str(value) for name, value in given.items() if value is not None})
+    )
+    plan = launch.plan({"target": device})
+    draft = launch.draft and DraftModel(launch.draft, device, launch.model, device, plan.choices.chunk)
+    return Engine(launch.model, device, plan, launch.settings, disk, draft)
 
 
 def load(path, device):

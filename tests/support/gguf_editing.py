@@ -1,7 +1,13 @@
+import os
+from dataclasses import replace
+
 import gguf
 import numpy as np
 
-from pflash.models.gguf_file import GgufFile, StoredTensor
+from pflash.models.gguf_file import GgufFile, StoredTensor, row_bytes
+from pflash.models.shape import tensor_shapes
+from pflash.models.shape_metadata import shape_metadata
+from pflash_tools.synth import CHAT_TEMPLATE, synthetic_vocabulary
 
 
 def rewrite(source, target, metadata=None, tensors=None):
@@ -31,3 +37,22 @@ def dequantized(source, target):
     stored = GgufFile(source).tensors
     floats = {name: gguf.dequantize(tensor.data, tensor.type).reshape(tensor.shape) for name, tensor in stored.items()}
     return rewrite(source, target, tensors={name: StoredTensor.from_floats(values) for name, values in floats.items()})
+
+
+def header_only(path, shape, kind):
+    """A file of the full size whose tensors are a hole, and so take no room."""
+    writer, size = gguf.GGUFWriter(path, shape.architecture), 0
+    keys = shape_metadata(shape) | synthetic_vocabulary(replace(shape, vocabulary=512)).metadata()
+    for key, value in (keys | {"tokenizer.chat_template": CHAT_TEMPLATE}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, dimensions in tensor_shapes(shape).items():
+        stored_as = kind if dimensions[-1] % 256 == 0 and len(dimensions) == 2 else gguf.GGMLQuantizationType.F32
+        count = int(np.prod(dimensions[:-1])) * row_bytes(stored_as, dimensions[-1])
+        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), count, raw_dtype=stored_as)
+        size += count + 32
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + size)
+    return path

@@ -34,14 +34,15 @@ class OwnServer:
             await ask(self._url, message, key=self._key, max_tokens=2, ignore_eos=True)
 
     async def measure(self, tokens: int, streams: int, reply_tokens: int, run: int) -> list[Sample]:
-        backend = self._service.device.backend
         messages = [message_of_length(self._service.renderer, tokens, 1 + run * streams + i) for i in range(streams)]
         self._service.forget()
-        backend.reset_peak()
+        for backend in self._service.backends:
+            backend.reset_peak()
         replies, seen = await _ask_together(
             self._url, messages, key=self._key, max_tokens=reply_tokens, ignore_eos=True
         )
-        peak = {"peak_device_bytes": backend.peak_bytes}
+        together = max if self._service.plan.choices.parks else sum
+        peak = {"peak_device_bytes": together(backend.peak_bytes for backend in self._service.backends)}
         samples = []
         for message, reply, from_outside in zip(messages, replies, seen, strict=True):
             own = _own_figures(reply) | peak

@@ -2,9 +2,7 @@
 
 import argparse
 import platform
-from collections.abc import Iterator
 from importlib import metadata
-from itertools import count
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -12,11 +10,13 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from pflash import _native
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import resolve_settings
-from pflash.models.devices import open_device
+from pflash.models.devices import describe_devices, open_device
+from pflash.models.self_test import self_test
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, only=["device", "disk_folder"])
+    parser.add_argument("--self-test", action="store_true", help="compare every kernel of the device with its CPU twin")
+    add_flags(parser, only=["device", "gpu_kernels", "disk_folder"])
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,28 +26,16 @@ def run(arguments: argparse.Namespace) -> None:
     _row("GPU back end", _native.GPU_BACKEND or "none")
     _row("CPU kernels", ", ".join(_native.cpu_kernel_sets()))
     print("Devices")
-    for name, description in _devices():
+    for name, description in describe_devices():
         _row(name, description)
     print("Caches")
     _row("converted models", _folder(settings.cache_dir))
     _row("hub downloads", _folder(Path(HF_HUB_CACHE)))
     _row("conversations", _folder(settings.disk_folder) if settings.disk_folder else "not saved; see --kv-cache-dir")
-    print(f"The server would run on {open_device(settings.device).backend.description}", flush=True)
-
-
-def _devices() -> Iterator[tuple[str, str]]:
-    yield "cpu", _described(open_device("cpu").backend)
-    for index in count() if _native.GPU_BACKEND else ():
-        try:
-            yield f"{_native.GPU_BACKEND}:{index}", _described(_native.open_gpu(index))
-        except _native.NativeError as error:
-            if index == 0:
-                yield f"{_native.GPU_BACKEND}", str(error)
-            return
-
-
-def _described(backend: _native.Backend) -> str:
-    return f"{backend.description}; {backend.free_bytes / 2**30:.1f} GiB free"
+    device = open_device(settings.device, kernels=settings.gpu_kernels)
+    print(f"The server would run on {device.backend.description}", flush=True)
+    if arguments.self_test:
+        print(f"Self-test: all {self_test(device, is_short=False)} comparisons passed")
 
 
 def _folder(path: Path) -> str:

@@ -3,7 +3,7 @@
 import argparse
 
 from pflash.config.command_line import run_command
-from pflash_tools import bench, compress, convert, doctor, replay, synth
+from pflash_tools import bench, compress, convert, doctor, plan, replay, synth
 
 
 def main() -> int:
@@ -16,6 +16,7 @@ def main() -> int:
         "bench": bench,
         "replay": replay,
         "doctor": doctor,
+        "plan": plan,
     }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)

@@ -26,7 +26,7 @@ struct TileRing {
   uint32_t base;
   RingBarriers& barriers;
 
-  __device__ Tile slot(int index) const { return {base + index % kStages * Tile::kBytes}; }
+  __device__ Tile slot(int index) const { return Tile(base + index % kStages * Tile::kBytes); }
 
   __device__ void put(int index, const uint8_t* from, int rows) const {
     if (index >= kStages) barriers.drained[index % kStages].await(index / kStages - 1);
@@ -63,7 +63,7 @@ __device__ void read_tiles(SharedTile<HeadSize> queries, TileRing<HeadSize> keys
 
     const int last_key = warp_position - index * kTileRows;
     if (last_key < kTileRows - 1) {
-      state.mask(logits, {last_key + Accumulator::row(0), last_key + Accumulator::row(2)});
+      state.mask(logits, [&](int row) { return last_key + row; });
     }
     OperandA weights[kKeyFragments];
     state.absorb(logits, weights);

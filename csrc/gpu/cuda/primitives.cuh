@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "gpu/cuda/runtime.h"
+#include "gpu/runtime.h"
 
 namespace pflash::gpu {
 
@@ -27,9 +27,7 @@ __device__ inline T from_lane_xor(T value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 
-__device__ inline float from_lane(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 __device__ inline void sync_warp() { __syncwarp(); }
-__device__ inline bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 __device__ inline int dot_bytes(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
 // Byte i of the result is byte (selector >> 4i) & 7 of {low, high}.
 __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
@@ -44,6 +42,13 @@ __device__ inline float fast_exp2(float x) {
   return power;
 }
 
-__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// For what is read once, and should not push anything out of the L1 cache.
+__device__ inline uint4 load_streaming(const void* from) {
+  uint4 words;
+  asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+      : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+      : "l"(from));
+  return words;
+}
 
 }  // namespace pflash::gpu

@@ -2,7 +2,7 @@
 // This exists only in the sm_90a pass of the compiler.
 #pragma once
 
-#include "gpu/cuda/tiles.cuh"
+#include "gpu/tiles.cuh"
 
 namespace pflash::gpu {
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <cstdio>
 #include <functional>
 #include <random>
 #include <string>
@@ -10,6 +9,7 @@
 
 #include "core/backend.h"
 #include "core/half.h"
+#include "self_test/self_test.h"
 
 namespace pflash::test {
 
@@ -76,7 +76,8 @@ using Work = std::function<Floats(Bench&)>;
 
 struct Twins {
   Backend &fast, &reference;
-  int passed = 0, failed = 0;
+  bool is_short;  // one case for each kernel, and no more
+  Verdict verdict = {};
 
   // The error is relative, and taken over each row of `width` values, so that one bad row cannot hide among many.
   void compare(const std::string& name, int width, double tolerance, const Work& work) {
@@ -95,13 +96,14 @@ struct Twins {
   }
 
   void expect_identical(const std::string& name, const Work& one, const Work& other) {
+    if (is_short) return;
     Bench first(fast), second(fast);
     report(name + ": results differ", one(first) == other(second));
   }
 
   void report(const std::string& failure, bool ok) {
-    ++(ok ? passed : failed);
-    if (!ok) std::printf("FAILED %s\n", failure.c_str());
+    verdict.passed += ok;
+    if (!ok) verdict.failures.push_back(failure);
   }
 };
 

@@ -1,4 +1,6 @@
-#include "twins.h"
+#include <tuple>
+
+#include "self_test/twins.h"
 
 namespace pflash::test {
 namespace {
@@ -45,7 +47,8 @@ Floats run_schedule(Bench& bench, const std::vector<Call>& calls, size_t page_by
   return results;
 }
 
-Work attention(AttentionShape shape, bool bias_and_norms, std::vector<Call> calls) {
+Work attention(AttentionShape shape, bool bias_and_norms, std::vector<Call> calls, TensorType keys = TensorType::F16,
+               TensorType values = TensorType::F16) {
   return [=](Bench& bench) {
     Floats frequencies;
     for (int pair = 0; pair < shape.rotary_size / 2; ++pair)
@@ -53,15 +56,15 @@ Work attention(AttentionShape shape, bool bias_and_norms, std::vector<Call> call
     const auto optional = [&](int size, float mean) {
       return bias_and_norms ? bench.upload(bench.normal(size, 0.3f, mean)) : nullptr;
     };
-    const size_t token_bytes = 2 * shape.head_size, plane_bytes = token_bytes * shape.kv_heads * kPageTokens;
+    const size_t plane_bytes = 2 * shape.head_size * shape.kv_heads * kPageTokens;
     const AttentionLayer layer{shape,
                                optional(shape.projected_width(), 0),
                                optional(shape.head_size, 1.5f),
                                optional(shape.head_size, 1.5f),
                                bench.upload(frequencies),
                                1e-6f,
-                               {TensorType::F16, plane_bytes, token_bytes},
-                               {TensorType::F16, 2 * plane_bytes, token_bytes}};
+                               {keys, plane_bytes, row_bytes(keys, shape.head_size)},
+                               {values, 2 * plane_bytes, row_bytes(values, shape.head_size)}};
     return run_schedule(
         bench, calls, 3 * plane_bytes, 1, shape.projected_width(), shape.heads * shape.head_size,
         [&](const Batch& batch, Rows projected, Rows out) { bench.backend.attention(layer, batch, projected, out); });
@@ -85,6 +88,22 @@ Work delta_net(DeltaShape shape, std::vector<Call> calls) {
   };
 }
 
+Floats shifted_rows(Bench& bench) {
+  const Batch batch = [&] {
+    const std::vector<Span> spans = {{0, 3, 0, 0, bench.upload(bench.normal(96))},
+                                     {3, 1, 0, 0, bench.upload(bench.normal(96))}};
+    return Batch{Phase::Decode,
+                 spans,
+                 {bench.upload(spans), bench.upload<RowInfo>({{0, 0, 0}, {0, 1, 0}, {0, 2, 0}, {0, 0, 1}}), nullptr}};
+  }();
+  const RowShift shift{bench.upload(bench.normal(96, 0.2f, 1)), 1e-6f};
+  const Rows out = bench.blank_rows(4, 96, TensorType::F32);
+  for (int call = 0; call < 2; ++call) {
+    bench.backend.shift_rows(shift, batch, bench.rows(bench.normal(4 * 96), 96, TensorType::F32), out);
+  }
+  return bench.download(out);
+}
+
 }  // namespace
 
 void mixer_cases(Twins& twins) {
@@ -94,8 +113,12 @@ void mixer_cases(Twins& twins) {
     return std::vector<Call>{{Phase::Prefill, {first, 0}}, {Phase::Prefill, {600 - first, 0}}};
   };
 
+  std::vector<Call> singly(13, {Phase::Decode, {1, 0}});
+  singly[0] = {Phase::Prefill, {58, 0}};
+  const std::vector<Call> together = {singly[0], {Phase::Decode, {12, 0}}};
+
   const AttentionShape shapes[] = {{9, 3, 64, 64, true, false},
-                                   {2, 2, 128, 128, false, false},
+                                   {2, 2, 128, 128, false, false, 1.2f},
                                    {6, 1, 256, 64, false, true},
                                    {20, 1, 64, 32, false, true}};
   for (const AttentionShape& shape : shapes) {
@@ -104,11 +127,28 @@ void mixer_cases(Twins& twins) {
     twins.compare(name, shape.head_size, halves ? 6e-3 : 1e-4, attention(shape, !shape.adjacent_pairs, kSchedule));
     twins.expect_identical(name + ", whole and in chunks", attention(shape, true, whole),
                            attention(shape, true, in_two(213)));
+    twins.expect_identical(name + ", decoded singly and together", attention(shape, true, singly),
+                           attention(shape, true, together));
   }
+  // A value that rounds the other way on one side is a whole step off, so the inputs are kept exact: nothing is turned.
+  using Type = TensorType;
+  for (auto [index, keys, values] : {std::tuple{0, Type::Q4_0, Type::Q8_0},
+                                     {1, Type::Q8_0, Type::BF16},
+                                     {1, Type::F16, Type::Q4_0},
+                                     {2, Type::Q4_0, Type::Q4_0}}) {
+    AttentionShape shape = shapes[index];
+    shape.rotary_size = 0;
+    twins.compare("attention, KV types " + std::to_string(static_cast<int>(keys)) + " and " +
+                      std::to_string(static_cast<int>(values)),
+                  shape.head_size, halves ? 6e-3 : 1e-4, attention(shape, false, kSchedule, keys, values));
+  }
+  twins.compare("shifted rows", 96, 1e-5, shifted_rows);
 
   const DeltaShape delta{2, 6, 128, 128, 4};
   twins.compare("delta net", 6 * 128, halves ? 2e-2 : 1e-3, delta_net(delta, kSchedule));
   twins.expect_identical("delta net, whole and in chunks", delta_net(delta, whole), delta_net(delta, in_two(192)));
+  twins.expect_identical("delta net, decoded singly and together", delta_net(delta, singly),
+                         delta_net(delta, together));
 }
 
 }  // namespace pflash::test

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "twins.h"
+#include "self_test/twins.h"
 
 namespace pflash::test {
 namespace {
@@ -98,6 +98,7 @@ void matmul_cases(Twins& twins) {
     const double tolerance = is_quantised(type) ? kEightBitTolerance : kFloatTolerance;
     twins.compare("embed, " + name, 512, 1e-6, embedding(type));
     for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {
+      if (twins.is_short && step != static_cast<Step>(static_cast<int>(type) % 3)) continue;
       const std::string label = name + ", step " + std::to_string(static_cast<int>(step));
       twins.compare("prefill, " + label, kRows, tolerance, product({type}, kRows, 768, 37, step, Phase::Prefill));
       twins.compare("decode, " + label, kRows, tolerance, product({type}, kRows, 4352, 1, step, Phase::Decode));
@@ -105,11 +106,13 @@ void matmul_cases(Twins& twins) {
     }
     twins.expect_identical("a decoded row alone and in a batch, " + name,
                            product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
-                           first_row_of(product({type}, kRows, 1280, 5, Step::RmsNorm, Phase::Decode), kRows));
+                           first_row_of(product({type}, kRows, 1280, 11, Step::RmsNorm, Phase::Decode), kRows));
   }
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     twins.compare("mixed types", 4 * 35, kEightBitTolerance,
                   product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));
+    twins.compare("many tokens and outputs", 300, kEightBitTolerance,
+                  product({Type::Q8_0}, 300, 160, 290, Step::None, phase));
     twins.compare("an odd number of groups", 40, kEightBitTolerance,
                   product({Type::Q8_0}, 40, 96, 3, Step::SwiGlu, phase));
   }

@@ -1,4 +1,4 @@
-#include "twins.h"
+#include "self_test/twins.h"
 
 namespace pflash::test {
 

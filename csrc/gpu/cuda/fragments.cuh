@@ -5,28 +5,34 @@
 
 namespace pflash::gpu {
 
-constexpr int kTileRows = 64;
-constexpr int kFragment = 16;
+constexpr int kWave = kWarp;
+
+__device__ inline bool any_in_wave(bool condition) { return __any_sync(~0u, condition); }
 
 struct OperandA {
   uint32_t pairs[4];
-  __device__ float operator[](int element) const { return unpack_pair(pairs[element / 2], element % 2); }
 };
 
 struct OperandB {
   uint32_t pairs[4];
 };
 
-// A lane holds 8 elements, in two rows. Elements 2i and 2i + 1 are neighbours in a row, and `kRowLanes` adjacent lanes
-// share each row. OperandA numbers its elements alike.
+// A lane holds 8 elements, in one row per side. Elements 2i and 2i + 1 are neighbours in a row.
 struct Accumulator {
-  static constexpr int kElements = 8, kRowLanes = 4;
+  static constexpr int kElements = 8, kSides = 2;
   float values[kElements];
 
   __device__ float& operator[](int element) { return values[element]; }
   __device__ static constexpr int side(int element) { return element / 2 % 2; }
-  __device__ static int row(int element) { return lane_index() / 4 + side(element) * 8; }
+  __device__ static int side_row(int side) { return lane_index() / 4 + side * 8; }
+  __device__ static int row(int element) { return side_row(side(element)); }
   __device__ static int column(int element) { return element / 4 * 8 + lane_index() % 4 * 2 + element % 2; }
+
+  // Over the lanes that share a row.
+  template <class Combine>
+  __device__ static float reduce_row(float value, Combine combine) {
+    return reduce_lanes<4>(value, combine);
+  }
 
   __device__ OperandA operand() const {
     return {{pack_pair(values[0], values[1]), pack_pair(values[2], values[3]), pack_pair(values[4], values[5]),
@@ -58,63 +64,48 @@ struct Accumulator {
   }
 };
 
-// Copies 16 bytes to shared memory in the background, or writes zeros.
-__device__ inline void copy_async(uint32_t shared_address, const void* from, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address), "l"(from), "r"(valid ? 16 : 0)
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline void store_shared(SharedAddress to, uint4 piece) {
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w)
                : "memory");
+}
+
+// Copies 16 bytes to shared memory in the background, or writes zeros.
+__device__ inline void copy_async(SharedAddress to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Waits for the copies of the whole block.
-__device__ inline void await_copies() {
-  finish_copies();
-  __syncthreads();
-}
-
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// kTileRows x Width halves, as panels of 64 columns. The 16-byte pieces of a row are permuted by the row number, so
-// that a column of pieces covers all banks.
-template <int Width>
-struct SharedTile {
-  static constexpr int kBytes = kTileRows * Width * sizeof(half), kPanelBytes = kTileRows * 128;
-  uint32_t base;
-
-  // `row` and `column` are multiples of 16 (`column` of 8 will do when `piece` is 0); the rest differs by lane.
-  __device__ uint32_t address(int row, int column, int lane_row, int piece) const {
-    return base + column / 64 * kPanelBytes + (row + lane_row) * 128 + ((column / 8 % 8 + piece) ^ lane_row % 8) * 16;
-  }
-
-  // Row r is `from + r * stride` for r in [first, end), and zero otherwise. The range must not be empty.
-  template <int Threads>
-  __device__ void fill(const half* from, ptrdiff_t stride, int first, int end) const {
-    constexpr int kPieces = Width / 8;
-    const int column = threadIdx.x % Threads % kPieces * 8;
-#pragma unroll
-    for (int step = 0; step < kTileRows; step += Threads / kPieces) {
-      const int row = step + threadIdx.x % Threads / kPieces;
-      const bool valid = row >= first && row < end;
-      copy_async(address(0, column, row, 0), from + (valid ? row : first) * stride + column, valid);
-    }
-  }
-
-  // The 16 x 16 block at (row, column), as [m][k] or, transposed, as [k][m].
+template <class Layout>
+struct TileReader : Layout {
+  // The block at (row, column), as [m][k].
   __device__ OperandA a(int row, int column) const { return load<OperandA, false>(down(row, column)); }
-  __device__ OperandA a_transposed(int row, int column) const { return load<OperandA, true>(across(row, column)); }
   // The same as [n][k] or, transposed, as [k][n].
   __device__ OperandB b(int row, int column) const { return load<OperandB, false>(across(row, column)); }
   __device__ OperandB b_transposed(int row, int column) const { return load<OperandB, true>(down(row, column)); }
 
+  // Element (r, c) is the tile's (row + c, column + r).
+  __device__ Accumulator transposed(int row, int column) const {
+    const OperandA halves = load<OperandA, true>(across(row, column));
+    Accumulator out;
+#pragma unroll
+    for (int e = 0; e < Accumulator::kElements; ++e) out[e] = unpack_pair(halves.pairs[e / 2], e % 2);
+    return out;
+  }
+
  private:
   // The order in which a block's four 8 x 8 quarters are read.
   __device__ uint32_t down(int row, int column) const {
-    return address(row, column, lane_index() % 16, lane_index() / 16);
+    return this->address(row, column, lane_index() % 16, lane_index() / 16);
   }
   __device__ uint32_t across(int row, int column) const {
-    return address(row, column, lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
+    return this->address(row, column, lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
   }
 
   template <class Fragment, bool Transposed>

@@ -1,0 +1,32 @@
+# Adds the GPU back end to pflash_engine.
+set(tile_kernels attention delta_scan gemm mass)  # those that use the matrix units
+set(kernels ${tile_kernels} delta_net gemv heads probe stage weights)
+target_sources(pflash_engine PRIVATE csrc/gpu/device.cpp csrc/gpu/gpu_backend.cpp)
+target_compile_definitions(pflash_engine PUBLIC PFLASH_GPU="${backend}")
+
+if(backend STREQUAL "cuda")
+  enable_language(CUDA)
+  list(TRANSFORM kernels REPLACE ".+" "csrc/gpu/\\0.cu" OUTPUT_VARIABLE sources)
+  target_sources(pflash_engine PRIVATE ${sources} csrc/gpu/cuda/blas.cpp csrc/gpu/cuda/hopper_attention.cu)
+  target_compile_features(pflash_engine PRIVATE cuda_std_17)
+  target_include_directories(pflash_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE_DIR})
+  target_link_libraries(pflash_engine PUBLIC ${CUBLASLT_LIBRARY})
+else()
+  # hipcc is called directly, because CMake's HIP language needs files that distributions leave out.
+  list(JOIN hip_architectures " " built_for)
+  list(TRANSFORM hip_architectures PREPEND --offload-arch= OUTPUT_VARIABLE flags)
+  if(PFLASH_WERROR)
+    list(APPEND flags -Wall -Wextra -Wno-sign-compare -Wno-unused-command-line-argument -Werror)
+  endif()
+  foreach(name ${kernels})
+    add_custom_command(OUTPUT ${name}.hip.o
+      COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd "${HIPCC}" -x hip -std=c++17 -O3 -fPIC -fvisibility=hidden ${flags}
+        -DPFLASH_HIP "-I${PROJECT_SOURCE_DIR}/csrc" -MD -MF ${name}.hip.d -o ${name}.hip.o
+        -c "${PROJECT_SOURCE_DIR}/csrc/gpu/${name}.cu"
+      DEPENDS csrc/gpu/${name}.cu DEPFILE ${name}.hip.d VERBATIM)
+    target_sources(pflash_engine PRIVATE ${name}.hip.o)
+  endforeach()
+  target_compile_definitions(pflash_engine PRIVATE PFLASH_HIP="${built_for}" __HIP_PLATFORM_AMD__)
+  target_include_directories(pflash_engine SYSTEM PRIVATE ${HIP_INCLUDE_DIR})
+  target_link_libraries(pflash_engine PUBLIC ${HIP_LIBRARY})
+endif()

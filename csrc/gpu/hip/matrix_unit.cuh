@@ -1,0 +1,66 @@
+// The instructions that span a wave, on each family of AMD cards. tests/native/emulated_matrix_unit.cuh is their twin.
+#pragma once
+
+#include "gpu/hip/families.h"
+#include "gpu/lanes.cuh"
+
+namespace pflash::gpu {
+
+#if defined(__GFX12__)
+constexpr Family kFamily = Family::Rdna4;
+#elif defined(__GFX11__)
+constexpr Family kFamily = Family::Rdna3;
+#elif defined(__HIP_DEVICE_COMPILE__) && __AMDGCN_WAVEFRONT_SIZE == 32 || defined(__GFX10__)
+constexpr Family kFamily = Family::Rdna2;
+#else
+constexpr Family kFamily = Family::Cdna;  // the host's pass sees this too, so no launch may depend on it
+#endif
+using Unit = UnitShape<kFamily>;
+
+template <class T>
+__device__ inline T from_wave_xor(T value, int mask) {
+  return __shfl_xor(value, mask, Unit::kWave);
+}
+
+__device__ inline bool any_in_wave(bool condition) { return __any(condition); }
+
+#ifdef __HIP_DEVICE_COMPILE__
+template <class Value, int Count>
+using Vector __attribute__((ext_vector_type(Count))) = Value;
+
+template <int Element = 0>
+__device__ inline void add_dots(const uint32_t* x, const uint32_t* y, float* sums) {
+  constexpr int kRowShare = 0x150;  // every lane reads one lane of its row of 16
+#pragma unroll
+  for (int pair = 0; pair < Unit::kPairs; ++pair) {
+    const int theirs = __builtin_amdgcn_update_dpp(0, int(x[pair]), kRowShare + Element, 0xf, 0xf, true);
+    sums[Element] = __builtin_amdgcn_fdot2(__builtin_bit_cast(Vector<_Float16, 2>, theirs),
+                                           __builtin_bit_cast(Vector<_Float16, 2>, y[pair]), sums[Element], false);
+  }
+  if constexpr (Element + 1 < Unit::kRun) add_dots<Element + 1>(x, y, sums);
+}
+#endif
+
+// sums += x y^T for two 16 x 16 blocks, laid out as families.h says.
+__device__ inline void multiply_blocks([[maybe_unused]] const uint32_t* x, [[maybe_unused]] const uint32_t* y,
+                                       [[maybe_unused]] float* sums) {
+#ifdef __HIP_DEVICE_COMPILE__
+  Vector<_Float16, 2 * Unit::kPairs> left, right;
+  Vector<float, Unit::kRun> result;
+  __builtin_memcpy(&left, x, sizeof(left));
+  __builtin_memcpy(&right, y, sizeof(right));
+  __builtin_memcpy(&result, sums, sizeof(result));
+#if defined(__GFX12__)
+  result = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(left, right, result);
+#elif defined(__GFX11__)
+  result = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(left, right, result);
+#elif __AMDGCN_WAVEFRONT_SIZE == 32 || defined(__GFX10__)
+  return add_dots(x, y, sums);
+#else
+  result = __builtin_amdgcn_mfma_f32_16x16x16f16(left, right, result, 0, 0, 0);
+#endif
+  __builtin_memcpy(sums, &result, sizeof(result));
+#endif
+}
+
+}  // namespace pflash::gpu

@@ -1,0 +1,52 @@
+// AMD's side of the shared kernels. A "warp" is 32 lanes here too, so a wave of 64 holds two.
+#pragma once
+
+#include <hip/hip_runtime.h>
+// It needs the runtime's header first.
+#include <hip/hip_fp16.h>
+
+#include <cstdint>
+
+#include "gpu/runtime.h"
+
+namespace pflash::gpu {
+
+constexpr int kWarp = 32;
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, Stream stream,
+            Arguments... arguments) {
+  kernel<<<grid, dim3(threads), shared_bytes, stream>>>(arguments...);
+  check(hipGetLastError(), "launch a kernel");
+}
+
+template <class T>
+__device__ inline T from_lane_xor(T value, int mask) {
+  return __shfl_xor(value, mask, kWarp);
+}
+
+__device__ inline void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+__device__ inline int dot_bytes(uint32_t a, uint32_t b, int sum) {
+#if defined(__GFX11__) || defined(__GFX12__)
+  return __builtin_amdgcn_sudot4(true, int(a), true, int(b), sum, false);
+#else
+  return __builtin_amdgcn_sdot4(int(a), int(b), sum, false);
+#endif
+}
+
+// Byte i of the result is byte (selector >> 4i) & 7 of {low, high}.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint32_t bytes = __builtin_amdgcn_perm(selector >> 4, selector, 0x05010400) & 0x07070707;
+  return __builtin_amdgcn_perm(high, low, bytes);
+}
+
+__device__ inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+
+__device__ inline uint4 load_streaming(const void* from) { return *static_cast<const uint4*>(from); }
+
+}  // namespace pflash::gpu

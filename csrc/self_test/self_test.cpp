@@ -1,0 +1,15 @@
+#include "cpu/cpu_backend.h"
+#include "self_test/twins.h"
+
+namespace pflash::test {
+
+Verdict self_test(Backend& backend, bool is_short) {
+  cpu::CpuBackend reference(*cpu::available_kernels().back(), std::clamp(std::thread::hardware_concurrency(), 1u, 8u));
+  Twins twins{backend, reference, is_short};
+  matmul_cases(twins);
+  mixer_cases(twins);
+  scoring_cases(twins);
+  return twins.verdict;
+}
+
+}  // namespace pflash::test

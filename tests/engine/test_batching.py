@@ -1,0 +1,127 @@
+"""Several requests at once."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from pflash import _native, turns
+from pflash.cancellation import Cancellation, CancelledError
+from pflash.engine import batcher
+from pflash.engine.admission import Admission
+from pflash.engine.sampling import Sampling
+from pflash.speculation.pace import Pace
+from support.decoding import CancelledAfter, engine_of, random_tokens
+from support.scripted import scripted_server
+from support.talks import document
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The phase and the number of sequences of every pass."""
+    seen, make = [], _native.Pass
+    monkeypatch.setattr(_native, "Pass", lambda *given: seen.append((given[2].name, len(given[1]))) or make(*given))
+    return seen
+
+
+def logits_of(engine, prompt, count, started=lambda: None):
+    with engine.admitted(len(prompt) + count, Cancellation()):
+        prefilled, seen = engine.prefill(prompt.astype(np.int32), [], count, Cancellation()), []
+        started()
+        list(
+            engine.decode(
+                prefilled, Sampling(temperature=0), count, Cancellation(), lambda row: seen.append(row) or row
+            )
+        )
+    return np.array(seen)
+
+
+@pytest.mark.parametrize("speculator", ["off", "draft"])
+@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-llama"])
+def test_a_reply_is_the_same_alone_and_in_a_batch(synthetic, fastest, passes, monkeypatch, preset, speculator):
+    monkeypatch.setattr(batcher, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(Pace, "guesses", lambda self, evidence, most: most if evidence else 0)
+    path = synthetic(preset, "q4_k")
+    prompts = [random_tokens(length, seed=length) for length in (5, 60, 120, 250)]
+    wanted = [logits_of(engine_of(path, fastest), prompt, 24) for prompt in prompts]
+    draft = synthetic(preset, "q8_0") if speculator == "draft" else None
+    engine, ready = engine_of(path, fastest, speculator=speculator, draft=draft), threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda prompt: logits_of(engine, prompt, 24, ready.wait), prompts))
+    assert max(count for _, count in passes) > 1
+    for got, alone in zip(together, wanted, strict=True):
+        assert_array_equal(got, alone)
+
+
+def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastest, passes, monkeypatch):
+    engine, prompt = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024), random_tokens(1000).astype(np.int32)
+    wanted = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024).prefill(prompt, [], 1, Cancellation()).logits
+    stream = engine.decode(engine.prefill(prompt[::100], [], 99, Cancellation()), Sampling(), 99, Cancellation())
+    next(stream)
+    share, tokens = turns.Turns.share, []
+
+    def share_with_a_waiting_stream(lock):
+        step = threading.Thread(target=lambda: tokens.append(next(stream)))
+        step.start()
+        while step.is_alive():
+            share(lock)
+            step.join(0.001)
+
+    monkeypatch.setattr(turns.Turns, "share", share_with_a_waiting_stream)
+    assert_array_equal(engine.prefill(prompt, [], 1, Cancellation()).logits, wanted)
+    assert len(tokens) == 7
+
+
+def test_requests_with_one_long_prefix_read_it_once(synthetic, cpu):
+    engine, shared = engine_of(synthetic("tiny-qwen35"), cpu), random_tokens(1200)
+    prompts = [np.append(shared, random_tokens(9, seed=seed)).astype(np.int32) for seed in (1, 2, 3)]
+    with ThreadPoolExecutor(3) as pool:
+        cached = pool.map(lambda prompt: engine.prefill(prompt, [1200, 1205], 1, Cancellation()).cached_tokens, prompts)
+    assert sorted(cached) == [0, 1200, 1200]
+
+
+def test_a_full_pool_lets_requests_in_by_arrival():
+    admission, order = Admission(10), []
+
+    def enter(pages):
+        with admission.reserved(pages, Cancellation()):
+            order.append(pages)
+
+    with ThreadPoolExecutor(2) as pool, admission.reserved(6, Cancellation()):
+        with pytest.raises(CancelledError), admission.reserved(5, CancelledAfter(1)):
+            pass
+        pool.submit(enter, 10)
+        while not admission._line.is_held:
+            pass
+        pool.submit(enter, 1)  # it would fit
+        assert order == []
+    assert order == [10, 1]
+
+
+def test_requests_wait_for_memory_and_none_fails(synthetic):
+    """The pool holds little more than one of these, and the device nothing else."""
+    flags = {"max_context": 16384, "parallel": 4, "cache_mib": 1, "memory_limit": "200M"}
+    with scripted_server(synthetic("tiny-llama"), **flags) as server, ThreadPoolExecutor(4) as pool:
+        engine, running, most = server.service.target.engine, [], []
+        prefill = engine.prefill
+        engine.prefill = lambda *given: most.append(len(engine._final_lengths)) or prefill(*given)
+        server.says("Yes.")
+        for number in range(6):
+            running.append(pool.submit(server.ask, document(9, f"text{number}_"), max_tokens=9000))
+        assert [request.result().choices[0].message.content for request in running] == ["Yes."] * 6
+    assert max(most) <= 1
+
+
+@pytest.mark.setting("parallel")
+def test_that_many_requests_run_at_once(synthetic):
+    with scripted_server(synthetic("tiny-llama"), parallel=2) as server, ThreadPoolExecutor(3) as pool:
+        server.may_prefill.clear()
+        replies = [pool.submit(server.ask, f"Hello {number}.") for number in range(3)]
+        server.await_status(
+            lambda status: sorted(entry["stage"] for entry in status["live"]) == ["prefill", "prefill", "queue"]
+        )
+        server.may_prefill.set()
+        together = [reply.result().choices[0].message.content for reply in replies]
+        assert together == [server.ask(f"Hello {number}.").choices[0].message.content for number in range(3)]

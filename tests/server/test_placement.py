@@ -1,0 +1,129 @@
+"""Parking, residency and a drafter without room. The CPU stands in for a card, and runs the same steps."""
+
+from dataclasses import replace
+
+import pytest
+
+from pflash import _native, launch
+from pflash.engine import planner
+from pflash.errors import ModelError
+from pflash.models import self_test
+from pflash.models.devices import Device, open_device
+from support.prompts import conversation
+from support.scripted import scripted_server
+from support.servers import run_module
+from support.talks import document
+
+FIRST = conversation("user", document(110) + "\nWhat does line 7 say?")
+SECOND = [*FIRST, *conversation("assistant", "Little.", "user", "And line 90?")]
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def card(request, monkeypatch):
+    monkeypatch.setattr(Device, "chunk_tokens", 512)
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+        return {"device": _native.GPU_BACKEND}
+    monkeypatch.setattr(launch, "open_device", lambda *_, **__: replace(open_device("cpu"), is_gpu=True))
+    monkeypatch.setattr(launch, "is_proven", lambda *_: True)
+    monkeypatch.setattr(planner, "_RUNTIME_BYTES", 0)
+    return {"device": "cuda"}
+
+
+@pytest.fixture
+def serve(synthetic, card):
+    path = synthetic("tiny-qwen35")
+    flags = {
+        "enabled": "on",
+        "drafter": path,
+        "profile": "release",
+        "threshold": 1000,
+        "chunk": 512,
+        "max_context": 16384,
+    }
+    return lambda **more: scripted_server(path, **flags | card | more)
+
+
+def talk(server):
+    replies = [server.ask(messages) for messages in (FIRST, SECOND)]
+    return [reply.choices[0].message.content for reply in replies], [reply.usage.timings for reply in replies]
+
+
+@pytest.mark.setting("skip_park", "residency", "lazy_draft")
+def test_every_placement_gives_the_same_text(serve):
+    texts, seen = [], {}
+    for name, flags in {
+        "resident": {"skip_park": 1},
+        "parked": {},
+        "persistent": {"residency": "persistent"},
+        "scoped": {"skip_park": 1, "lazy_draft": 1},
+    }.items():
+        with serve(**flags) as server:
+            text, (first, second) = talk(server)
+        texts.append(text)
+        assert second["cached_prefix_tokens"] > 0.9 * first["effective_prompt_tokens"]
+        pages = server.service._scorer._scorer.heads[0].drafter.pages_in_use
+        seen[name] = "park_ms" in first["pflash"], second["pflash"]["scorer_resume"] > 0, pages > 0
+    assert all(text == texts[0] for text in texts)
+    # Whether it parks, whether the drafter resumes, and whether its sessions are on the card.
+    assert seen == {
+        "resident": (False, True, True),
+        "parked": (True, True, False),
+        "persistent": (True, True, True),
+        "scoped": (False, False, False),
+    }
+
+
+@pytest.mark.parametrize("flags", [{}, {"skip_park": 1}], ids=["parked", "resident"])
+def test_a_drafter_out_of_memory_serves_the_raw_prompt_and_the_next_request_works(serve, flags):
+    with serve(**flags) as server:
+        before = server.ask("Hello. " * 40)
+        backend = server.service.devices["drafter"].backend
+        backend.set_limit(backend.used_bytes + 2**20)
+        raw = server.ask(FIRST).usage
+        again = server.ask("Hello. " * 40)
+        backend.set_limit(server.service.plan.limits["drafter"])
+        shortened = server.ask("Another. " + FIRST[0]["content"]).usage
+    assert raw.timings["pflash"]["pflash_fallback"] == {"reason": "compress_failed"}
+    assert raw.timings["effective_prompt_tokens"] == raw.prompt_tokens
+    assert again.usage.timings["prefilled_tokens"] == 0 and again.choices[0].message == before.choices[0].message
+    assert shortened.timings["effective_prompt_tokens"] < shortened.prompt_tokens / 2
+
+
+@pytest.mark.gpu
+def test_a_target_that_could_not_come_back_does_so_for_the_next_request(synthetic, gpu):
+    path = synthetic("tiny-qwen35")
+    with scripted_server(path, enabled="on", drafter=path, threshold=1000, device=_native.GPU_BACKEND) as server:
+        wanted, backend = server.ask("Hello.").choices[0].message, server.service.device.backend
+        backend.set_limit(0)
+        status, body = server.send("/v1/chat/completions", {"messages": FIRST, "max_tokens": 4})
+        backend.set_limit(server.service.plan.limits["target"])
+        assert status == 500 and "out of memory" in body["error"]["message"]
+        assert server.ask("Hello.").choices[0].message == wanted
+
+
+@pytest.mark.setting("gpu_kernels")
+def test_the_first_launch_on_a_card_tests_it(synthetic, monkeypatch, tmp_path):
+    opened, verdicts = [], [(3, ["decode, type 2"]), (4, []), (4, [])]
+    monkeypatch.setattr(_native, "GPU_BACKEND", "cuda")
+    monkeypatch.setattr(
+        _native, "open_gpu", lambda index, portable: opened.append(portable) or open_device("cpu").backend
+    )
+    monkeypatch.setattr(_native, "self_test", lambda backend, is_short: verdicts.pop(0))
+
+    def start(**flags):
+        with scripted_server(synthetic("tiny-llama"), device="cuda", cache_dir=tmp_path, chunk=16, **flags):
+            return len(verdicts), opened[-1]
+
+    with pytest.raises(ModelError, match=r"wrong results in 1 of 4 comparisons.*decode, type 2"):
+        start()
+    assert [start(), start(), start(gpu_kernels="portable")] == [(1, False), (1, False), (0, True)]
+
+
+def test_the_short_self_test_passes(device):
+    if "reference" not in device.backend.description:
+        assert self_test.self_test(device, is_short=True) > 100
+
+
+def test_the_devices_are_listed_without_a_model():
+    assert run_module("luce_server", "--list-devices").stdout.startswith("cpu     cpu (")

@@ -1,0 +1,48 @@
+"""Says whether a launch fits, and with which values, without loading it. It takes luce_server's flags."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from pflash.config.command_line import add_flags, given_flags
+from pflash.config.resolve import resolve_settings
+from pflash.engine.footprint import MIB
+from pflash.errors import ModelError
+from pflash.launch import Launch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="a GGUF path, or hf:owner/repo[:type]")
+    parser.add_argument("--json", action="store_true", help="print a JSON object, with sizes in bytes")
+    add_flags(parser.add_argument_group("the server's flags"))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    launch = Launch.of(arguments.model, resolve_settings(given_flags(arguments)))
+    try:
+        devices = launch.open_devices()
+    except ModelError as error:
+        if launch.settings.memory_limit is None:
+            raise ModelError(f"{error}. To plan for a card that is not here, pass --device-memory-limit") from None
+        devices = None
+    plan = launch.plan(devices)
+    if arguments.json:
+        sizes = {name: asdict(device) | {"peak": device.peak} for name, device in plan.devices.items()}
+        print(
+            json.dumps(
+                {
+                    "max_ctx": plan.context,
+                    **asdict(plan.choices),
+                    "scored_tokens": plan.scored_tokens,
+                    "devices": sizes,
+                },
+                indent=2,
+            )
+        )
+        return
+    for name, device in plan.devices.items():
+        print(name)
+        shared = {"shared through parking": -device.shared} if device.shared else {}
+        for part, size in (device.lines | shared | {"peak": device.peak, "available": device.capacity}).items():
+            print(f"  {part:<24}{round(size / MIB):>8,} MiB")
+    print(plan.summary().replace("; ", "\n"))
