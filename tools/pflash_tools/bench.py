@@ -17,6 +17,7 @@ from pflash.config.resolve import parse_value, resolve_settings
 from pflash.config.settings import TABLE
 from pflash.errors import PflashError, SettingsError
 from pflash_tools.bench_targets import OtherServer, OwnServer, Sample
+from pflash_tools.options import count
 
 Row = dict[str, float]
 
@@ -31,21 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", dest="bench_model", metavar="NAME", help="with a URL; default: the only one listed")
     parser.add_argument("--tokens", type=_counts, required=True, metavar="N[,N]", help="the prompt lengths")
     parser.add_argument("--streams", type=_counts, default=[1], metavar="N[,N]", help="requests at once; default: 1")
-    parser.add_argument("--reply-tokens", type=_positive, default=64, metavar="N", help="default: 64")
-    parser.add_argument("--runs", type=_positive, default=1, metavar="N", help="repeat each case N times; default: 1")
+    parser.add_argument("--reply-tokens", type=count, default=64, metavar="N", help="default: 64")
+    parser.add_argument("--runs", type=count, default=1, metavar="N", help="repeat each case N times; default: 1")
     parser.add_argument("--warm", action="store_true", help="also time the same request again, and a follow-up to it")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with an object per case")
     add_flags(parser.add_argument_group("the server's flags; with a URL, only --api-key"))
 
 
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def _counts(text: str) -> list[int]:
-    return [_positive(item) for item in text.split(",")]
+    return [count(item.strip()) for item in text.split(",")]
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import argparse
 
 from pflash.config.command_line import run_command
 from pflash_tools import bench, compress, convert, doctor, plan, replay, synth
+from pflash_tools.kl import command as kl
 
 
 def main() -> int:
@@ -14,6 +15,7 @@ def main() -> int:
         "compress": compress,
         "synth": synth,
         "bench": bench,
+        "kl": kl,
         "replay": replay,
         "doctor": doctor,
         "plan": plan,

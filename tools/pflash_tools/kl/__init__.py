@@ -1,0 +1,1 @@
+"""`pflash kl`: how far a setting moves a model's predictions."""
