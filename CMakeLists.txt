@@ -50,6 +50,10 @@ target_include_directories(pflash_engine PUBLIC csrc)
 target_link_libraries(pflash_engine PUBLIC Threads::Threads)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(pflash_engine PRIVATE csrc/cpu/x86/avx2.cpp csrc/cpu/x86/avx512.cpp)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(pflash_engine PRIVATE csrc/cpu/arm/neon.cpp)
+  # Or GCC loads a tile's operands too early, and spills its sums.
+  set_source_files_properties(csrc/cpu/arm/neon.cpp PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 if(NOT backend STREQUAL "cpu")

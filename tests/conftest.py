@@ -46,7 +46,9 @@ def gpu():
         pytest.skip("needs a GPU build and a card")
 
 
-@pytest.fixture(scope="session", params=["reference", "avx2", "avx512", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    scope="session", params=["reference", "avx2", "avx512", "neon", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 def device(request):
     if request.param == "gpu":
         return request.getfixturevalue("gpu")

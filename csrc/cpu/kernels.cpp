@@ -6,6 +6,10 @@
 
 #include "core/half.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace pflash::cpu {
 
 void Kernels::quantize(const float*, int, QuantGroup*) const { throw Error("the reference multiplies floats only"); }
@@ -88,6 +92,10 @@ std::vector<const Kernels*> available_kernels() {
     }
     sets.push_back(&avx2_kernels());
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neon_kernels());
+#elif defined(__ARM_FEATURE_DOTPROD)
+  sets.push_back(&neon_kernels());
 #endif
   sets.push_back(&reference);
   return sets;

@@ -65,6 +65,7 @@ std::vector<const Kernels*> available_kernels();
 
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
+const Kernels& neon_kernels();
 
 // 64-byte aligned memory that belongs to the calling thread, valid until its next call.
 void* thread_scratch(size_t bytes);

@@ -1,4 +1,4 @@
-// kernel_twins avx2|avx512|gpu|gpu_common|gpu_portable. Exits with 77 if this machine cannot run those kernels.
+// kernel_twins avx2|avx512|neon|gpu|gpu_common|gpu_portable. Exits with 77 if this machine cannot run those kernels.
 #include <cstdio>
 
 #include "backends.h"

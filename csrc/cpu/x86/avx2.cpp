@@ -1,4 +1,6 @@
-#include "cpu/x86/prelude.h"
+#include <immintrin.h>
+
+#include "cpu/simd/prelude.h"
 
 PFLASH_BEGIN_TARGET("avx2,fma,f16c")
 namespace pflash::cpu {
@@ -29,7 +31,9 @@ PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) 
   return sums;
 }
 
-#include "cpu/x86/simd_kernels.h"
+#include "cpu/x86/groups.h"
+// The kernels build on all of the above.
+#include "cpu/simd/simd_kernels.h"
 
 }  // namespace
 }  // namespace pflash::cpu

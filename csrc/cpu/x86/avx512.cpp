@@ -1,4 +1,6 @@
-#include "cpu/x86/prelude.h"
+#include <immintrin.h>
+
+#include "cpu/simd/prelude.h"
 
 PFLASH_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace pflash::cpu {
@@ -25,7 +27,9 @@ PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) 
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
 }
 
-#include "cpu/x86/simd_kernels.h"
+#include "cpu/x86/groups.h"
+// The kernels build on all of the above.
+#include "cpu/simd/simd_kernels.h"
 
 }  // namespace
 }  // namespace pflash::cpu

@@ -2,8 +2,6 @@
 // files are never compiled with instructions that the CPU may lack.
 #pragma once
 
-#include <immintrin.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -26,3 +24,15 @@
 #define PFLASH_INLINE inline __attribute__((always_inline))
 #define PFLASH_UNROLL PFLASH_PRAGMA(GCC unroll 16)
 #define PFLASH_ROLLED PFLASH_PRAGMA(GCC unroll 1)
+
+namespace pflash::cpu {
+
+// Fills in all but the codes, from the largest magnitude and the sums of the first 16 codes and of all.
+inline void describe_group(float largest, float first, float sum, bool broken, QuantGroup& out) {
+  out.scale = broken ? std::numeric_limits<float>::quiet_NaN() : largest / 127;
+  out.total = out.scale * sum;
+  out.bias = broken ? 0 : static_cast<int32_t>(-128 * sum);
+  out.first_half_bias = broken ? 0 : static_cast<int32_t>(-128 * first);
+}
+
+}  // namespace pflash::cpu

@@ -10,18 +10,6 @@ PFLASH_INLINE Floats load(const float* from) {
 PFLASH_INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof(values)); }
 PFLASH_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-PFLASH_INLINE float lane_sum(__m256 values) {
-  __m128 sum = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
-  sum += _mm_movehl_ps(sum, sum);
-  return sum[0] + sum[1];
-}
-
-PFLASH_INLINE float total(Floats values) {
-  __m256 parts[kLanes / 8];
-  std::memcpy(parts, &values, sizeof(values));
-  return lane_sum(kLanes == 8 ? parts[0] : parts[0] + parts[kLanes / 8 - 1]);
-}
-
 // exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, to about 2e-7. Anything under -87 gives exactly 0.
 PFLASH_INLINE Floats exponential(Floats x) {
   const Floats bounded = x > 88.0f ? splat(88.0f) : x;

@@ -2,25 +2,6 @@
 // owns one output, and the panel is then swept over all tokens.
 #pragma once
 
-// Writes 8 x 8 words transposed: word i of every row goes to `to + i * stride`.
-PFLASH_INLINE void store_transposed(const __m256 (&rows)[8], float* to, int stride) {
-  __m256 quads[8];
-  PFLASH_UNROLL for (int half = 0; half < 8; half += 4) {
-    const __m256 low01 = _mm256_unpacklo_ps(rows[half], rows[half + 1]);
-    const __m256 high01 = _mm256_unpackhi_ps(rows[half], rows[half + 1]);
-    const __m256 low23 = _mm256_unpacklo_ps(rows[half + 2], rows[half + 3]);
-    const __m256 high23 = _mm256_unpackhi_ps(rows[half + 2], rows[half + 3]);
-    quads[half] = _mm256_shuffle_ps(low01, low23, 0x44);
-    quads[half + 1] = _mm256_shuffle_ps(low01, low23, 0xee);
-    quads[half + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
-    quads[half + 3] = _mm256_shuffle_ps(high01, high23, 0xee);
-  }
-  PFLASH_UNROLL for (int i = 0; i < 4; ++i) {
-    _mm256_store_ps(to + i * stride, _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20));
-    _mm256_store_ps(to + (i + 4) * stride, _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31));
-  }
-}
-
 // Tiles at an edge repeat the last row or token, and the surplus is dropped on the way out.
 template <int Count>
 PFLASH_INLINE void find_rows(const Tensor& weights, int first, const uint8_t* (&rows)[Count]) {
@@ -56,7 +37,7 @@ void float_gemm(const MatmulTask& task) {
       const uint8_t* rows[8];
       find_rows(task.weights, output + lane, rows);
       for (int column = 0; column < depth; column += 8) {
-        __m256 values[8];
+        Eight values[8];
         PFLASH_UNROLL for (int i = 0; i < 8; ++i) values[i] = load_eight<Format>(rows[i], column);
         store_transposed(values, panel + column * kPanel + lane, kPanel);
       }
@@ -86,11 +67,11 @@ void pack_panel(const Tensor& weights, int first_row, PanelGroup* panel) {
     find_rows(weights, first_row + lane, rows);
     for (int index = 0; index < weights.columns / kGroup; ++index) {
       PanelGroup& packed = panel[index];
-      __m256 codes[8];
+      Eight codes[8];
       PFLASH_ROLLED for (int i = 0; i < 8; ++i) {
         const WeightGroup group =
             unpack_group<Format>(rows[i] + index / Format::kGroups * Format::kBytes, index % Format::kGroups);
-        codes[i] = _mm256_castsi256_ps(kUnsignedWeights ? group.codes ^ _mm256_set1_epi8(-128) : group.codes);
+        codes[i] = as_words(kUnsignedWeights ? group.codes ^ splat_bytes(-128) : group.codes);
         reinterpret_cast<float*>(packed.scales[0])[lane + i] = group.first;
         if (Format::kSplitScale) reinterpret_cast<float*>(packed.scales[1])[lane + i] = group.second;
         if (Format::kShifted) reinterpret_cast<float*>(packed.offsets[0])[lane + i] = group.offset;

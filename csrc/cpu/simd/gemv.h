@@ -27,24 +27,23 @@ PFLASH_INLINE void for_row_streams(const MatmulTask& task, Dot dot) {
 template <class Format>
 void float_dots(const MatmulTask& task, const uint8_t* const* rows, int token, float* out) {
   const float* in = task.in.row<float>(token);
-  __m256 sums[kStreams] = {};
+  Eight sums[kStreams] = {};
   for (int column = 0; column < task.weights.columns; column += 8) {
-    const __m256 values = _mm256_loadu_ps(in + column);
+    const Eight values = load_eight<format::F32>(reinterpret_cast<const uint8_t*>(in), column);
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
       __builtin_prefetch(rows[s] + column * Format::kBytes + kPrefetchBytes);
-      sums[s] = _mm256_fmadd_ps(load_eight<Format>(rows[s], column), values, sums[s]);
+      sums[s] = add_products(sums[s], load_eight<Format>(rows[s], column), values);
     }
   }
   PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) out[s] = lane_sum(sums[s]);
 }
 
 template <class Format>
-PFLASH_INLINE void add_group_dot(const uint8_t* block, int index, const QuantGroup& in, __m256& sums, float& offsets) {
+PFLASH_INLINE void add_group_dot(const uint8_t* block, int index, const QuantGroup& in, Eight& sums, float& offsets) {
   const WeightGroup group = unpack_group<Format>(block, index);
-  const __m256 dots = _mm256_cvtepi32_ps(dot_signed_bytes(group.codes, load_bytes(in.codes)));
-  const __m256 scales = Format::kSplitScale ? _mm256_set_m128(_mm_set1_ps(group.second), _mm_set1_ps(group.first))
-                                            : _mm256_set1_ps(group.first);
-  sums = _mm256_fmadd_ps(dots, scales * in.scale, sums);
+  const Eight dots = quad_dots(group.codes, load_bytes(in.codes));
+  const Eight scales = Format::kSplitScale ? splat_halves(group.first, group.second) : splat_eight(group.first);
+  sums = add_products(sums, dots, scales * in.scale);
   if (Format::kSplitOffset) offsets += (group.offset - group.second_offset) * first_half_total(in);
   if (Format::kShifted) offsets += (Format::kSplitOffset ? group.second_offset : group.offset) * in.total;
 }
@@ -53,7 +52,7 @@ template <class Format>
 void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token, float* out) {
   const int blocks = task.weights.columns / Format::kValues;
   const QuantGroup* in = task.quantised + size_t{1} * token * blocks * Format::kGroups;
-  __m256 sums[kStreams] = {};
+  Eight sums[kStreams] = {};
   float offsets[kStreams] = {};
   for (int block = 0; block < blocks; ++block, in += Format::kGroups) {
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {

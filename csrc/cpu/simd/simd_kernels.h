@@ -1,12 +1,12 @@
 // The SIMD kernel set, written once. Each instruction set's file defines its vector primitives and then includes this.
 #pragma once
 
-#include "cpu/x86/vector_math.h"
+#include "cpu/simd/vector_math.h"
 // The rest build on it, in this order.
-#include "cpu/x86/unpack.h"
+#include "cpu/simd/unpack.h"
 
-#include "cpu/x86/gemm.h"
-#include "cpu/x86/gemv.h"
+#include "cpu/simd/gemm.h"
+#include "cpu/simd/gemv.h"
 #include "cpu/x86/sequence_mixing.h"
 
 template <class Format>

@@ -1,0 +1,50 @@
+// One group of a block's weights, as 32 signed codes and their scales.
+#pragma once
+
+struct WeightGroup {
+  Bytes codes;
+  float first, second, offset;  // value = (first or second, by half) * code + offset
+  float second_offset;          // takes over for the second half, in a format with kSplitOffset
+};
+
+template <class Format>
+PFLASH_INLINE WeightGroup unpack_group(const uint8_t* block, int group) {
+  using namespace format;
+  const auto& header = *reinterpret_cast<const typename Format::Header*>(block + Format::kHeaderAt);
+  const uint8_t* packed = block + Format::kCodesAt;
+  Bytes codes;
+  if constexpr (kIsOneOf<Format, Q8_0>) {
+    codes = load_bytes(packed);
+  } else if constexpr (Format::kCodebook) {
+    const SignedGroup found = look_up_group<Format>(codebook::kAll, packed, group);
+    const Bytes negative = spread_bits(found.signs);
+    codes = subtract(join(found.magnitudes) ^ negative, negative);
+  } else if constexpr (kIsOneOf<Format, Q2_K>) {
+    codes = bit_field<2>(load_bytes(packed + 16 + group / 4 * 32), group % 4 * 2);
+  } else if constexpr (kIsOneOf<Format, Q3_K>) {
+    codes = bit_field<2>(load_bytes(packed + 32 + group / 4 * 32), group % 4 * 2) |
+            raised<2>(bit_field<1>(load_bytes(packed), group));
+    codes = subtract(codes, splat_bytes(4));
+  } else if constexpr (kIsOneOf<Format, Q4_K>) {
+    codes = bit_field<4>(load_bytes(packed + group / 2 * 32), group % 2 * 4);
+  } else if constexpr (kIsOneOf<Format, Q5_K>) {
+    codes = bit_field<4>(load_bytes(packed + 32 + group / 2 * 32), group % 2 * 4) |
+            raised<4>(bit_field<1>(load_bytes(packed), group));
+  } else if constexpr (kIsOneOf<Format, Q6_K>) {
+    const int half = group / 4, quarter = group % 4;
+    codes = bit_field<4>(load_bytes(packed + half * 64 + quarter % 2 * 32), quarter / 2 * 4) |
+            raised<4>(bit_field<2>(load_bytes(packed + 128 + half * 32), quarter * 2));
+    codes = subtract(codes, splat_bytes(32));
+  } else {
+    codes = split_nibbles(packed + group * 16);
+    if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) codes = codes | (spread_bits(header.fifth_bits()) & splat_bytes(16));
+    if constexpr (kHasLevels<Format>) codes = look_up(levels_of<Format>(), codes);
+  }
+  const GroupScales scales = group_scales<Format>(header, packed, group);
+  const float scale = Format::kWideScale ? bf16_to_float(scales.scale) : widen_half(scales.scale) * Format::kUnit;
+  const float base = widen_half(scales.base);
+  return {codes, scale * scales.first, scale * scales.second, base * scales.shift, base * scales.second_shift};
+}
+
+// The share of `total` that belongs to the first 16 activations.
+PFLASH_INLINE float first_half_total(const QuantGroup& in) { return in.scale * (in.first_half_bias * (-1.0f / 128)); }
