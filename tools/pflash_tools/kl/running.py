@@ -23,7 +23,7 @@ from pflash.models.model_file import ModelFile
 from pflash_tools.kl.predictions import Ids, Logprobs, Predictions, likeliest_first
 from pflash_tools.progress import progress
 
-FLAGS = ("key_type", "value_type", "device", "threads")  # the server's flags that reach the arithmetic
+FLAGS = ("key_type", "value_type", "device", "threads", "gpu_kernels")  # the server's flags that reach the arithmetic
 
 _ROWS = 256  # of logits at a time
 _TIMED_STEPS = 8  # of decode, in each window
@@ -99,7 +99,7 @@ class Setting:
         if tokens.shape[1] > self.model.shape.context:
             raise self.model.file.error(f"its context of {self.model.shape.context:,} is shorter than a window")
         settings, step = self._settings, _ROWS if phase == _native.Phase.PREFILL else 1
-        device = open_device(settings.device, settings.threads)
+        device = open_device(settings.device, settings.threads, settings.gpu_kernels)
         decoder = load_decoder(
             self.model, device.backend, kv=(settings.key_type or "f16", settings.value_type or "f16")
         )
