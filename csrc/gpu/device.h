@@ -1,6 +1,7 @@
 // One card and one stream.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 
@@ -28,8 +29,8 @@ class Device {
   void zero(void* data, size_t bytes);
   void synchronize();
 
-  // Records the launches of `work` without running them. Calling the result runs them. HIP has its graphs left alone,
-  // since they have never been tried here, and returns nothing.
+  // Records the launches of `work` without running them. Calling the result runs them. With HIP the result is empty:
+  // its graphs are not used until they have been tried on a card.
   std::function<void()> record(const std::function<void()>& work);
 
  private:
