@@ -37,13 +37,13 @@ async def fill(url: str, renderer: Renderer, arguments: argparse.Namespace, cont
         )
         return reply.text
 
-    for seed in range(1, arguments.conversations + 1):
-        message = message_of_length(renderer, arguments.raw_tokens, seed)
-        answer = await send(f"conversation {seed}", message)
-        await send("its follow-up", message, answer, "And more briefly?")
+    messages = [message_of_length(renderer, arguments.raw_tokens, 1 + seed) for seed in range(arguments.conversations)]
+    answers = [await send("a conversation", message) for message in messages]
     if not arguments.compressed_only:
         await send("uncompressed", message_of_length(renderer, context - _REPLY_TOKENS, 0), model="any:full")
         await asyncio.gather(*(send("short", message_of_length(renderer, 2000, 9 + seed)) for seed in range(4)))
+    for message, answer in zip(messages, answers, strict=True):
+        await send("a follow-up", message, answer, "And more briefly?")
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from pflash.models.self_test import is_proven, prove
 from pflash.scoring.native_head import real_attention
 from pflash.speculation.draft_model import check_vocabulary
 
-_WORKING_FLOATS = 80  # per token: the probes' values, and the logits of 64 queries
+_PROBE_VALUES = 4  # per token
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Launch:
         if assets.request_probe or self.settings.identifier_query == "heur":
             floats += len(assets.head.taps) * shape.width
         stops, reads_whole = tuple(max(spec.taps) for spec in specs), not all(spec.in_windows for spec in specs)
-        return DrafterNeeds(self.drafter, stops, 4 * (floats + _WORKING_FLOATS), reads_whole)
+        return DrafterNeeds(self.drafter, stops, 4 * (floats + _PROBE_VALUES), reads_whole)
 
 
 def _open_drafter(target: ModelFile | None, settings: Settings) -> ModelFile:

@@ -109,6 +109,15 @@ void bind_backends(py::module_& module) {
   module.def("open_gpu", &open_gpu, "index"_a, "portable"_a, ReleaseGil());
 }
 
+Array<float> logits_array(const Pass& pass) {
+  const std::vector<int> shape{pass.logit_rows(), pass.decoder().shape().vocabulary};
+  using Lent = std::shared_ptr<Buffer>;
+  const Lent lent = pass.decoder().lend_host_logits(pass.logit_rows());
+  if (!lent) return Array<float>(shape);
+  const py::capsule owner(new Lent(lent), [](void* held) { delete static_cast<Lent*>(held); });
+  return Array<float>(shape, reinterpret_cast<float*>(lent->get()), owner);
+}
+
 void bind_model(py::module_& module) {
   py::class_<OwnedTensor>(module, "Tensor")
       .def(py::init<Array<uint8_t>, int, int, int>(), "data"_a, "type"_a, "rows"_a, "columns"_a);
@@ -184,7 +193,7 @@ void bind_model(py::module_& module) {
           },
           ReleaseGil())
       .def("finish", [](Pass& pass) {
-        Array<float> logits({pass.logit_rows(), pass.decoder().shape().vocabulary});
+        Array<float> logits = logits_array(pass);
         float* data = logits.mutable_data();
         {
           const py::gil_scoped_release released;

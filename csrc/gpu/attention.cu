@@ -31,15 +31,22 @@ __device__ void fill_from_page(SharedTile<HeadSize> tile, const KvPlane& plane, 
   if (Halves || plane.type == TensorType::F16) {
     return tile.template fill<kThreads>(reinterpret_cast<const half*>(from), HeadSize, 0, count);
   }
+  // Rows past the end repeat the last one, and are masked. A batch's loads are all issued before its first store.
+  constexpr int kBatch =
+      HeadSize / 8 * kTileRows / kThreads < kLoadsInFlight ? HeadSize / 8 * kTileRows / kThreads : kLoadsInFlight;
   with_narrow_type(plane.type, [&](auto type) {
-    // Rows past the end repeat the last one, and are masked. All loads are issued before the first store.
-    uint4 pieces[HeadSize / 8 * kTileRows / kThreads];
-    int filled = 0, stored = 0;
-    tile.template for_each_piece<kThreads>([&](int row, int column, SharedAddress) {
-      pieces[filled++] =
-          widen_piece<decltype(type)::value>(from + min(row, count - 1) * plane.token_bytes, HeadSize, column);
+    uint4 pieces[kBatch];
+    SharedAddress places[kBatch];
+    int filled = 0;
+    tile.template for_each_piece<kThreads>([&](int row, int column, SharedAddress to) {
+      const uint8_t* token = from + min(row, count - 1) * static_cast<int>(plane.token_bytes);
+      places[filled % kBatch] = to;
+      pieces[filled++ % kBatch] = widen_piece<decltype(type)::value>(token, HeadSize, column);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (filled % kBatch == 0) store_shared(places[i], pieces[i]);
+      }
     });
-    tile.template for_each_piece<kThreads>([&](int, int, SharedAddress to) { store_shared(to, pieces[stored++]); });
   });
 }
 

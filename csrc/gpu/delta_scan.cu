@@ -57,7 +57,7 @@ struct FactorMemory {
 };
 
 // Forward substitution; thread c finds column c.
-__device__ void invert_system(const FactorMemory& memory, ChunkFactors& out) {
+__device__ __forceinline__ void invert_system(const FactorMemory& memory, ChunkFactors& out) {
   float column[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {

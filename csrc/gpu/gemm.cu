@@ -9,8 +9,13 @@ namespace {
 constexpr int kThreads = 2 * kTileThreads, kSide = 2 * kTileRows, kDepth = 64;
 constexpr int kPieces = kDepth / 8, kSweepRows = kThreads / kPieces, kSweeps = kSide / kSweepRows;
 constexpr int kDown = 2, kAcross = kTileRows / kFragment;  // accumulators per wave
-constexpr int kBand = 16;         // blocks walk this many token tiles before the next outputs, to stay in the L2 cache
-using Tile = SharedTile<kDepth>;  // two lie end to end, and are read as one of twice the rows
+constexpr int kBand = 16;  // blocks walk this many token tiles before the next outputs, to stay in the L2 cache
+using Tile = SharedTile<kDepth>;
+
+// An operand is two tiles, end to end.
+__device__ inline Tile tile_with(SharedAddress operand, int row) {
+  return Tile(operand + row / kTileRows * Tile::kBytes);
+}
 
 // One thread's share of an operand on its way to shared memory. Rows past the end repeat the last one.
 struct Carried {
@@ -31,11 +36,12 @@ struct Carried {
       if (start + column() < depth) pieces[i] = *reinterpret_cast<const Packed<uint32_t, 4>*>(rows[i] + start);
     }
   }
-  __device__ void store(Tile tile) const {
+  __device__ void store(SharedAddress operand) const {
 #pragma unroll
     for (int i = 0; i < kSweeps; ++i) {
       const uint32_t* words = pieces[i].values;
-      store_shared(tile.address(0, column(), row(i), 0), make_uint4(words[0], words[1], words[2], words[3]));
+      store_shared(tile_with(operand, i * kSweepRows).address(i * kSweepRows % kTileRows, column(), row(0), 0),
+                   make_uint4(words[0], words[1], words[2], words[3]));
     }
   }
 };
@@ -45,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const half* weights, 
   __shared__ __align__(128) uint8_t shared[4 * Tile::kBytes];
   const int first_token = (blockIdx.z * gridDim.x + blockIdx.x) * kSide, first_output = blockIdx.y * kSide;
   if (first_token >= in.count) return;
-  const Tile token_tile{shared_address(shared)}, weight_tile{shared_address(shared + 2 * Tile::kBytes)};
+  const SharedAddress token_tiles = shared_address(shared), weight_tiles = token_tiles + 2 * Tile::kBytes;
   const int wave_token = wave_index() / 2 * kDown * kWaveRows, wave_output = wave_index() % 2 * kTileRows;
   Carried tokens(in.row<half>(0), in.stride, first_token, in.count),
       outputs(weights, in.width, first_output, out.width);
@@ -54,8 +60,8 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const half* weights, 
   tokens.load(0, in.width);
   outputs.load(0, in.width);
   for (int start = 0; start < in.width; start += kDepth) {
-    tokens.store(token_tile);
-    outputs.store(weight_tile);
+    tokens.store(token_tiles);
+    outputs.store(weight_tiles);
     __syncthreads();
     tokens.load(start + kDepth, in.width);
     outputs.load(start + kDepth, in.width);
@@ -63,10 +69,11 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const half* weights, 
     for (int column = 0; column < kDepth; column += kFragment) {
       OperandA left[kDown];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) left[i] = token_tile.a(wave_token + i * kWaveRows, column);
+      for (int i = 0; i < kDown; ++i)
+        left[i] = tile_with(token_tiles, wave_token).a(wave_token % kTileRows + i * kWaveRows, column);
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        const OperandB right = weight_tile.b(wave_output + j * kFragment, column);
+        const OperandB right = tile_with(weight_tiles, wave_output).b(j * kFragment, column);
 #pragma unroll
         for (int i = 0; i < kDown; ++i) sums[i][j].add_product(left[i], right);
       }

@@ -9,7 +9,6 @@ namespace {
 constexpr int kAlong = 8;  // lanes of a warp that share a row
 constexpr int kRows = 2;   // per lane
 constexpr int kWarps = 4;
-constexpr int kUnroll = 2;
 constexpr int kDown = kWarp / kAlong, kBlockRows = kDown * kRows, kSweep = kAlong * kWarps;
 
 struct GemvTask {
@@ -42,11 +41,22 @@ template <class Format, int Tokens>
 __device__ inline void add_integer_dots(const GemvTask& task, const int (&rows)[kRows], const int (&tokens)[Tokens],
                                         float (&sums)[Tokens][kRows]) {
   const int groups = task.weights.columns / kGroup;
+  // Few tokens leave the registers to unroll; with more, it is better to ask for the next weights before multiplying.
+  constexpr bool kAhead = Tokens > 4;
+  constexpr int kUnroll = kAhead || Format::kCodebook ? 1 : 2;
+  FetchedGroup<Format> fetched[kRows];
+  const auto fetch = [&](int group) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) fetched[r].fetch(task.weights, rows[r] * groups + group);
+  };
+  if (kAhead && place_in_sweep() < groups) fetch(place_in_sweep());
 #pragma unroll kUnroll
   for (int group = place_in_sweep(); group < groups; group += kSweep) {
+    if (!kAhead) fetch(group);
     WeightGroup weights[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) weights[r] = load_group<Format>(task.weights, rows[r] * groups + group);
+    for (int r = 0; r < kRows; ++r) weights[r] = unpack_group(fetched[r]);
+    if (kAhead && group + kSweep < groups) fetch(group + kSweep);
 #pragma unroll
     for (int t = 0; t < Tokens; ++t) {
       const uint32_t index = tokens[t] * groups + group;

@@ -19,10 +19,13 @@ struct RunningSoftmax {
   // Hides the keys of a tile past `last_key(row)`, counted from the tile's start.
   template <class LastKey>
   __device__ static void mask(Accumulator (&logits)[kKeyFragments], LastKey last_key) {
-    const int last_visible[2] = {last_key(Accumulator::side_row(0)), last_key(Accumulator::side_row(1))};
+    // Counted from the lane's first column, the keys are constants.
+    const int first = Accumulator::column(0);
+    const int last_visible[2] = {last_key(Accumulator::side_row(0)) - first,
+                                 last_key(Accumulator::side_row(1)) - first};
 #pragma unroll
     for (int i = 0; i < kKeyFragments * 8; ++i) {
-      const int key = i / 8 * kFragment + Accumulator::column(i % 8);
+      const int key = i / 8 * kFragment + Accumulator::column_step(i % 8);
       if (key > last_visible[Accumulator::side(i % 8)]) logits[i / 8][i % 8] = -INFINITY;
     }
   }

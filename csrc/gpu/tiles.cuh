@@ -9,7 +9,7 @@
 
 namespace pflash::gpu {
 
-constexpr int kTileRows = 64, kFragment = 16;
+constexpr int kFragment = 16;
 constexpr int kWaveRows = kFragment * kWave / kWarp;
 constexpr int kTileThreads = kTileRows / kFragment * kWarp;  // cover a tile's rows, whatever the size of a wave
 
@@ -21,20 +21,9 @@ __device__ inline void await_copies() {
   __syncthreads();
 }
 
-// kTileRows rows of halves, as panels of 64 columns. The 16-byte pieces of a row are permuted by the row number, so
-// that a column of pieces covers all banks.
-struct TileLayout {
-  static constexpr int kPanelBytes = kTileRows * 128;
-  SharedAddress base;
-
-  // `row` and `column` are multiples of 16 (`column` of 8 will do when `piece` is 0); the rest differs by lane.
-  __device__ SharedAddress address(int row, int column, int lane_row, int piece) const {
-    return base + column / 64 * kPanelBytes + (row + lane_row) * 128 + ((column / 8 % 8 + piece) ^ lane_row % 8) * 16;
-  }
-};
-
+// kTileRows x Width halves, in the vendor's layout.
 template <int Width>
-struct SharedTile : TileReader<TileLayout> {
+struct SharedTile : TileReader {
   static constexpr int kBytes = kTileRows * Width * sizeof(half);
 
   __device__ explicit SharedTile(SharedAddress at) { base = at; }
@@ -43,10 +32,11 @@ struct SharedTile : TileReader<TileLayout> {
   template <int Threads, class Visit>
   __device__ void for_each_piece(Visit visit) const {
     constexpr int kPieces = Width / 8;
-    const int column = threadIdx.x % Threads % kPieces * 8;
+    const unsigned thread = thread_index_afresh() % Threads;
+    const int column = thread % kPieces * 8;
 #pragma unroll
     for (int step = 0; step < kTileRows; step += Threads / kPieces) {
-      const int row = step + threadIdx.x % Threads / kPieces;
+      const int row = step + thread / kPieces;
       visit(row, column, address(0, column, row, 0));
     }
   }

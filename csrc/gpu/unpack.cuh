@@ -67,13 +67,42 @@ __device__ inline void look_up_levels(uint32_t nibbles, uint32_t& low, uint32_t&
   high = pick_bytes(levels[0], levels[1], 0x7531);
 }
 
-// `index` counts groups from the start of the tensor.
+// A group on its way from memory. One that is 16 bytes of nibbles is asked for at once, and the others when unpacked.
 template <class Format>
-__device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t index) {
+struct FetchedGroup {
+  using Header = typename Format::Header;
+  static constexpr bool kNibbles = Format::kCodeBytes == 16 * Format::kGroups && !kIsOneOf<Format, format::Q4_K>;
+  const uint8_t* packed;  // the block's codes
+  const Header* stored_header;
+  uint32_t group;
+  Header early_header;
+  Words<4> nibbles;
+
+  // `index` counts groups from the start of the tensor.
+  __device__ void fetch(const DeviceTensor& tensor, uint32_t index) {
+    group = index % Format::kGroups;
+    packed = tensor.codes + size_t{index / Format::kGroups} * Format::kCodeBytes;
+    stored_header = reinterpret_cast<const Header*>(tensor.headers) + index / Format::kGroups;
+    if constexpr (kNibbles) {
+      nibbles = load_words<4>(tensor.codes + size_t{index} * 16);
+      early_header = *stored_header;
+    }
+  }
+
+  __device__ const Header& header() const {
+    if constexpr (kNibbles)
+      return early_header;
+    else
+      return *stored_header;
+  }
+};
+
+template <class Format>
+__device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) {
   using namespace format;
-  const uint32_t block = index / Format::kGroups, group = index % Format::kGroups;
-  const uint8_t* packed = tensor.codes + size_t{block} * Format::kCodeBytes;
-  const auto& header = reinterpret_cast<const typename Format::Header*>(tensor.headers)[block];
+  const uint32_t group = fetched.group;
+  const uint8_t* packed = fetched.packed;
+  const auto& header = fetched.header();
   WeightGroup out;
   if constexpr (kIsOneOf<Format, Q8_0>) {
     const auto codes = load_words<8>(packed);
@@ -117,7 +146,8 @@ __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t in
       out.words[i] = lower_bytes<32>(codes);
     }
   } else {
-    const auto nibbles = load_words<4>(packed + group * 16);
+    static_assert(FetchedGroup<Format>::kNibbles);
+    const Words<4>& nibbles = fetched.nibbles;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (kHasLevels<Format>) {
@@ -141,6 +171,13 @@ __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t in
   out.offset = half_bits_to_float(scales.base) * scales.shift;
   out.second_offset = Format::kSplitOffset ? half_bits_to_float(scales.base) * scales.second_shift : out.offset;
   return out;
+}
+
+template <class Format>
+__device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t index) {
+  FetchedGroup<Format> fetched;
+  fetched.fetch(tensor, index);
+  return unpack_group(fetched);
 }
 
 // Eight values of a float type. `index` counts values from the start of the tensor.

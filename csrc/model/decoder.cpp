@@ -101,6 +101,18 @@ void Decoder::run_block(const Block& block, const Batch& batch, Rows residual, R
   backend.matmul(*block.ffn_out, Operand::swiglu(gate_then_up), residual, Write::Add, batch.phase);
 }
 
+std::shared_ptr<Buffer> Decoder::lend_host_logits(int rows) {
+  constexpr size_t kMostBuffers = 4;
+  if (rows == 0 || rows > kMostTentativeTokens) return nullptr;
+  for (const auto& buffer : host_logits_) {
+    if (buffer.use_count() == 1) return buffer;
+  }
+  if (host_logits_.size() == kMostBuffers) return nullptr;
+  Buffer pinned = backend_->allocate_on_host(sizeof(float) * kMostTentativeTokens * shape_.vocabulary, true);
+  const auto outlived_by_backend = [backend = backend_](Buffer* buffer) { delete buffer; };
+  return host_logits_.emplace_back(new Buffer(std::move(pinned)), outlived_by_backend);
+}
+
 void Decoder::release_scratch() {
   for (Scratch* scratch : {&projected_, &mixed_, &joined_}) *scratch = {};
   for (auto& memory : pass_memory_) memory.clear();

@@ -44,6 +44,8 @@ class Decoder {
   size_t pages_in_use() const { return page_pool_->blocks_in_use(); }
   size_t states_in_use() const { return state_pool_->blocks_in_use(); }
   const float* frequencies() const { return frequencies_; }
+  // Host memory that logits arrive in quickly. Null if there are too many rows, or too many such buffers are held.
+  std::shared_ptr<Buffer> lend_host_logits(int rows);
   // The next pass allocates it again.
   void release_scratch();
   // Frees the matrices and whatever else no sequence needs. No pass can run until `unpark` has succeeded.
@@ -108,6 +110,7 @@ class Decoder {
   Scratch projected_, mixed_, joined_;                       // dead between blocks
   std::vector<std::shared_ptr<PassMemory>> pass_memory_[2];  // of short passes and of long ones, which are few
   PassMemory aside_;                                         // for rewinding and predicting
+  std::vector<std::shared_ptr<Buffer>> host_logits_;
   bool parked_ = false;
 };
 

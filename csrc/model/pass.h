@@ -27,7 +27,7 @@ class Pass {
 
   int logit_rows() const { return logit_rows_; }
   const Batch& batch() const { return batch_; }
-  const Decoder& decoder() const { return *decoder_; }
+  Decoder& decoder() const { return *decoder_; }
 
  private:
   void validate(Phase phase) const;

@@ -1,4 +1,4 @@
-"""Joins the decode steps of several threads into one pass over the weights. The last thread to arrive runs it."""
+"""Joins the decode steps of several streams into one pass over the weights, on a thread of its own."""
 
 import threading
 import time
@@ -22,65 +22,66 @@ class Step:
     tokens: Callable[[int], list[int]]
     logits: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))  # a row per token
     seconds_alone: float | None = None  # if nothing else was in the pass
-    error: BaseException | None = None
-    is_done: bool = False
+    error: Exception | None = None
+    started: threading.Event = field(default_factory=threading.Event)
+    done: threading.Event = field(default_factory=threading.Event)
 
 
 class Batcher:
     def __init__(self, decoder: _native.Decoder, lock: Turns) -> None:
         self._decoder, self._lock = decoder, lock
         self._changed = threading.Condition()
-        self._streams, self._is_running = 0, False
+        self._streams, self._is_serving = 0, False
         self._waiting: list[Step] = []
 
     @contextmanager
     def stream(self) -> Iterator[None]:
         """Passes wait a little for every open stream."""
-        self._count_stream(1)
+        with self._changed:
+            if not self._is_serving:
+                threading.Thread(target=self._serve, name="decode", daemon=True).start()
+            self._streams, self._is_serving = self._streams + 1, True
         try:
             yield
         finally:
-            self._count_stream(-1)
+            with self._changed:
+                self._streams -= 1
+                self._changed.notify()
 
-    def run(self, step: Step) -> None:
+    def start(self, step: Step) -> None:
+        """Returns once the device is at work, so that nothing that the caller does next can hold it up."""
         with self._changed:
             self._waiting.append(step)
-            while not step.is_done:
-                if self._is_running:
-                    self._changed.wait()
-                    continue
-                is_due = len(self._waiting) >= self._streams or not self._changed.wait(_PATIENCE_SECONDS)
-                if is_due and not (self._is_running or step.is_done):
-                    self._lead()
-        if step.error:
-            raise step.error
+            if len(self._waiting) in (1, self._streams):
+                self._changed.notify()
+        step.started.wait()
 
-    def _count_stream(self, change: int) -> None:
+    def _serve(self) -> None:
+        while self._await_steps():
+            self._run_waiting()
+
+    def _await_steps(self) -> bool:
         with self._changed:
-            self._streams += change
-            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._waiting or not self._streams)
+            self._changed.wait_for(lambda: len(self._waiting) >= self._streams, _PATIENCE_SECONDS)
+            self._is_serving = bool(self._waiting)
+            return self._is_serving
 
-    def _lead(self) -> None:
-        """Is called with the condition held, and lets go of it meanwhile."""
-        self._is_running, steps = True, []
-        self._changed.release()
-        try:
-            with self._lock:
-                with self._changed:
-                    steps, self._waiting = self._waiting, []
+    def _run_waiting(self) -> None:
+        with self._lock:
+            with self._changed:
+                steps, self._waiting = self._waiting, []
+            try:
                 self._decode(steps)
-        except BaseException as error:
-            for step in steps:
-                step.error = step.error or error
-        finally:
-            self._changed.acquire()
-            for step in steps:
-                step.is_done = True
-            self._is_running = False
-            self._changed.notify_all()
+            except Exception as error:
+                for step in steps:
+                    step.error = step.error or error
+        for step in steps:
+            step.started.set()
+            step.done.set()
 
     def _decode(self, steps: list[Step]) -> None:
-        started, fed = time.perf_counter(), {}
+        began, fed = time.perf_counter(), {}
         self._decoder.unpark()
         for step in steps:
             try:
@@ -90,8 +91,11 @@ class Batcher:
         if not fed:
             return
         feeds = [_native.Feed(step.sequence, tokens, len(tokens), len(tokens) > 1) for step, tokens in fed.items()]
-        logits = _native.Pass(self._decoder, feeds, _native.Phase.DECODE).finish()
+        running = _native.Pass(self._decoder, feeds, _native.Phase.DECODE)
+        for step in steps:
+            step.started.set()
+        logits = running.finish()
         for step, tokens in fed.items():
             step.logits, logits = logits[: len(tokens)], logits[len(tokens) :]
         if len(steps) == 1:
-            steps[0].seconds_alone = time.perf_counter() - started
+            steps[0].seconds_alone = time.perf_counter() - began

@@ -4,7 +4,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,7 +60,7 @@ class Engine:
         self._decoder = load_decoder(target, device.backend, kv=choices.kv, predicts=choices.speculator == "mtp")
         self._prefiller = Prefiller(self._decoder, target.shape.blocks, device)
         self._batcher, self._admission = Batcher(self._decoder, device.lock), Admission(plan.pages)
-        self.costs = Costs()
+        self._costs, self._end_tokens = Costs(), target.tokenizer.stop_tokens
         self._final_lengths = weakref.WeakKeyDictionary[_native.Sequence, int]()  # of the running requests
         self._being_read: dict[object, Tokens] = {}
         self.cache = PrefixCache(self._decoder)
@@ -140,11 +140,18 @@ class Engine:
         if max_tokens == 1:
             return
         speculator = self._speculator(prefilled, cancellation)
-        stream = Stream(self._decoder, self._batcher, prefilled.sequence, speculator, self.costs, prefilled.tally)
-        with self._batcher.stream():
-            for produced in range(1, max_tokens):
+        stream = Stream(self._decoder, self._batcher, prefilled.sequence, speculator, self._costs, prefilled.tally)
+        with self._batcher.stream(), closing(stream):
+            stream.feed(token, max_tokens - 2)
+            for left in reversed(range(max_tokens - 1)):
+                token = sampler.pick(steer(stream.logits()))
+                # The device goes on while the caller deals with the token, unless that will probably end the reply.
+                if goes_on := left and token not in self._end_tokens:
+                    stream.feed(token, left - 1)
+                yield token
                 cancellation.check()
-                yield (token := sampler.pick(steer(stream.logits_after(token, max_tokens - produced - 1))))
+                if left and not goes_on:
+                    stream.feed(token, left - 1)
 
     def tidy(self) -> None:
         """Makes room for the next request's snapshots. Nobody waits for this, so call it after the reply."""
@@ -217,5 +224,5 @@ class Engine:
             with self._device.lock:
                 self._decoder.unpark()
                 logits = _native.Pass(self._decoder, [_native.Feed(sequence, tokens, 1)], _native.Phase.DECODE).finish()
-        row: NDArray[np.float32] = logits[0]
+        row: NDArray[np.float32] = logits[0].copy()  # the decoder wants its buffer back
         return row

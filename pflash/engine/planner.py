@@ -68,6 +68,7 @@ def _advice(placed: Placed, settings: Settings) -> str:
 
     changes: dict[str, dict[str, object]] = {
         "--cache-type-k q8_0 --cache-type-v q8_0": {"key_type": "q8_0", "value_type": "q8_0"},
+        "--cache-type-k q8_0 --cache-type-v q4_0": {"key_type": "q8_0", "value_type": "q4_0"},
         "--cache-type-k q4_0 --cache-type-v q4_0": {"key_type": "q4_0", "value_type": "q4_0"},
         "--parallel 1": {"parallel": 1},
         "--chunk 512": {"chunk": 512},
@@ -81,9 +82,9 @@ def _advice(placed: Placed, settings: Settings) -> str:
     if ways:
         return "Any one of these would make it fit: " + "; ".join(ways)
     together: dict[str, object] = {}
-    for count, change in enumerate(list(changes.values())[1:], 2):
+    for count, change in enumerate(list(changes.values())[2:], 3):
         if fits(**(together := together | change)):
-            return "These together would make it fit: " + "; ".join(list(changes)[1:count])
+            return "These together would make it fit: " + "; ".join(list(changes)[2:count])
     return "No flag makes it fit: use a smaller quantisation, or put another engine behind --prefill-upstream-base"
 
 

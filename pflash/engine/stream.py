@@ -34,21 +34,34 @@ class Stream:
         self._guesses: list[int] = []  # of the last pass
         self._accepted = 0
         self._logits = np.zeros((0, 0), np.float32)
+        self._step: Step | None = None  # that is running
 
-    def logits_after(self, token: int, most_guesses: int) -> NDArray[np.float32]:
-        """A token that was guessed already has its logits."""
+    def feed(self, token: int, most_guesses: int) -> None:
+        """Starts work on the token's logits, unless it was guessed and already has them."""
         evidence = self._speculator.add(token) if self._speculator else 0
         if self._guesses[self._accepted : self._accepted + 1] == [token]:
             self._accepted += 1
             self._tally.accepted += 1
         else:
-            step = Step(self._sequence, lambda streams: self._next_feed(token, evidence, most_guesses, streams))
-            self._batcher.run(step)
+            self._step = Step(self._sequence, lambda streams: self._next_feed(token, evidence, most_guesses, streams))
+            self._batcher.start(self._step)
+
+    def logits(self) -> NDArray[np.float32]:
+        """Of what follows the token that was fed last."""
+        if step := self._step:
+            self.close()
+            if step.error:
+                raise step.error
             self._logits = step.logits
             if step.seconds_alone:
                 self._costs.note(len(self._guesses), step.seconds_alone)
         row: NDArray[np.float32] = self._logits[self._accepted]
         return row
+
+    def close(self) -> None:
+        if self._step:
+            self._step.done.wait()
+        self._step = None
 
     def _next_feed(self, token: int, evidence: int, most_guesses: int, streams: int) -> list[int]:
         if self._guesses:

@@ -73,7 +73,7 @@ def test_another_card_takes_the_drafter_and_nothing_is_parked(plan_for, field):
 @pytest.mark.parametrize(
     ("size", "flags", "advice"),
     [
-        (24, {"max_context": 262144}, r"--max-ctx (\d+); --cache-type-k q4_0 --cache-type-v q4_0$"),
+        (24, {"max_context": 262144}, r"--max-ctx (\d+); .*--cache-type-k q4_0 --cache-type-v q4_0$"),
         (17, {}, "leaving out --prefill-skip-park"),
         (18, {"max_context": 100000}, "together would make it fit|--max-ctx"),
         (12, {}, "smaller quantisation"),

@@ -158,7 +158,7 @@ def test_compression_is_reported(request, synthetic, device_name):
             == long.timings["effective_prompt_tokens"]
             < long.prompt_tokens / 2
         )
-        assert ("cannot park" in server.log.read_text()) == (device_name != "cpu")
+        assert ("parking the target" in server.log.read_text()) == (device_name != "cpu")
 
 
 @pytest.mark.parametrize("fail_closed", ["0", "1"])

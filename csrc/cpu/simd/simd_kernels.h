@@ -7,7 +7,7 @@
 
 #include "cpu/simd/gemm.h"
 #include "cpu/simd/gemv.h"
-#include "cpu/x86/sequence_mixing.h"
+#include "cpu/simd/sequence_mixing.h"
 
 template <class Format>
 void matmul_as(const MatmulTask& task) {

@@ -5,7 +5,7 @@
 
 namespace pflash::gpu {
 
-constexpr int kWave = kWarp;
+constexpr int kWave = kWarp, kTileRows = 64;
 
 __device__ inline bool any_in_wave(bool condition) { return __any_sync(~0u, condition); }
 
@@ -26,7 +26,8 @@ struct Accumulator {
   __device__ static constexpr int side(int element) { return element / 2 % 2; }
   __device__ static int side_row(int side) { return lane_index() / 4 + side * 8; }
   __device__ static int row(int element) { return side_row(side(element)); }
-  __device__ static int column(int element) { return element / 4 * 8 + lane_index() % 4 * 2 + element % 2; }
+  __device__ static constexpr int column_step(int element) { return element / 4 * 8 + element % 2; }
+  __device__ static int column(int element) { return lane_index() % 4 * 2 + column_step(element); }
 
   // Over the lanes that share a row.
   template <class Combine>
@@ -65,6 +66,7 @@ struct Accumulator {
 };
 
 using SharedAddress = uint32_t;
+constexpr int kLoadsInFlight = 16;  // of 16 bytes each, that a thread has registers for
 
 __device__ inline SharedAddress shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -82,8 +84,17 @@ __device__ inline void copy_async(SharedAddress to, const void* from, bool valid
 
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-template <class Layout>
-struct TileReader : Layout {
+// kTileRows rows of halves, as panels of 64 columns. The 16-byte pieces of a row are permuted by the row number, so
+// that a column of pieces covers all banks.
+struct TileReader {
+  static constexpr int kPanelBytes = kTileRows * 128;
+  SharedAddress base;
+
+  // `row` and `column` are multiples of 16 (`column` of 8 will do when `piece` is 0); the rest differs by lane.
+  __device__ SharedAddress address(int row, int column, int lane_row, int piece) const {
+    return base + column / 64 * kPanelBytes + (row + lane_row) * 128 + ((column / 8 % 8 + piece) ^ lane_row % 8) * 16;
+  }
+
   // The block at (row, column), as [m][k].
   __device__ OperandA a(int row, int column) const { return load<OperandA, false>(down(row, column)); }
   // The same as [n][k] or, transposed, as [k][n].
@@ -102,10 +113,10 @@ struct TileReader : Layout {
  private:
   // The order in which a block's four 8 x 8 quarters are read.
   __device__ uint32_t down(int row, int column) const {
-    return this->address(row, column, lane_index() % 16, lane_index() / 16);
+    return address(row, column, lane_index() % 16, lane_index() / 16);
   }
   __device__ uint32_t across(int row, int column) const {
-    return this->address(row, column, lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
+    return address(row, column, lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
   }
 
   template <class Fragment, bool Transposed>

@@ -11,7 +11,7 @@
 
 namespace pflash::gpu {
 
-constexpr int kWave = Unit::kWave;
+constexpr int kWave = Unit::kWave, kTileRows = 64;
 
 __device__ inline int wave_line() { return threadIdx.x % 16; }
 __device__ inline int wave_part() { return threadIdx.x % kWave / 16; }
@@ -39,7 +39,8 @@ struct Accumulator {
   __device__ static constexpr int side(int element) { return element / Unit::kRun; }
   __device__ static int side_row(int side) { return side * 16 + wave_line(); }
   __device__ static int row(int element) { return side_row(side(element)); }
-  __device__ static int column(int element) { return wave_part() * Unit::kRun + element % Unit::kRun; }
+  __device__ static constexpr int column_step(int element) { return element % Unit::kRun; }
+  __device__ static int column(int element) { return wave_part() * Unit::kRun + column_step(element); }
 
   template <class Combine>
   __device__ static float reduce_row(float value, Combine combine) {
@@ -70,15 +71,18 @@ struct Accumulator {
   }
 
   __device__ void store_transposed(half* out, ptrdiff_t stride, int first_column, int end_column) const {
+    const int lane = thread_index_afresh() % kWave;
 #pragma unroll
     for (int e = 0; e < kElements; ++e) {
-      if (column(e) >= first_column && column(e) < end_column)
-        out[column(e) * stride + row(e)] = __float2half(values[e]);
+      const int line = lane / 16 * Unit::kRun + e % Unit::kRun;
+      if (line >= first_column && line < end_column)
+        out[line * stride + side(e) * 16 + lane % 16] = __float2half(values[e]);
     }
   }
 };
 
 using SharedAddress = uint8_t*;
+constexpr int kLoadsInFlight = 4;
 
 __device__ inline SharedAddress shared_address(void* pointer) { return static_cast<uint8_t*>(pointer); }
 __device__ inline void store_shared(SharedAddress to, uint4 piece) { *reinterpret_cast<uint4*>(to) = piece; }
@@ -91,8 +95,16 @@ __device__ inline void copy_async(SharedAddress to, const void* from, bool valid
 
 __device__ inline void finish_copies() {}
 
-template <class Layout>
-struct TileReader : Layout {
+// Halves, as columns of 16-byte pieces. Every read is then at a constant distance from one address per lane, which
+// keeps addresses out of the registers.
+struct TileReader {
+  SharedAddress base;
+
+  // `column` is a multiple of 8.
+  __device__ SharedAddress address(int row, int column, int lane_row, int piece) const {
+    return base + (piece * kTileRows + lane_row) * 16 + (column / 8 * kTileRows + row) * 16;
+  }
+
   __device__ OperandA a(int row, int column) const {
     OperandA out;
 #pragma unroll
@@ -131,7 +143,7 @@ struct TileReader : Layout {
 
   // `down` and `across` count from a block's corner.
   __device__ SharedAddress at(int row, int down, int column, int across) const {
-    return this->address(row, column, down, across / 8) + across % 8 * sizeof(half);
+    return address(row, column, down, across >> 3) + (across & 7) * sizeof(half);
   }
 
   __device__ uint32_t bits(int row, int down, int column, int across) const {
@@ -143,7 +155,7 @@ struct TileReader : Layout {
 #pragma unroll
     for (int i = 0; i < Unit::kPairs; i += kAtOnce) {
       const auto run =
-          *reinterpret_cast<const Packed<uint32_t, kAtOnce>*>(at(row, down, column, first_depth() + 2 * i));
+          *reinterpret_cast<const Packed<uint32_t, kAtOnce>*>(at(row, down, column + 2 * i, first_depth()));
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) pairs[i + j] = run.values[j];
     }

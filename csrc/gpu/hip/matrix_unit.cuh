@@ -59,6 +59,7 @@ __device__ inline void multiply_blocks([[maybe_unused]] const uint32_t* x, [[may
 #else
   result = __builtin_amdgcn_mfma_f32_16x16x16f16(left, right, result, 0, 0, 0);
 #endif
+  if (kFamily != Family::Cdna) asm volatile("" : "+v"(result));  // or products are put off, and their operands pile up
   __builtin_memcpy(sums, &result, sizeof(result));
 #endif
 }

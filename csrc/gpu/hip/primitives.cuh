@@ -25,6 +25,16 @@ __device__ inline T from_lane_xor(T value, int mask) {
   return __shfl_xor(value, mask, kWarp);
 }
 
+// threadIdx.x, which the compiler cannot see through. What is worked out from it is then not kept in registers across a
+// loop, where this compiler would rather spill than work it out again.
+__device__ inline unsigned thread_index_afresh() {
+  unsigned index = threadIdx.x;
+#ifdef __HIP_DEVICE_COMPILE__
+  asm volatile("" : "+v"(index));
+#endif
+  return index;
+}
+
 __device__ inline void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
