@@ -52,14 +52,15 @@ class Shortener:
     def __init__(self, drafter: str | None, device: str | None, **overrides: Any) -> None:
         name = default_drafter(None) if drafter is None else drafter
         settings = resolve_settings({"threshold": "0"} | ({"device": device} if device else {}), drafter=name)
-        # Each chat stands alone, and comes back as its own words: no view, no notes, no markers.
+        # Each chat stands alone, and comes back as its own words: no view, no notes.
         self._settings = replace(settings, unified_view=False, chat_view=False, admission="length", **overrides)
-        opened = open_device(self._settings.device)
+        opened = open_device(self._settings.device, self._settings.threads)
         model = ModelFile(locate_model(name, self._settings.cache_dir))
         renderer = Renderer(ChatTemplate.of(model), model.tokenizer)
         drafting = Drafting.open(model, renderer, opened, self._settings)
         self._scorer, self._pipeline = drafting.scorer, Pipeline(renderer, drafting.scorer, trace=drafting.trace)
         self._one_at_a_time = threading.Lock()
+        self.renderer, self.identity = renderer, drafting.identity
 
     def prepare(self, chat: Chat, keep_ratio: float | None, threshold: int) -> Prepared:
         least = parse_value("threshold", str(threshold), "threshold")
@@ -70,7 +71,7 @@ class Shortener:
                 keep_ratio=parse_value("keep_ratio", str(keep_ratio), "keep_ratio"),
                 curve=None,
                 fallback_spread=None,
-                user_set=settings.user_set | {"fallback_spread"},
+                user_set=settings.user_set | {"fallback_spread", "keep_ratio"},
             )
         with self._one_at_a_time:
             prepared = self._pipeline.prepare(chat, settings, Room(sys.maxsize, None), Cancellation())

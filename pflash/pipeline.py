@@ -48,6 +48,7 @@ class Prepared:
     served: Served
     report: dict[str, Any] = field(default_factory=dict)  # empty if the prompt bypassed compression
     scored: tuple[Prompt, Mass] | None = None  # in the drafter's tokens, if it read them
+    details: dict[str, Any] = field(default_factory=dict)  # of how the drafter found the question
 
 
 class Pipeline:
@@ -139,9 +140,10 @@ class Pipeline:
         }
         if self._trace and settings.mode and meter.scores:
             self._trace.write(scene, meter.scores, parent, meter.lookups, served)
-        return Prepared(
-            chat, given.raw_tokens, served, report, (scene.prompt, meter.scores.mass) if meter.scores else None
-        )
+        prepared = Prepared(chat, given.raw_tokens, served, report)
+        if scores := meter.scores:
+            return replace(prepared, scored=(scene.prompt, scores.mass), details=scores.details)
+        return prepared
 
     def _apply_policy(self, scene: Scene, parent: View | None, keys: list[str]) -> Outcome:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -18,7 +18,21 @@ T = TypeVar("T")
 Floats = NDArray[np.float32]
 
 ORIGINAL_BLOCK = 15
+_FINGERPRINT_TOLERANCE = 0.02  # above the rounding of 16-bit floats
 _ORIGINAL_KEYS = {"base_model": "Qwen/Qwen3.5-0.8B", "feature_tap": "post_block14_residual_before_block15"}
+
+
+class Kind(NamedTuple):
+    architecture: str
+    prefix: str
+    schema: str  # our own
+    file_name: str  # as `pflash train` writes it, and as it is bundled
+
+
+HEAD = Kind("pflash_scoring_head", "scoringhead", "pflash_head_v1", "head.gguf")
+SEGMENT_PROBE = Kind("segmentprobe", "segmentprobe", "pflash_segment_probe_v1", "segment-probe.gguf")
+REQUEST_PROBE = Kind("requestprobe", "requestprobe", "pflash_request_probe_v1", "request-probe.gguf")
+STAGE2 = Kind("requeststage2", "requeststage2", "pflash_request_stage2_v1", "stage2.gguf")
 
 
 def drafter_signature(drafter: ModelFile) -> str:
@@ -27,19 +41,26 @@ def drafter_signature(drafter: ModelFile) -> str:
     return f"{shape.architecture}:{shape.width}:{shape.blocks}:{shape.vocabulary}"
 
 
+def drafter_fingerprint(drafter: ModelFile) -> Floats:
+    """Tells models of one shape apart. No conversion quantises a norm's weights."""
+    return as_floats(drafter.tensors[f"blk.{drafter.shape.blocks // 2}.attn_norm.weight"])
+
+
 class AssetFile:
-    def __init__(self, path: Path, architecture: str, prefix: str, drafter: ModelFile, cache_dir: Path | None) -> None:
+    def __init__(self, path: Path, kind: Kind, drafter: ModelFile, cache_dir: Path | None) -> None:
         if not path.exists():
             raise ModelError(f"{path}: asset file not found")
         self.file, self.drafter = GgufFile(path), drafter
-        self._prefix, self._cache_dir = prefix + ".", cache_dir
-        if (found := self.file.get("general.architecture", str)) != architecture:
-            raise self.file.error(f"general.architecture must be {architecture!r}, not {found!r}")
+        self._prefix, self._own_schema, self._cache_dir = kind.prefix + ".", kind.schema, cache_dir
+        if (found := self.file.get("general.architecture", str)) != kind.architecture:
+            raise self.file.error(f"general.architecture must be {kind.architecture!r}, not {found!r}")
 
-    def check_schema(self, originals: tuple[str, ...], own: str | None) -> bool:
+    def check_schema(self, *originals: str) -> bool:
         """Checks that the file is for this drafter, and returns whether its schema is one of the original ones."""
-        if self.one_of("schema", *originals, *([own] if own else [])) == own:
+        if self.one_of("schema", *originals, self._own_schema) == self._own_schema:
             self.one_of("drafter", drafter_signature(self.drafter))
+            if not self.fits_weights():
+                raise self.error("fingerprint", f"is that of another model with the shape of {self.drafter.file.path}")
             return False
         for key, value in _ORIGINAL_KEYS.items():
             self.one_of(key, value)
@@ -52,6 +73,13 @@ class AssetFile:
         if shape.blocks <= ORIGINAL_BLOCK or shape.recurrent[ORIGINAL_BLOCK]:
             raise self.error("feature_tap", f"needs block {ORIGINAL_BLOCK} of the drafter to be a full-attention block")
         return True
+
+    def fits_weights(self) -> bool:
+        if not self.has("fingerprint"):
+            return True
+        wanted = self.tensor("fingerprint", self.drafter.shape.width)
+        distance = np.linalg.norm(drafter_fingerprint(self.drafter) - wanted)
+        return bool(distance <= _FINGERPRINT_TOLERANCE * np.linalg.norm(wanted))
 
     def error(self, name: str, problem: str) -> ModelError:
         return self.file.error(f"{self._prefix}{name} {problem}")

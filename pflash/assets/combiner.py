@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from pflash.assets.asset_file import ORIGINAL_BLOCK, AssetFile, Floats
+from pflash.assets.head import HeadSpec
 from pflash.assets.probes import LATER_RESERVE, QUERY_CAP, SEEDED_RULE, RequestProbe
 from pflash.models.loading import as_floats
 from pflash.selection.budget import VAGUE_WIDENING
 
-FEATURES, HEADS, LOGIT_CLAMP = 143, 8, 16.0
+OTHER_FEATURES = 135  # after one for each head
+LOGIT_CLAMP = 16.0
 PROMOTED_CAP = 512
-_EMBEDDING, _HIDDEN = 32, 64
-_FIXED_KEYS: dict[str, object] = {
+_EMBEDDING, _HIDDEN, _ORIGINAL_HEADS = 32, 64, 8
+FIXED_KEYS: dict[str, object] = {
     "feature_version": "s2_features_v4_lognd8_back_role3_relpos_loglen_s1c16_emb32x4_seedcap1024minusR",
     "assembly_version": "s2_query_v4_reserve256_seed_lookback512_postlatest_pinned",
     "fallback_version": "s2_fallback_v2_budget_x1.5_rawfits",
@@ -24,10 +26,8 @@ _FIXED_KEYS: dict[str, object] = {
     "promoted_cap": PROMOTED_CAP,
     "post_reserve": LATER_RESERVE,
     "min_run": 2,
-    "input_dim": FEATURES,
     "hidden": _HIDDEN,
     "embed": _EMBEDDING,
-    "heads": HEADS,
 }
 
 
@@ -41,11 +41,25 @@ class Combiner:
     lookback_threshold: float
     vague_threshold: float
 
+    @property
+    def heads(self) -> int:
+        return len(self.layers["norm"][0]) - OTHER_FEATURES
 
-def read_combiner(asset: AssetFile, head_sha256: str, probe: RequestProbe) -> Combiner:
-    asset.check_schema(("qwen3_5_0_8b_request_stage2_v3",), None)
-    shape = asset.drafter.shape
-    for key, value in _FIXED_KEYS.items():
+
+def layer_sizes(width: int, heads: int) -> dict[str, tuple[int, ...]]:
+    return dict.fromkeys(("cand", "lat_all", "lat_s1"), (_EMBEDDING, width)) | {
+        "norm": (heads + OTHER_FEATURES,),
+        "fc1": (_HIDDEN, heads + OTHER_FEATURES),
+        "fc2": (_HIDDEN,),
+        "msg_fc1": (_EMBEDDING, 2 * width),
+        "msg_fc2": (2, _EMBEDDING),
+    }
+
+
+def read_combiner(asset: AssetFile, head: HeadSpec, head_sha256: str, probe: RequestProbe) -> Combiner:
+    is_original, shape = asset.check_schema("qwen3_5_0_8b_request_stage2_v3"), asset.drafter.shape
+    heads = _ORIGINAL_HEADS if is_original else sum(map(len, head.taps.values()))
+    for key, value in (FIXED_KEYS | {"heads": heads, "input_dim": heads + OTHER_FEATURES}).items():
         asset.one_of(key, value)
     asset.one_of("tau_source", "calibration-pool", "dev-provisional")
     asset.one_of("rms_eps", float(np.float32(shape.epsilon)))
@@ -54,17 +68,17 @@ def read_combiner(asset: AssetFile, head_sha256: str, probe: RequestProbe) -> Co
     asset.get("stage1_checkpoint_sha256", str, allowed, lambda value: value and value == probe.checkpoint)
     if probe.rule != SEEDED_RULE:
         raise asset.error("stage1_candidate_rule", "is not the request probe's candidate_rule")
-    if shape.heads != HEADS:
-        raise asset.error("heads", f"is {HEADS}, but the drafter has {shape.heads}")
+    if is_original and shape.heads != heads:
+        raise asset.error("heads", f"is {heads}, but the drafter has {shape.heads}")
+    if is_original and head.taps != {ORIGINAL_BLOCK: tuple(range(heads))}:
+        raise asset.error("heads", f"needs a scoring head that uses all of block {ORIGINAL_BLOCK}, and no other")
 
-    sizes = dict.fromkeys(("cand", "lat_all", "lat_s1"), (_EMBEDDING, shape.width)) | {
-        "norm": (FEATURES,),
-        "fc1": (_HIDDEN, FEATURES),
-        "fc2": (_HIDDEN,),
-        "msg_fc1": (_EMBEDDING, 2 * shape.width),
-        "msg_fc2": (2, _EMBEDDING),
-    }
-    if extra := asset.tensor_names() - {f"{name}.{part}" for name in sizes for part in ("weight", "bias")}:
+    sizes = layer_sizes(shape.width, heads)
+    if (
+        extra := asset.tensor_names()
+        - {"fingerprint"}
+        - {f"{name}.{part}" for name in sizes for part in ("weight", "bias")}
+    ):
         raise asset.error(min(extra), "is not a tensor of this schema")
     layers = {
         name: (asset.tensor(f"{name}.weight", *size), asset.tensor(f"{name}.bias", 1 if name == "fc2" else size[0]))
@@ -75,7 +89,7 @@ def read_combiner(asset: AssetFile, head_sha256: str, probe: RequestProbe) -> Co
     )
     return Combiner(
         layers,
-        as_floats(asset.drafter.tensors[f"blk.{ORIGINAL_BLOCK}.attn_norm.weight"]),
+        as_floats(asset.drafter.tensors[f"blk.{max(head.taps)}.attn_norm.weight"]),
         shape.epsilon,
         asset.get("norm_eps", float, "above 0", lambda value: 0 < value < math.inf),
         *thresholds,

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pflash.assets.asset_file import ORIGINAL_BLOCK, AssetFile, Floats
+from pflash.assets.ranker import Ranker, read_ranker
 from pflash.config.resolve import parse_value
 from pflash.config.settings import TABLE, Settings
 from pflash.errors import SettingsError
 
 # What depends on the shape of a head's scores, and so may be calibrated in its file.
-_CALIBRATED = ("recall_gate", "recall_floor", "fallback_spread", "query_parser", "segment_tokens")
+_CALIBRATED = ("recall_gate", "recall_floor", "fallback_spread", "adaptive_budget", "query_parser", "segment_tokens")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class HeadSpec:
     preferred: Mapping[str, Any] = field(default_factory=dict)  # settings that suit these heads, by field
     # By block, in place of the drafter's: the used query heads' rows, then those of the key heads that they meet.
     projections: Mapping[int, tuple[Floats, Floats]] = field(default_factory=dict, compare=False)
+    ranker: Ranker | None = field(default=None, compare=False)  # in place of the lexical weight
 
     def tuned(self, settings: Settings) -> Settings:
         return replace(
@@ -31,7 +33,7 @@ class HeadSpec:
 
 def read_head(asset: AssetFile) -> HeadSpec:
     shape = asset.drafter.shape
-    if asset.check_schema(("qwen3_5_0_8b_nope_qk_mass_v1",), "pflash_head_v1"):
+    if asset.check_schema("qwen3_5_0_8b_nope_qk_mass_v1"):
         heads = tuple(range(shape.heads))
         return HeadSpec({ORIGINAL_BLOCK: heads}, False, projections={ORIGINAL_BLOCK: _projection(asset, "", heads)})
 
@@ -48,6 +50,7 @@ def read_head(asset: AssetFile) -> HeadSpec:
         asset.get("lexical_weight", float, "from 0 to 1", lambda value: 0 <= value <= 1, default=0.0),
         _calibrated_settings(asset),
         {block: _projection(asset, f"blk.{block}.", taps[block]) for block in trained},
+        read_ranker(asset) if asset.has("ranker.features") else None,
     )
 
 

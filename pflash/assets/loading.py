@@ -1,17 +1,21 @@
-"""Opens the assets that the settings name, and checks them against each other."""
+"""Opens the assets that the settings name, or those that are bundled, and checks them against each other."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pflash.assets.asset_file import ORIGINAL_BLOCK, AssetFile
-from pflash.assets.combiner import HEADS, Combiner, read_combiner
+from pflash.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.assets.bundled import bundled_settings
+from pflash.assets.combiner import Combiner, read_combiner
 from pflash.assets.hashes import file_sha256
 from pflash.assets.head import HeadSpec, read_head
 from pflash.assets.own_heads import own_head
 from pflash.assets.probes import RequestProbe, SegmentProbe, read_request_probe, read_segment_probe
 from pflash.config.settings import Settings
+from pflash.errors import SettingsError
 from pflash.models.model_file import ModelFile
+
+_OTHER_USES_OF_THE_PROBE = {"stage2_file", "query_candidates", "query_pin", "policy_file", "recency_pin", "grid_file"}
 
 
 @dataclass(frozen=True)
@@ -24,28 +28,31 @@ class Assets:
 
 
 def load_assets(drafter: ModelFile, settings: Settings) -> Assets:
-    hashes = []
+    """The head's `preferred` settings also say what was chosen here."""
+    hashes, preferred = [], bundled_settings(drafter, settings)
+    settings = replace(settings, **preferred)
 
-    def open_asset(path: Path, architecture: str, prefix: str | None = None) -> AssetFile:
-        asset = AssetFile(path, architecture, prefix or architecture, drafter, settings.cache_dir)
+    def open_asset(path: Path, kind: Kind) -> AssetFile:
+        asset = AssetFile(path, kind, drafter, settings.cache_dir)
         hashes.append(file_sha256(path))
         return asset
 
-    if settings.head_file:
-        head = read_head(open_asset(settings.head_file, "pflash_scoring_head", "scoringhead"))
-    else:
-        head = own_head(drafter, settings)
+    head = read_head(open_asset(settings.head_file, HEAD)) if settings.head_file else own_head(drafter, settings)
     segment_probe = request_probe = combiner = None
     if settings.segment_probe_file:
-        segment_probe = read_segment_probe(open_asset(settings.segment_probe_file, "segmentprobe"), max(head.taps))
+        segment_probe = read_segment_probe(open_asset(settings.segment_probe_file, SEGMENT_PROBE), max(head.taps))
     if settings.query_probe:
         request_probe = RequestProbe(None, math.inf)
         if settings.request_probe_file and not settings.probe_stub:
-            request_probe = read_request_probe(open_asset(settings.request_probe_file, "requestprobe"), max(head.taps))
+            request_probe = read_request_probe(open_asset(settings.request_probe_file, REQUEST_PROBE), max(head.taps))
         request_probe = request_probe.overridden(settings)
+        if request_probe.ranks_sentences and not settings.user_set & _OTHER_USES_OF_THE_PROBE:
+            preferred["query_parser"] = "probe"
     if settings.stage2_file and request_probe:
-        asset = open_asset(settings.stage2_file, "requeststage2")
-        combiner = read_combiner(asset, hashes[0], request_probe)
-        if head.taps != {ORIGINAL_BLOCK: tuple(range(HEADS))}:
-            raise asset.error("heads", f"needs a scoring head that uses all of block {ORIGINAL_BLOCK}, and no other")
+        combiner = read_combiner(open_asset(settings.stage2_file, STAGE2), head, hashes[0], request_probe)
+
+    if preferred:
+        head = replace(head, preferred={**head.preferred, **preferred})
+    if head.tuned(settings).query_parser == "probe" and (combiner or not (request_probe and request_probe.network)):
+        raise SettingsError("PFLASH_SELECT_QUERY_PARSER=probe needs a request probe, and no stage 2")
     return Assets(head, segment_probe, request_probe, combiner, tuple(hashes))

@@ -15,6 +15,7 @@ from pflash.selection.scores import SegmentRules
 
 ALL_TURNS_RULE = "cand_v3_latest_human_prev8_plus_all_nonsystem_turns"
 SEEDED_RULE = "cand_v5_latest_user_seed_reserve256_postlatest_then_score_fill"
+EXTRACTION = "request_runs_v2_minrun2_ge_raw_logit"
 QUERY_CAP = 1024
 LATER_RESERVE = 256  # of those, for the runs after the latest user message
 
@@ -80,6 +81,7 @@ class RequestProbe:
     rule: str = ""
     checkpoint: str = ""
     policy: Policy = Policy()  # noqa: RUF009 (it is frozen)
+    ranks_sentences: bool = False  # its logits are calibrated for PFLASH_SELECT_QUERY_PARSER=probe
 
     def overridden(self, settings: Settings) -> "RequestProbe":
         policy = self.policy
@@ -95,7 +97,7 @@ class RequestProbe:
 
 def read_segment_probe(asset: AssetFile, tap: int) -> SegmentProbe:
     originals = ("qwen3_5_0_8b_segment_probe_v1", "qwen3_5_0_8b_segment_probe_v2")
-    _check_tap(asset, asset.check_schema(originals, "pflash_segment_probe_v1"), tap)
+    _check_tap(asset, asset.check_schema(*originals), tap)
     shortest = asset.get("min_segment", int, "1 or more", lambda value: value >= 1)
     rules = SegmentRules(
         asset.get("threshold", float, "above 0 and below 1", lambda value: 0 < value < 1),
@@ -115,8 +117,8 @@ def read_segment_probe(asset: AssetFile, tap: int) -> SegmentProbe:
 
 
 def read_request_probe(asset: AssetFile, tap: int) -> RequestProbe:
-    _check_tap(asset, asset.check_schema(("qwen3_5_0_8b_request_probe_v1",), "pflash_request_probe_v1"), tap)
-    asset.one_of("extraction_version", "request_runs_v2_minrun2_ge_raw_logit")
+    _check_tap(asset, asset.check_schema("qwen3_5_0_8b_request_probe_v1"), tap)
+    asset.one_of("extraction_version", EXTRACTION)
     kinds = {key: int if field.annotation is int else float for key, field in Policy.model_fields.items()}
     try:
         policy = Policy.model_validate(
@@ -132,6 +134,7 @@ def read_request_probe(asset: AssetFile, tap: int) -> RequestProbe:
         asset.one_of("candidate_rule", ALL_TURNS_RULE, SEEDED_RULE) if asset.has("candidate_rule") else "",
         asset.get("checkpoint_sha256", str, default=""),
         policy,
+        asset.get("ranks_sentences", bool, default=False),
     )
 
 

@@ -351,9 +351,9 @@ class Settings:
     )
     query_parser: str = _entry(
         "PFLASH_SELECT_QUERY_PARSER",
-        choice("arbitrary_tail", "latest_user"),
+        choice("arbitrary_tail", "latest_user", "probe"),
         "arbitrary_tail",
-        "The main query: the prompt's last token, or the end of the latest user turn. A head may prefer one.",
+        "The prompt's last token, the end of the latest user turn, or what the request probe finds. Assets may choose.",
     )
     query_head: bool = _entry(
         "PFLASH_SELECT_QUERY_HEAD",
@@ -449,6 +449,12 @@ class Settings:
         "off",
         "Serve the raw prompt if a whole-prompt selection's scores are at least this spread out. Self-configured: off.",
         release="0.11",
+    )
+    adaptive_budget: bool = _entry(
+        "PFLASH_ADAPTIVE_BUDGET",
+        BOOLEAN,
+        "0",
+        "Keep more when relevance is spread out, unless a ratio or a curve is given. A trained head turns it on.",
     )
 
     unified_view: bool = _entry(
@@ -561,6 +567,10 @@ class Settings:
     @property
     def scorer_in_use(self) -> str:
         return "legacy" if self.mode is None or self.legacy_scorer else self.scorer
+
+    @property
+    def ratio_is_explicit(self) -> bool:
+        return not self.user_set.isdisjoint({"keep_ratio", "curve"})
 
     @property
     def uses_unified_view(self) -> bool:

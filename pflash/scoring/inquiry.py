@@ -13,7 +13,7 @@ from pflash.assets.asset_file import Floats
 from pflash.config.settings import Settings
 from pflash.prompt.pins import Mask, spans_of, with_pins
 from pflash.prompt.prompt import Prompt, Span
-from pflash.scoring.query import Query
+from pflash.scoring.query import Query, QueryWindow
 from pflash.scoring.sessions import Session
 from pflash.selection.budget import kept_share
 from pflash.selection.scores import Boundaries, Mass
@@ -53,6 +53,7 @@ class Asked:
     rows: Rows = field(default_factory=lambda: np.zeros(0, np.int64))  # none: the query windows apply
     pins: tuple[Span, ...] = ()
     mass: Mass | None = None  # if it is not simply that of `rows`
+    questions: tuple[QueryWindow, ...] = ()  # in place of `rows`: each is scored by itself
     is_vague: bool = False
     details: dict[str, Any] = field(default_factory=dict)  # for the trace
 

@@ -1,5 +1,6 @@
 """Evidence from the question's own words. It finds the names and numbers that a small drafter reads past."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from pflash.prompt.prompt import Span
 _REACH = 24  # tokens on either side of a word that share its evidence
 _TEMPERATURE = 1.5  # words that stand together are far from independent
 _COMMON_TERMS = 300  # a BPE vocabulary lists frequent words first, and a match on one of those proves little
+_RARE_TERMS = 12000
 
 
 class Lexicon:
@@ -22,6 +24,12 @@ class Lexicon:
         self._terms = np.array(
             [numbers.setdefault(text, len(numbers)) if _is_word(text) else -1 for text in spellings], np.int32
         )
+        self._numbers = numbers
+
+    def rarity(self, word: str) -> float:
+        """From near 0 for "the" to 1 for a word that the vocabulary lacks. Small numbers are common."""
+        place = self._numbers.get(word.encode(), 2 * _COMMON_TERMS if len(word) == 2 and word.isdecimal() else math.inf)
+        return min(1.0, math.log(1.1 + place / _COMMON_TERMS) / math.log(_RARE_TERMS / _COMMON_TERMS))
 
     def mass(self, tokens: Tokens, question: Sequence[Span], visible: Mask) -> NDArray[np.float64]:
         """Sums to 1 over the visible tokens. Each part of the question has an equal say, however many words it has."""

@@ -26,6 +26,7 @@ class Query:
     pins: tuple[Span, ...]
     open_suffix: bool  # whether the tokens after the main window are keys too
     wording: tuple[Span, ...] = ()  # the question's own words
+    is_left_to_probe: bool = False  # the main window is a mere stand-in, and the request probe finds the question
 
 
 def find_query(prompt: Prompt, settings: Settings) -> Query:
@@ -33,6 +34,8 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
     questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
     if not questions:
         return Query((QueryWindow(last_token, 1, min(settings.query_tokens, last_token.begin)),), (), False)
+    if settings.query_parser == "probe":
+        return Query((QueryWindow(last_token, 1),), (), True, is_left_to_probe=True)
 
     latest = questions[-1]
     head, tail = _prose_windows(prompt, latest, settings)

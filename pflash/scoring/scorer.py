@@ -1,7 +1,8 @@
 """Runs the drafter over a prompt, finds the question, and returns each token's share of its attention."""
 
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,8 +14,10 @@ from pflash.config.settings import Settings
 from pflash.errors import CompressionError
 from pflash.models.devices import Device
 from pflash.models.model_file import ModelFile
-from pflash.prompt.pins import with_pins
+from pflash.prompt.pins import Mask, with_pins
+from pflash.prompt.prompt import Span
 from pflash.scoring.diagnostics import write_request_features
+from pflash.scoring.evidence import Evidence
 from pflash.scoring.grid import Grid
 from pflash.scoring.identifiers import ask_by_identifiers
 from pflash.scoring.inquiry import Asked, Inquiry, Task
@@ -22,12 +25,13 @@ from pflash.scoring.legacy_attention import LegacyAttention
 from pflash.scoring.lexical import Lexicon
 from pflash.scoring.native_head import load_head
 from pflash.scoring.request_runs import ask_by_runs
+from pflash.scoring.request_sentences import ask_by_sentences
 from pflash.scoring.request_units import RankedUnits
 from pflash.scoring.sessions import Sessions
 from pflash.scoring.stage2 import Stage2
 from pflash.scoring.whole_prompt import WholePromptReader
 from pflash.scoring.windows import WindowReader
-from pflash.selection.scores import Boundaries, Scores
+from pflash.selection.scores import Boundaries, Mass, Scores
 
 
 class Scorer:
@@ -76,20 +80,28 @@ class Scorer:
         return Scores(legacy_mass)
 
 
+@dataclass(frozen=True)
+class _Question:
+    attention: Mass
+    wording: Sequence[Span]
+    weight: float
+
+
 class _HeadScorer:
     def __init__(self, drafter: ModelFile, device: Device, assets: Assets, settings: Settings) -> None:
         self._assets, self._context = assets, drafter.shape.context
         self._grid = None
         if settings.grid_file and settings.grid_output:
             self._grid = Grid(settings.grid_file, settings.grid_output, settings.oracle_folder)
-        self._lexicon = Lexicon(drafter.tokenizer) if assets.head.lexical_weight else None
+        self._lexicon = Lexicon(drafter.tokenizer) if assets.head.lexical_weight or assets.head.ranker else None
         self._networks = [
             probe.network for probe in (assets.segment_probe, assets.request_probe) if probe and probe.network
         ]
         decoder, self.head = load_head(drafter, assets.head, device.backend, self._networks)
         asks_later = assets.request_probe is not None or settings.identifier_query == "heur"
         self._whole_prompt = WholePromptReader(decoder, self.head, device.chunk_tokens, asks_later)
-        self._windows = WindowReader(decoder, self.head, self._context, asks_later)
+        reads_again = assets.head.tuned(settings).query_parser == "probe" and not (settings.feature_trace or self._grid)
+        self._windows = WindowReader(decoder, self.head, self._context, asks_later and not reads_again)
         self.sessions = Sessions(0 if assets.combiner else settings.drafter_sessions)
 
     def score(self, task: Task, cancellation: Cancellation) -> Scores:
@@ -125,22 +137,51 @@ class _HeadScorer:
             return Asked()
         if settings.feature_trace:
             write_request_features(settings.feature_trace, inquiry)
-        asked = ask_by_runs(inquiry, probe, Stage2(inquiry, combiner).complete if combiner else None)
-        if settings.query_candidates or settings.query_pin:
-            asked = RankedUnits(inquiry, settings).ask(asked)
+        if settings.query_parser == "probe":
+            asked = ask_by_sentences(inquiry) if inquiry.task.query.is_left_to_probe else Asked()
+        else:
+            asked = ask_by_runs(inquiry, probe, Stage2(inquiry, combiner).complete if combiner else None)
+            if settings.query_candidates or settings.query_pin:
+                asked = RankedUnits(inquiry, settings).ask(asked)
         return replace(asked, details={"request_probe": asked.details})
 
     def _scores(self, inquiry: Inquiry, asked: Asked) -> Scores:
-        task, spec = inquiry.task, self._assets.head
-        mass = inquiry.mass(asked) ** spec.sharpness
-        mass /= mass.sum()
-        # Most attention goes to pins, the first token above all. Words share out only what is left.
-        if (
-            self._lexicon
-            and task.query.wording
-            and (material := inquiry.keys & ~with_pins(task.pinned, asked.pins)).any()
-        ):
-            by_words = self._lexicon.mass(task.prompt.tokens, task.query.wording, material)[material]
-            mass[material] += spec.lexical_weight * (by_words * mass[material].sum() - mass[material])
+        pinned = with_pins(inquiry.task.pinned, asked.pins)
+        questions = [
+            _Question(self._attention(inquiry, window.rows, asked), [window.rows], window.weight)
+            for window in asked.questions
+        ] or [_Question(inquiry.mass(asked), inquiry.task.query.wording, 1)]
+        mass = self._fused(inquiry, questions, pinned)
         reused = inquiry.session.reused_tokens
         return Scores(mass, reused, None, inquiry.boundaries, asked.pins, asked.is_vague, asked.details)
+
+    def _attention(self, inquiry: Inquiry, rows: Span, asked: Asked) -> Mass:
+        """No question sees another, nor itself."""
+        visible = ~with_pins(~inquiry.keys, (window.rows for window in asked.questions))
+        visible[0] = True
+        reading = inquiry.session.reading
+        if not inquiry.session.windows:
+            return reading.mass_of_rows(np.arange(*rows), visible, False).astype(np.float64)
+        slots = self._windows.read_question(inquiry.session, inquiry.task.prompt, rows)
+        return reading.mass(*slots, visible).astype(np.float64)
+
+    def _fused(self, inquiry: Inquiry, questions: list[_Question], pinned: Mask) -> Mass:
+        """Most attention goes to pins, the first token above all. Words share out only what is left."""
+        prompt, spec, material = inquiry.task.prompt, self._assets.head, inquiry.keys & ~pinned
+        weights = np.array([question.weight for question in questions])
+        mass: Mass = (weights @ [question.attention for question in questions]) ** spec.sharpness
+        mass /= mass.sum()
+        if not self._lexicon or not material.any() or not np.isfinite(mass).all():
+            return mass
+        if spec.ranker:
+            cuts = np.union1d(inquiry.segmenter.cuts(pinned), np.flatnonzero(np.diff(material)) + 1)
+            texts = [b" ".join(prompt.text_of(prompt.byte_span(rows)) for rows in q.wording) for q in questions]
+            evidence = Evidence(prompt, cuts, material, texts, self._lexicon.rarity)
+            relevance = [
+                evidence.relevance(spec.ranker, at, evidence.direct(at, q.attention)) for at, q in enumerate(questions)
+            ]
+            return evidence.shared_out(weights / weights.max() @ relevance, mass)
+        if wording := [rows for question in questions for rows in question.wording]:
+            by_words = self._lexicon.mass(prompt.tokens, wording, material)[material]
+            mass[material] += spec.lexical_weight * (by_words * mass[material].sum() - mass[material])
+        return mass

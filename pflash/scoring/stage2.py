@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pflash.assets.asset_file import Floats
-from pflash.assets.combiner import FEATURES, HEADS, LOGIT_CLAMP, PROMOTED_CAP, Combiner
+from pflash.assets.combiner import LOGIT_CLAMP, OTHER_FEATURES, PROMOTED_CAP, Combiner
 from pflash.assets.probes import QUERY_CAP
 from pflash.prompt.prompt import Span
 from pflash.scoring.diagnostics import write_stage2_features
@@ -76,27 +76,28 @@ class Stage2:
     def _attention(self, core: Rows, rows: Rows) -> Floats:
         """[rows, heads]"""
         if not len(core) or not len(rows):
-            return np.zeros((len(rows), HEADS), np.float32)
+            return np.zeros((len(rows), self._combiner.heads), np.float32)
         visible = np.zeros(len(self._inquiry.logits), np.bool_)
         visible[rows] = True
-        return self._inquiry.session.reading.mass_of_rows(core, visible, True).reshape(HEADS, -1)[:, rows].T
+        return (
+            self._inquiry.session.reading.mass_of_rows(core, visible, True).reshape(self._combiner.heads, -1)[:, rows].T
+        )
 
     def _features(self, earlier: list[Message], attention: Floats, of_all: Floats, of_core: Floats) -> Floats:
-        features = np.zeros((len(attention), FEATURES), np.float32)
+        features = np.zeros((len(attention), OTHER_FEATURES), np.float32)
         request = self._layer("lat_all", of_all)
-        features[:, :8] = np.log1p(len(attention) * attention)
-        features[:, 79:] = np.concatenate([request, self._layer("lat_s1", of_core)])
+        features[:, 71:] = np.concatenate([request, self._layer("lat_s1", of_core)])
         done = 0
         for index, message in enumerate(earlier):
             own, size = features[done : done + message.rows.size], message.rows.size
-            own[:, 8] = math.log1p(len(earlier) - index)
-            own[:, 9 + _ROLES.index(message.role)] = 1
-            own[:, 12], own[:, 13] = np.arange(size) / size, math.log1p(size)
-            own[:, 14] = np.clip(self._inquiry.logits[slice(*message.rows)], -LOGIT_CLAMP, LOGIT_CLAMP)
-            own[:, 15:47] = np.concatenate([self._layer("cand", rows) for rows in self._inputs([message.rows])])
+            own[:, 0] = math.log1p(len(earlier) - index)
+            own[:, 1 + _ROLES.index(message.role)] = 1
+            own[:, 4], own[:, 5] = np.arange(size) / size, math.log1p(size)
+            own[:, 6] = np.clip(self._inquiry.logits[slice(*message.rows)], -LOGIT_CLAMP, LOGIT_CLAMP)
+            own[:, 7:39] = np.concatenate([self._layer("cand", rows) for rows in self._inputs([message.rows])])
             done += size
-        features[:, 47:79] = features[:, 15:47] * request
-        return features
+        features[:, 39:71] = features[:, 7:39] * request
+        return np.concatenate([np.log1p(len(attention) * attention), features], axis=1)
 
     def _layer(self, name: str, values: Floats) -> Floats:
         weight, bias = self._combiner.layers[name]

@@ -7,6 +7,7 @@ import numpy as np
 
 from pflash.prompt.prompt import Turn
 from pflash.selection.budget import VAGUE_WIDENING, keep_ratio
+from pflash.views.broad import adapted_ratio
 from pflash.views.paging import overhead
 from pflash.views.rereads import is_reread
 from pflash.views.scene import Scene, Served
@@ -84,7 +85,8 @@ def is_fresh_read(scene: Scene, message: int) -> bool:
 
 def cap_for(scene: Scene, group: list[Units]) -> int:
     optional = sum(units.optional_tokens for units in group)
-    cap = math.floor(keep_ratio(scene.settings, optional) * optional)
+    ratio = adapted_ratio(scene, keep_ratio(scene.settings, optional), (units.message for units in group))
+    cap = math.floor(ratio * optional)
     return min(optional, math.floor(VAGUE_WIDENING * cap)) if scene.is_vague else cap
 
 

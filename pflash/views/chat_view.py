@@ -9,6 +9,7 @@ import numpy as np
 from pflash.prompt.prompt import Turn
 from pflash.selection.budget import keep_ratio
 from pflash.views import recall
+from pflash.views.broad import adapted_ratio
 from pflash.views.repaging import squeeze
 from pflash.views.scene import Outcome, Scene, Served
 from pflash.views.view import Region, View
@@ -39,7 +40,8 @@ def fresh(scene: Scene, mode: str = "fresh", selection: Selection | None = None)
 def _select_all(scene: Scene) -> Selection:
     if not scene.room.fits(len(scene.raw)):
         return squeeze(scene)
-    return select(scene, scene.droppable, keep_ratio(scene.settings, len(scene.raw)), scene.settings.paragraph_join)
+    ratio = adapted_ratio(scene, keep_ratio(scene.settings, len(scene.raw)), (turn.message for turn in scene.droppable))
+    return select(scene, scene.droppable, ratio, scene.settings.paragraph_join)
 
 
 def _start(scene: Scene) -> Outcome:

@@ -112,7 +112,7 @@ class _Turn:
     def _show_everything(self, admission: Admission) -> Outcome | None:
         scene = self._scene
         is_missing_text = any(region.omitted for region in self._continued.view.regions)
-        ratio_is_explicit = {"keep_ratio", "curve"} & self._settings.user_set or not self._settings.self_configured
+        ratio_is_explicit = self._settings.ratio_is_explicit or not self._settings.self_configured
         if not is_missing_text and (not admission.groups or ratio_is_explicit):
             return None
         if len(scene.raw) <= scene.room.comfortable_prompt_tokens:

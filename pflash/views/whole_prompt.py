@@ -1,13 +1,16 @@
-"""Selects segments across messages under one budget, and joins them without notes or markers."""
+"""Selects segments across messages under one budget, and joins them. Only a gap in code is marked."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from pflash.errors import CompressionError
 from pflash.prompt.pins import Mask, pinned_tokens
 from pflash.prompt.prompt import Span, Turn
+from pflash.selection.blocks import find_blocks
 from pflash.selection.budget import VAGUE_WIDENING, kept_share
 from pflash.selection.legacy import CHUNK_TOKENS, choose_legacy
 from pflash.selection.segments import Cuts, grid_cuts
@@ -17,6 +20,7 @@ from pflash.views.scene import Scene, Served
 from pflash.views.view import Excerpt, Piece, Pieces, Region, View
 
 _ATTEMPTS = 8
+_CODE_MARKER = "[code omitted]\n"
 
 
 @dataclass(frozen=True)
@@ -78,15 +82,20 @@ def _view_of(scene: Scene, turns: list[Turn], cuts: Cuts, kept_tokens: Mask, rat
             cap = math.floor(ratio * scene.raw.token_span(turn.content).size)
             region = Region(turn.message, "plain", (*units, len(layout.text)), tuple(units.values()), cap)
             runs = region.runs(unit for unit, held in enumerate(region.held) if held)
-            shortened[turn.message] = joined(turn.message, layout.text, runs, join)
+            code = _code_blocks(layout.text) if scene.settings.self_configured else []
+            shortened[turn.message] = joined(turn.message, layout.text, runs, join, code)
             regions.append(region)
     return View(shortened, regions=tuple(regions))
 
 
-def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool) -> Pieces:
+def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool, code: Sequence[Span] = ()) -> Pieces:
+    """A gap that leaves part of a block of `code` is marked."""
     pieces: list[Piece] = []
-    for before, run in zip([None, *runs], runs, strict=False):
-        if before:
+    for before, run in zip([None, *runs], [*runs, None], strict=True):
+        gap = Span(before.end if before else 0, run.begin if run else len(text))
+        if any(_splits(text, gap, block) for block in code if block.begin < gap.end and gap.begin < block.end):
+            pieces.append(_CODE_MARKER if text[gap.begin - 1 : gap.begin] in (b"", b"\n") else "\n" + _CODE_MARKER)
+        elif before and run:
             left, right = text[before.begin : before.end][-2:], text[run.begin : run.end][:2]
             if paragraph_join:
                 newlines = len(left + right) - len(left.rstrip(b"\n")) - len(right.lstrip(b"\n"))
@@ -95,5 +104,15 @@ def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool) ->
                 # Two words must not grow together, so one byte of the whitespace at the gap's edges stays.
                 edges = (at for at in (before.end, run.begin - 1) if text[at : at + 1].isspace())
                 pieces += [Excerpt(message, at, at + 1) for at in edges][:1]
-        pieces.append(Excerpt(message, *run))
+        pieces += [Excerpt(message, *run)] if run else []
     return tuple(pieces)
+
+
+@lru_cache(maxsize=1)  # each attempt at the ceiling asks again
+def _code_blocks(text: bytes) -> list[Span]:
+    return find_blocks(text, with_paragraphs=False).code
+
+
+def _splits(text: bytes, gap: Span, block: Span) -> bool:
+    left_out = text[max(gap.begin, block.begin) : min(gap.end, block.end)]
+    return bool(left_out.strip() and (text[block.begin : gap.begin] + text[gap.end : block.end]).strip())

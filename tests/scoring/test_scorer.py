@@ -14,6 +14,7 @@ from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
 from pflash.prompt.prompt import Span
 from pflash.scoring.query import Query, QueryWindow
+from pflash.scoring.windows import windows_of
 from support.decoding import random_tokens
 from support.gguf_editing import rewrite
 from support.prompts import self_configured, with_drafter
@@ -67,8 +68,9 @@ def test_windows_are_read_apart_behind_the_first_token(seeded, device):
     query = Query((QueryWindow(Span(1095, 1100), 1, lead_in=15),), (), False)
     scores = score(scorer_for(model.gguf, device, None, HeadSpec(taps, True, sharpness=1.5)), tokens, query)
 
-    _, first_keys = queries_and_keys(model, tokens[:1024], taps)
-    _, second_keys = queries_and_keys(model, [tokens[0], *tokens[1008:]], taps)
+    (_, cut), _ = windows_of(np.array(tokens), Span(0, 1100), 1024)
+    _, first_keys = queries_and_keys(model, tokens[:cut], taps)
+    _, second_keys = queries_and_keys(model, [tokens[0], *tokens[cut - 16 :]], taps)
     queries, _ = queries_and_keys(model, [tokens[0], *tokens[1080:]], taps)
     wanted = mass(queries[:, -5:], torch.cat([first_keys, second_keys[:, 17:]], 1), list(range(1095, 1100)))
     np.testing.assert_allclose(scores, wanted**1.5 / (wanted**1.5).sum(), rtol=2e-2)

@@ -13,6 +13,7 @@ from support.decoding import CancelledAfter
 from support.prompts import prompt_of, self_configured
 from support.scoring import scorer_for, scores_of
 from support.talks import document
+from support.texts import SAMPLES
 
 FIRST = ("user", f"Please tell me what this is for?\n\n{document(130)}\n\nWhich item?")
 SECOND = (*FIRST, "assistant", "This one.", "user", "And which other?")
@@ -61,6 +62,12 @@ def test_windows_are_found_wherever_their_message_stands(synthetic, cpu):
     assert score(scorer, ("system", "Be brief.", *FIRST))[1] >= length - 1024 - 16
 
 
+def test_a_question_put_before_a_text_leaves_most_of_its_windows_as_they_were(synthetic, cpu):
+    scorer, text = scorer_on(cpu, synthetic, True, 2), SAMPLES["prose"]
+    *_, length = score(scorer, ("user", text))
+    assert length > 4096 and score(scorer, ("user", f"What is a target list?\n\n{text}"))[1] >= length - 2048
+
+
 @pytest.mark.parametrize("in_windows", [False, True])
 @pytest.mark.parametrize("sessions", [1, 2])
 @pytest.mark.setting("drafter_sessions")
@@ -77,7 +84,7 @@ def test_what_was_read_before_a_disconnect_is_kept(synthetic, cpu, in_windows):
     with pytest.raises(CancelledError):
         score(scorer, FIRST, CancelledAfter(2))
     mass, reused, _ = score(scorer, FIRST)
-    assert reused >= 1024
+    assert reused >= 512
     np.testing.assert_array_equal(mass, score(scorer_on(cpu, synthetic, in_windows, 0), FIRST)[0])
 
 

@@ -62,7 +62,8 @@ async def _measure_model(arguments: argparse.Namespace) -> tuple[str, list[Row]]
     settings = resolve_settings({"port": "0"} | given_flags(arguments), drafter=arguments.bench_drafter)
     if settings.disk_folder:
         raise PflashError("bench times cold caches, so it does not take --kv-cache-dir")
-    settings = replace(settings, fallback_spread=None, user_set=settings.user_set | {"fallback_spread"})
+    never_wider = settings.user_set | {"fallback_spread", "adaptive_budget"}
+    settings = replace(settings, fallback_spread=None, adaptive_budget=False, user_set=never_wider)
     service = Service(arguments.target, settings)
     async with listening(service) as url:
         return await _measure_cases(OwnServer(service, url, arguments.warm), arguments)

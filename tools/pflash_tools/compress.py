@@ -17,6 +17,7 @@ from pflash.pipeline import Prepared
 from pflash.prompt.chat import Chat, parse_chat
 from pflash_tools.documents import read_document
 from pflash_tools.json_lines import read_json_lines
+from pflash_tools.options import check_output
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise RequestError("name a FILE, or pipe the input in")
     files = list(dict.fromkeys(arguments.files or ["-"]))
     if arguments.html:
-        _check_output(arguments.html, files)
+        check_output("--html", arguments.html, files)
     work = _compress_chats if arguments.question is None else _compress_documents
     sections = [inspection_section(*result) for result in work(files, arguments) if arguments.html]
     if arguments.html:
@@ -92,13 +93,6 @@ def _chat_of(where: str, record: Any) -> Chat:
         return parse_chat(record["messages"], record.get("tools"))
     except RequestError as error:
         raise RequestError(f"{where}: {error}") from None
-
-
-def _check_output(path: Path, files: list[str]) -> None:
-    if not path.parent.is_dir() or path.is_dir():
-        raise RequestError(f"--html {path} must name a file in a folder that exists")
-    if path.exists() and any(Path(file).exists() and path.samefile(file) for file in files):
-        raise RequestError(f"--html {path} would overwrite an input")
 
 
 def _print(line: str) -> None:

@@ -1,6 +1,8 @@
 """Reads JSONL as editors and shells save it."""
 
+import gzip
 import json
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +10,13 @@ from pflash.errors import RequestError
 from pflash_tools.documents import read_bytes
 
 
-def read_json_lines(file: str) -> Iterator[tuple[str, Any]]:
-    """Each value with where it stands. `-` is standard input."""
-    data = read_bytes(file)
+def read_json_lines(file: str, data: bytes | None = None) -> Iterator[tuple[str, Any]]:
+    """Each value with where it stands. `-` is standard input. The file may be gzipped; `data` stands in for it."""
+    data = read_bytes(file) if data is None else data
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError, zlib.error):
+        raise RequestError(f"{file}: the gzip file is damaged or cut short") from None
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -3,8 +3,10 @@
 import argparse
 
 from pflash.config.command_line import run_command
-from pflash_tools import bench, compress, convert, doctor, plan, replay, synth
+from pflash_tools import bench, calibrate, compress, convert, doctor, plan, replay, synth
+from pflash_tools.evaluation import command as evaluation
 from pflash_tools.kl import command as kl
+from pflash_tools.training import command as training
 
 
 def main() -> int:
@@ -17,6 +19,9 @@ def main() -> int:
         "bench": bench,
         "kl": kl,
         "replay": replay,
+        "calibrate": calibrate,
+        "train": training,
+        "eval": evaluation,
         "doctor": doctor,
         "plan": plan,
     }.items():

@@ -1,0 +1,1 @@
+"""`pflash train`: heads and probes for a frozen drafter."""

@@ -1,0 +1,81 @@
+"""Trains a scoring head, the probes or a stage-2 combiner for a drafter, which itself stays as it is."""
+
+import argparse
+from pathlib import Path
+
+from pflash.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.assets.head import read_head
+from pflash.assets.own_heads import own_head
+from pflash.config.command_line import add_flags
+from pflash.config.settings import Settings
+from pflash.errors import RequestError
+from pflash_tools.corpus.library import library_sets
+from pflash_tools.corpus.records import read_data_sets
+from pflash_tools.options import DEVICE_FLAGS, count, open_model, require_extra
+from pflash_tools.training.capture import Capture
+from pflash_tools.training.examples import Examples
+
+# The head's ranker learns from the segment probe's segments, so that comes first.
+_ASSETS: dict[str, tuple[Kind, ...]] = {
+    "head": (HEAD,),
+    "segment-probe": (SEGMENT_PROBE,),
+    "request-probe": (REQUEST_PROBE,),
+    "stage2": (STAGE2,),
+    "all": (SEGMENT_PROBE, REQUEST_PROBE, HEAD),
+}
+_LIBRARY_QUESTIONS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("asset", choices=list(_ASSETS), help="all: both probes and the head")
+    add("model", metavar="DRAFTER", help="a GGUF path or hf:owner/repo[:type]")
+    add(
+        "files",
+        metavar="FILE",
+        nargs="*",
+        help="JSONL of questions or of requests; default: made from Python's library",
+    )
+    add("--out", metavar="FOLDER", type=Path, required=True, help="for the new files; it is made if need be")
+    add("--start", metavar="HEAD.gguf", type=Path, help="from `pflash calibrate`: the tap, and the heads to start from")
+    add("--scale", metavar="X", type=_scale, default=1.0, help="of the examples and the steps (default: 1)")
+    add("--tokens", metavar="N", type=count, default=6000, help="a composed document's length (default: %(default)s)")
+    add("--features", metavar="FOLDER", type=Path, help="where captured features are kept; default: the cache folder")
+    add_flags(parser, only=DEVICE_FLAGS)
+
+
+def _scale(text: str) -> float:
+    if not 0 < float(text) <= 100:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 100, not {text!r}")
+    return float(text)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_extra("torch", "train", "training")
+    sets = read_data_sets(arguments.files)
+    if not any(data.questions for data in sets):
+        sets += library_sets(_LIBRARY_QUESTIONS)
+    if arguments.out.exists() and not arguments.out.is_dir():
+        raise RequestError(f"--out {arguments.out} must be a folder")
+    for kind in (HEAD, REQUEST_PROBE) if arguments.asset == "stage2" else ():
+        if not (arguments.out / kind.file_name).exists():
+            raise RequestError(f"stage 2 needs {arguments.out / kind.file_name}; run `pflash train all` first")
+
+    drafter, device, settings = open_model(arguments.model, arguments)
+    start_file = arguments.out / HEAD.file_name if arguments.asset == "stage2" else arguments.start
+    start = (
+        read_head(AssetFile(start_file, HEAD, drafter, None))
+        if start_file
+        else own_head(drafter, Settings(mode="budget_only"))
+    )
+    capture = Capture(drafter, device, max(start.taps), arguments.features or settings.cache_dir)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    import torch
+
+    from pflash_tools.training.steps import Steps
+
+    torch.set_num_threads(settings.threads or torch.get_num_threads())
+    steps = Steps(Examples(sets, capture, arguments.scale, arguments.tokens), start, arguments.out)
+    for kind in _ASSETS[arguments.asset]:
+        steps.run(kind)
