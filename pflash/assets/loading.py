@@ -47,7 +47,7 @@ def load_assets(drafter: ModelFile, settings: Settings) -> Assets:
             request_probe = read_request_probe(open_asset(settings.request_probe_file, REQUEST_PROBE), max(head.taps))
         request_probe = request_probe.overridden(settings)
         if request_probe.ranks_sentences and not settings.user_set & _OTHER_USES_OF_THE_PROBE:
-            preferred["query_parser"] = "probe"
+            preferred |= {"query_parser": "probe", "segments": "auto"}  # under auto, pins are not rounded up to a grid
     if settings.stage2_file and request_probe:
         combiner = read_combiner(open_asset(settings.stage2_file, STAGE2), head, hashes[0], request_probe)
 
