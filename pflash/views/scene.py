@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from pflash.selection.scores import Mass, Scores
 from pflash.selection.segments import Segmenter
 from pflash.selection.strict import Decision
 from pflash.views.layout import Positions
+from pflash.views.lazy import lazy
 from pflash.views.room import Room, threshold
 from pflash.views.tool_history import ToolHistory
 from pflash.views.view import View
@@ -81,7 +81,7 @@ class Scene:
             first -= 1
         return range(first, len(roles))
 
-    @cached_property
+    @lazy
     def droppable(self) -> list[Turn]:
         return droppable_turns(self.prompt, self.settings)
 
@@ -90,21 +90,21 @@ class Scene:
         located = [other for other in served.rendering.turns if other.message == turn.message]
         return int(np.count_nonzero(~pinned_tokens(served, located)[start:]))
 
-    @cached_property
+    @lazy
     def prompt(self) -> Prompt:
         """The raw prompt in drafter tokens."""
         return self.models.for_drafter(self.raw)
 
-    @cached_property
+    @lazy
     def query(self) -> Query:
         return query_for(self.chat, self.prompt, self.settings)
 
-    @cached_property
+    @lazy
     def task(self) -> Task:
         pinned = pinned_tokens(self.prompt, self.droppable, self.query.pins)
         return Task(self.prompt, self.query, pinned, self.settings, keep_ratio(self.settings, len(self.raw)))
 
-    @cached_property
+    @lazy
     def scores(self) -> Scores:
         return self.models.score(self.task)
 
@@ -114,7 +114,7 @@ class Scene:
 
     # Without probes, these need no drafter pass.
 
-    @cached_property
+    @lazy
     def pinned(self) -> Mask:
         return with_pins(self.task.pinned, self.scores.pins if self.settings.query_probe else ())
 
@@ -122,11 +122,11 @@ class Scene:
     def is_vague(self) -> bool:
         return self.settings.stage2_file is not None and self.scores.is_vague
 
-    @cached_property
+    @lazy
     def segmenter(self) -> Segmenter:
         return self.task.segmenter(self.scores.boundaries if self.settings.segment_probe_file else None)
 
-    @cached_property
+    @lazy
     def segment_cuts(self) -> Positions:
         """In bytes of the prompt."""
         return self.prompt.offsets[self.segmenter.cuts(self.pinned)]

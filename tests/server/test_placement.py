@@ -1,5 +1,6 @@
 """Parking, residency and a drafter without room. The CPU stands in for a card, and runs the same steps."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -88,6 +89,18 @@ def test_a_drafter_out_of_memory_serves_the_raw_prompt_and_the_next_request_work
     assert raw.timings["effective_prompt_tokens"] == raw.prompt_tokens
     assert again.usage.timings["prefilled_tokens"] == 0 and again.choices[0].message == before.choices[0].message
     assert shortened.timings["effective_prompt_tokens"] < shortened.prompt_tokens / 2
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("flags", [{}, {"skip_park": 1}], ids=["parked", "resident"])
+def test_requests_that_are_compressed_at_once_get_the_replies_that_they_get_alone(serve, flags):
+    questions = [document(70, f"text{number}_") + "\nWhich?" for number in range(3)] + ["Hello."]
+    with serve(cache_slots=0, **flags) as server, ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(server.ask, questions))
+        server.service.forget()
+        alone = [server.ask(question) for question in questions]
+    assert [reply.choices[0].message for reply in together] == [reply.choices[0].message for reply in alone]
+    assert all("pflash" in reply.usage.timings for reply in together[:3])
 
 
 @pytest.mark.gpu
