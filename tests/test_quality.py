@@ -97,6 +97,12 @@ def test_words_find_what_the_drafter_hardly_reads(compressor, filler, fact, ques
     assert fact in kept and question in kept
 
 
+def test_the_question_may_come_in_the_message_before_its_material(compressor, paragraphs):
+    material = "\n\n".join(paragraphs[:12])
+    result = compressor.compress(conversation("user", "where does okafor's cat sleep", "user", material), 0.2)
+    assert paragraphs[5] in result["messages"][1]["content"]
+
+
 def test_the_budget_widens_for_questions_about_everything_unless_it_is_given(compressor, paragraphs):
     def share(question, ratio=None):
         return len(served(compressor, [*paragraphs, question], ratio)) / len("\n\n".join(paragraphs))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -65,17 +65,27 @@ class _Found:
     pins: list[Span]  # the most needed first
     ranked_first: Span
 
+    @property
+    def is_sure(self) -> bool:
+        return self.questions[0].weight >= _SURE**2
+
 
 def ask_by_sentences(inquiry: Inquiry) -> Asked:
     task = inquiry.task
     users = [message for message in inquiry.messages if message.role == "user"][::-1]
     latest, *earlier = (_find(inquiry, message) for message in users)
+    # A message that asks nothing, straight after one that does, is that one's material.
+    if earlier and users[1].number + 1 == users[0].number and earlier[0].is_sure and not latest.is_sure:
+        asking = earlier.pop(0)
+        edges = [rows for rows in latest.pins if rows.size <= _SHORT_EDGE and set(rows) & set(users[0].rows)]
+        latest = replace(asking, pins=asking.pins + edges)
     questions = [*latest.questions, *task.query.windows[1:]]
     wanted = latest.pins.copy()
     for age, found in enumerate(earlier, start=1):
-        if (best := found.questions[0]).weight >= _SURE**2:
-            wanted.append(best.rows)  # or it would be the best match for any question like it
-            questions += [QueryWindow(best.rows, best.weight * 0.5**age)] * (age <= task.settings.history_queries)
+        if found.is_sure:
+            rows, weight = found.questions[0].rows, latest.questions[0].weight * 0.5**age
+            wanted.append(rows)  # or it would be the best match for any question like it
+            questions += [QueryWindow(rows, weight)] * (age <= task.settings.history_queries)
 
     pins, room = latest.pins[:1], min(_MOST_PINNED, (task.budget - inquiry.mandatory_tokens()) // 2)
     for span in list(dict.fromkeys(wanted))[1:]:

@@ -31,7 +31,7 @@ from pflash_tools.progress import progress
 log = logging.getLogger(__name__)
 
 _TOKENS, _PER_DOCUMENT = 3000, 15
-_MOST_HEADS = 6
+_HEADS = 4
 _BLOCK_COST = 0.08  # a head at the last block must score this much better than one at the first, which costs nothing
 _SHARPNESSES, _LEXICAL_WEIGHTS = (1.0, 1.5, 2.0), (0.1, 0.3, 0.5, 0.7, 0.9)
 _DEFAULTS = {"query_parser": "latest_user", "segment_tokens": "128", "fallback_spread": "off", "recall_floor": "1.25"}
@@ -105,18 +105,9 @@ def calibrate(drafter: ModelFile, device: Device, documents: int) -> HeadSpec:
 
 
 def _best_heads(trials: list[_Trial], costs: NDArray[np.float64]) -> list[int]:
-    """Adds the head that helps most, for as long as one does. The drafter runs as far as the deepest of them."""
-    chosen: list[int] = []
-    best = -np.inf
-    while len(chosen) < _MOST_HEADS:
-        scores = np.mean([t.reciprocal_rank(t.by_head + t.by_head[chosen].sum(axis=0)) for t in trials], axis=0)
-        scores -= np.maximum(costs, costs[chosen].max(initial=0))
-        scores[chosen] = -np.inf
-        if scores.max() <= best:
-            break
-        best = scores.max()
-        chosen.append(int(scores.argmax()))
-    return chosen
+    """Each on its own merit: with so few questions, a search among combinations would fit noise."""
+    scores = np.mean([trial.reciprocal_rank(trial.by_head) for trial in trials], axis=0) - costs
+    return [int(index) for index in np.argsort(-scores, kind="stable")[:_HEADS]]
 
 
 class _Reader:

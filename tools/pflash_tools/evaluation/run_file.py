@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _OPENING = b'{"version":'
 
 
-class Result(pydantic.BaseModel, frozen=True):
+class Result(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     version: Literal[1] = 1
     key: str  # a hash of the prompt, the method, the ratio, the models and the assets
     set_name: str
