@@ -4,11 +4,10 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pflash import _native
 from pflash.cancellation import Cancellation, CancelledError
@@ -22,7 +21,7 @@ from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.snapshot import Snapshot
-from pflash.engine.stream import Stream, Tally
+from pflash.engine.stream import Logits, Stream, Tally
 from pflash.models.devices import Device
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
@@ -40,7 +39,7 @@ _LEAST_SNAPSHOT_GAP = 128  # tokens; a cut costs one more pass over the weights
 class Prefilled:
     prompt: Tokens
     sequence: _native.Sequence
-    logits: NDArray[np.float32]  # of the reply's first token
+    logits: Logits  # of the reply's first token
     cached_tokens: int
     tally: Tally
     raw_prompt: Tokens | None = None  # if compression left something out
@@ -60,7 +59,7 @@ class Engine:
         self._decoder = load_decoder(target, device.backend, kv=choices.kv, predicts=choices.speculator == "mtp")
         self._prefiller = Prefiller(self._decoder, target.shape.blocks, device)
         self._batcher, self._admission = Batcher(self._decoder, device.lock), Admission(plan.pages)
-        self._costs, self._end_tokens = Costs(), target.tokenizer.stop_tokens
+        self._costs = Costs()
         self._final_lengths = weakref.WeakKeyDictionary[_native.Sequence, int]()  # of the running requests
         self._being_read: dict[object, Tokens] = {}
         self.cache = PrefixCache(self._decoder)
@@ -131,27 +130,27 @@ class Engine:
         sampling: Sampling,
         max_tokens: int,
         cancellation: Cancellation,
-        steer: Callable[[NDArray[np.float32]], NDArray[np.float32]] = lambda logits: logits,
+        steer: Callable[[Logits], Logits] = lambda logits: logits,
+        accept: Callable[[int], bool] = lambda token: True,
     ) -> Generator[int, None, None]:
-        """`steer` is called once per token, after the one before it was taken. Every token is drawn from the target's
-        own logits, in order, so neither guesses nor other streams can change the reply."""
+        """For each token, `steer` is called and then `accept`, which says whether the reply goes on. Both may run on
+        the decode thread, ahead of the reader. Every token is drawn from the target's own logits, in order, so neither
+        guesses nor other streams can change the reply."""
         sampler = Sampler(sampling)
-        yield (token := sampler.pick(steer(prefilled.logits)))
-        if max_tokens == 1:
-            return
-        speculator = self._speculator(prefilled, cancellation)
-        stream = Stream(self._decoder, self._batcher, prefilled.sequence, speculator, self._costs, prefilled.tally)
-        with self._batcher.stream(), closing(stream):
-            stream.feed(token, max_tokens - 2)
-            for left in reversed(range(max_tokens - 1)):
-                token = sampler.pick(steer(stream.logits()))
-                # The device goes on while the caller deals with the token, unless that will probably end the reply.
-                if goes_on := left and token not in self._end_tokens:
-                    stream.feed(token, left - 1)
-                yield token
-                cancellation.check()
-                if left and not goes_on:
-                    stream.feed(token, left - 1)
+
+        def pick(logits: Logits) -> tuple[int, bool]:
+            cancellation.check()
+            return (token := sampler.pick(steer(logits))), accept(token)
+
+        token, goes_on = pick(prefilled.logits)
+        yield token
+        if goes_on and max_tokens > 1:
+            speculator = self._speculator(prefilled, cancellation)
+            stream = Stream(
+                self._decoder, prefilled.sequence, token, max_tokens - 1, pick, speculator, self._costs, prefilled.tally
+            )
+            self._batcher.add(stream)
+            yield from stream.tokens()
 
     def tidy(self) -> None:
         """Makes room for the next request's snapshots. Nobody waits for this, so call it after the reply."""
@@ -213,9 +212,7 @@ class Engine:
             self._prefiller.read(sequence, tokens[start : start + chunk])
         remember()
 
-    def _read_ending(
-        self, sequence: _native.Sequence, tokens: Tokens, cancellation: Cancellation
-    ) -> NDArray[np.float32]:
+    def _read_ending(self, sequence: _native.Sequence, tokens: Tokens, cancellation: Cancellation) -> Logits:
         if len(tokens) > FEW_TOKENS:
             last = (len(tokens) - 1) // self._plan.choices.chunk * self._plan.choices.chunk
             self._extend(sequence, tokens[:last], cancellation, lambda: None)
@@ -224,5 +221,5 @@ class Engine:
             with self._device.lock:
                 self._decoder.unpark()
                 logits = _native.Pass(self._decoder, [_native.Feed(sequence, tokens, 1)], _native.Phase.DECODE).finish()
-        row: NDArray[np.float32] = logits[0].copy()  # the decoder wants its buffer back
+        row: Logits = logits[0].copy()  # the decoder wants its buffer back
         return row

@@ -97,6 +97,7 @@ class _Planner:
         self._draft = Footprint(placed.draft, self._is_gpu) if placed.draft and self._speculator == "draft" else None
         needs = placed.drafter
         self._drafters = [Footprint(needs.model, self._is_gpu, stop) for stop in needs.stops] if needs else []
+        self._drafter_chunk = max(default_chunk(self._is_gpu), 1024)
         self._shares_card = bool(self._target and needs) and placed.devices["drafter"] == self._home
 
     def plan(self) -> Plan | None:
@@ -236,8 +237,9 @@ class _Planner:
 
     @cached_property
     def _drafter_bytes(self) -> int:
-        chunk = max(default_chunk(self._is_gpu), 1024)
-        return sum(drafter.weights + drafter.workspace(chunk) + 4 * drafter.state for drafter in self._drafters)
+        return sum(
+            drafter.weights + drafter.workspace(self._drafter_chunk) + 4 * drafter.state for drafter in self._drafters
+        )
 
     @cached_property
     def _session_token(self) -> int:
@@ -246,8 +248,11 @@ class _Planner:
         return needs.reading_bytes + needs.reads_whole * max(drafter.kv_per_token() for drafter in self._drafters)
 
     def _sessions_bytes(self, choices: Choices) -> int:
-        """A session that is resumed has its reading twice for a moment."""
+        """A session that is resumed has its reading twice for a moment, while the trimmed workspace is still free."""
         assert self._placed.drafter
         kept = self._settings.drafter_sessions if choices.sessions_stay else 0
-        per_token = max(1, kept) * self._session_token + bool(kept) * self._placed.drafter.reading_bytes
-        return min(_PLANNED_PROMPT, self._settings.max_raw_tokens) * per_token
+        tokens = min(_PLANNED_PROMPT, self._settings.max_raw_tokens)
+        free = sum(drafter.trimmable(self._drafter_chunk) for drafter in self._drafters) * self._settings.trim_pool
+        return max(1, kept) * tokens * self._session_token + max(
+            0, bool(kept) * tokens * self._placed.drafter.reading_bytes - free
+        )

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -79,15 +80,21 @@ class LocalTarget:
         limit, watch = min(wanted, self.context - len(tokens)), Stopwatch(request.received)
         reply = self._open_reply(request, prompt.rendering.text, constraint, limit)
         sampling = replace(self._recommended, **request.sampling)
+        events = deque[list[Event]]()  # of each token
+
+        def accept(token: int) -> bool:
+            watch.tick()
+            events.append(list(reply.add(token)))
+            return not reply.has_ended
+
         with self.engine.admitted(len(tokens) + limit, cancellation):
             prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation)
             prefilled = replace(prefilled, raw_prompt=prepared.raw)
-            with closing(self.engine.decode(prefilled, sampling, limit, cancellation, reply.steer)) as generated:
-                for token in generated:
-                    watch.tick()
-                    yield from reply.add(token)
-                    if reply.has_ended:
-                        break
+            with closing(
+                self.engine.decode(prefilled, sampling, limit, cancellation, reply.steer, accept)
+            ) as generated:
+                for _ in generated:
+                    yield from events.popleft()
             timings = watch.timings(len(tokens), prefilled.cached_tokens, reply.tokens, prepared.report)
             timings |= {"draft_tokens": prefilled.tally.guessed, "accepted_draft_tokens": prefilled.tally.accepted}
             del prefilled  # its pages go back before the next request is let in

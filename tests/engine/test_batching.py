@@ -9,7 +9,6 @@ from numpy.testing import assert_array_equal
 
 from pflash import _native, turns
 from pflash.cancellation import Cancellation, CancelledError
-from pflash.engine import batcher
 from pflash.engine.admission import Admission
 from pflash.engine.sampling import Sampling
 from pflash.speculation.pace import Pace
@@ -26,10 +25,9 @@ def passes(monkeypatch):
     return seen
 
 
-def logits_of(engine, prompt, count, started=lambda: None):
+def logits_of(engine, prompt, count):
     with engine.admitted(len(prompt) + count, Cancellation()):
         prefilled, seen = engine.prefill(prompt.astype(np.int32), [], count, Cancellation()), []
-        started()
         list(
             engine.decode(
                 prefilled, Sampling(temperature=0), count, Cancellation(), lambda row: seen.append(row) or row
@@ -41,15 +39,16 @@ def logits_of(engine, prompt, count, started=lambda: None):
 @pytest.mark.parametrize("speculator", ["off", "draft"])
 @pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-llama"])
 def test_a_reply_is_the_same_alone_and_in_a_batch(synthetic, fastest, passes, monkeypatch, preset, speculator):
-    monkeypatch.setattr(batcher, "_PATIENCE_SECONDS", 60)
     monkeypatch.setattr(Pace, "guesses", lambda self, evidence, most: most if evidence else 0)
     path = synthetic(preset, "q4_k")
     prompts = [random_tokens(length, seed=length) for length in (5, 60, 120, 250)]
     wanted = [logits_of(engine_of(path, fastest), prompt, 24) for prompt in prompts]
     draft = synthetic(preset, "q8_0") if speculator == "draft" else None
     engine, ready = engine_of(path, fastest, speculator=speculator, draft=draft), threading.Barrier(4)
+    add = engine._batcher.add
+    engine._batcher.add = lambda stream: (ready.wait(), add(stream))
     with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda prompt: logits_of(engine, prompt, 24, ready.wait), prompts))
+        together = list(pool.map(lambda prompt: logits_of(engine, prompt, 24), prompts))
     assert max(count for _, count in passes) > 1
     for got, alone in zip(together, wanted, strict=True):
         assert_array_equal(got, alone)
@@ -58,20 +57,33 @@ def test_a_reply_is_the_same_alone_and_in_a_batch(synthetic, fastest, passes, mo
 def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastest, passes, monkeypatch):
     engine, prompt = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024), random_tokens(1000).astype(np.int32)
     wanted = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024).prefill(prompt, [], 1, Cancellation()).logits
-    stream = engine.decode(engine.prefill(prompt[::100], [], 99, Cancellation()), Sampling(), 99, Cancellation())
-    next(stream)
-    share, tokens = turns.Turns.share, []
+    short, tokens, counts, share = engine.prefill(prompt[::100], [], 8000, Cancellation()), [], [], turns.Turns.share
+    stream = engine.decode(short, Sampling(), 8000, Cancellation(), accept=lambda token: not tokens.append(token))
+    next(stream), next(stream)
 
-    def share_with_a_waiting_stream(lock):
-        step = threading.Thread(target=lambda: tokens.append(next(stream)))
-        step.start()
-        while step.is_alive():
-            share(lock)
-            step.join(0.001)
+    def share_with_the_waiting_stream(lock):
+        while len(lock._line) < 2:
+            pass
+        counts.append(len(tokens))
+        share(lock)
 
-    monkeypatch.setattr(turns.Turns, "share", share_with_a_waiting_stream)
+    monkeypatch.setattr(turns, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(turns.Turns, "share", share_with_the_waiting_stream)
     assert_array_equal(engine.prefill(prompt, [], 1, Cancellation()).logits, wanted)
-    assert len(tokens) == 7
+    stream.close()
+    assert np.diff(counts).tolist() == [1] * 6  # a token after each block
+    assert len(tokens) < 8000
+
+
+def test_a_failing_reply_ends_alone(synthetic, cpu):
+    engine, prompt = engine_of(synthetic("tiny-llama"), cpu), random_tokens(9)
+    rows = iter(range(5))
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(logits_of, engine, prompt, 200)
+        prefilled = engine.prefill(prompt.astype(np.int32), [], 9, Cancellation())
+        with pytest.raises(ZeroDivisionError):
+            list(engine.decode(prefilled, Sampling(), 9, Cancellation(), lambda row: row + 1 / (3 - next(rows))))
+    assert len(other.result()) == 200
 
 
 def test_requests_with_one_long_prefix_read_it_once(synthetic, cpu):

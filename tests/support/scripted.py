@@ -67,7 +67,7 @@ class Scripted(Endpoint):
         self.may_prefill.wait()
         return self._prefill(tokens, *rest)
 
-    def _scripted_decode(self, prefilled, sampling, limit, cancellation, steer):
+    def _scripted_decode(self, prefilled, sampling, limit, cancellation, steer, accept):
         if isinstance(self.script, Exception):
             raise self.script
         renderer = self.service.renderer
@@ -77,9 +77,11 @@ class Scripted(Endpoint):
         def steered(logits):
             return steer(logits + np.float32(1000) * np.isin(np.arange(len(logits)), wanted[:1]))
 
-        for token in self._decode(prefilled, sampling, limit, cancellation, steered):
+        def accepted(token):
             del wanted[: wanted.index(closing) + 1 if token == closing and closing in wanted else 1]
-            yield token
+            return accept(token)
+
+        yield from self._decode(prefilled, sampling, limit, cancellation, steered, accepted)
 
 
 @contextmanager
