@@ -83,10 +83,6 @@ class Footprint:
         widened = max(per_head, min(_WIDENED, per_head * shape.kv_heads))
         return total + max(expanded, scan, widened, 32 * MIB) + _BLAS
 
-    def trimmable(self, chunk: int) -> int:
-        """The least of the workspace that is given back between requests."""
-        return chunk * (2 * self.model.shape.ffn_width * self._activation + 4 * self.model.shape.width)
-
     @property
     def _blocks(self) -> tuple[bool, ...]:
         return self.model.shape.recurrent[: self.stop_at]

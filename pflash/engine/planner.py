@@ -248,11 +248,5 @@ class _Planner:
         return needs.reading_bytes + needs.reads_whole * max(drafter.kv_per_token() for drafter in self._drafters)
 
     def _sessions_bytes(self, choices: Choices) -> int:
-        """A session that is resumed has its reading twice for a moment, while the trimmed workspace is still free."""
-        assert self._placed.drafter
         kept = self._settings.drafter_sessions if choices.sessions_stay else 0
-        tokens = min(_PLANNED_PROMPT, self._settings.max_raw_tokens)
-        free = sum(drafter.trimmable(self._drafter_chunk) for drafter in self._drafters) * self._settings.trim_pool
-        return max(1, kept) * tokens * self._session_token + max(
-            0, bool(kept) * tokens * self._placed.drafter.reading_bytes - free
-        )
+        return max(1, kept) * min(_PLANNED_PROMPT, self._settings.max_raw_tokens) * self._session_token

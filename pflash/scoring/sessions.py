@@ -31,6 +31,17 @@ class Sessions:
         self._capacity = capacity
         self.recent: list[Session] = []  # the oldest first
 
+    def new_reading(
+        self, head: _native.Head, key_slots: int, query_slots: int, keeps_features: bool
+    ) -> _native.Reading:
+        """For a moment it lies beside those that it may replace. Without room for that, they go to the host first."""
+        try:
+            return _native.Reading(head, key_slots, query_slots, keeps_features)
+        except _native.NativeError:
+            for session in self.recent:
+                session.reading.spill(False)
+        return _native.Reading(head, key_slots, query_slots, keeps_features)
+
     def add(self, session: Session, in_place_of: Session | None) -> None:
         """Call this before reading, so that what was read before a disconnect is kept."""
         sessions = [other for other in self.recent if other is not in_place_of] + [session]

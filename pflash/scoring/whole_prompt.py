@@ -48,7 +48,7 @@ class WholePromptReader:
         rows = np.union1d(asked, earlier.query_rows[first:last]) if earlier else asked
 
         slots = [Span(*(int(slot) for slot in np.searchsorted(rows, window.rows))) for window in query.windows]
-        reading = _native.Reading(self._head, len(prompt), len(rows), self._keeps_features)
+        reading = sessions.new_reading(self._head, len(prompt), len(rows), self._keeps_features)
         session = Session(reading, prompt.tokens, slots, reused, rows)
         if earlier:
             session.reading.copy_keys(earlier.reading, 0, 0, reused)

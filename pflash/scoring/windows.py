@@ -40,7 +40,7 @@ class WindowReader:
         ends = accumulate((window.rows.size for window in query.windows), initial=0)
         slots = [Span(*pair) for pair in pairwise(ends)]
         spare = _WINDOW_TOKENS * query.is_left_to_probe
-        reading = _native.Reading(self._head, len(prompt), slots[-1].end + spare, self._keeps_features)
+        reading = sessions.new_reading(self._head, len(prompt), slots[-1].end + spare, self._keeps_features)
         session = Session(reading, prompt.tokens, slots)
         windows = [(rows, with_lead_in(prompt, rows, OVERLAP)) for rows in self._key_windows(prompt)]
 

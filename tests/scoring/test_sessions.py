@@ -7,7 +7,7 @@ import pytest
 
 from pflash.assets.head import HeadSpec
 from pflash.cancellation import CancelledError
-from pflash.models.devices import Device
+from pflash.models.devices import Device, open_device
 from pflash.scoring.query import find_query
 from support.decoding import CancelledAfter
 from support.prompts import prompt_of, self_configured
@@ -100,3 +100,16 @@ def test_an_idle_session_waits_on_the_host_and_resumes_exactly(synthetic, gpu, p
     mass, reused, _ = score(scorer, SECOND)
     assert reused > 1000
     np.testing.assert_array_equal(mass, score(scorer_on(gpu, synthetic, False, 0), SECOND)[0])
+
+
+@pytest.mark.parametrize("in_windows", [False, True])
+def test_a_session_resumes_through_the_host_when_two_readings_do_not_fit(synthetic, in_windows):
+    device = open_device("cpu")
+    scorer = scorer_on(device, synthetic, in_windows, 2)
+    wanted = score(scorer, SECOND)[0]
+    scorer.forget()
+    score(scorer, SECOND[:-2])
+    device.backend.set_limit(device.backend.used_bytes + 2**18)  # a reading takes 1 KiB a token
+    mass, reused, _ = score(scorer, SECOND)
+    assert reused > 1000
+    np.testing.assert_array_equal(mass, wanted)
