@@ -38,6 +38,10 @@ def check_serving(settings: Settings) -> None:
         raise SettingsError("--draft-device needs a --target-device of the same kind")
     if settings.lazy_draft and settings.residency != "request-scoped":
         raise SettingsError(f"--lazy-draft contradicts --draft-residency {settings.residency}")
+    guesses_by_model = settings.draft or settings.speculator == "draft"
+    for field in settings.user_set & {"draft_device", "residency", "lazy_draft"} if not settings.enabled else ():
+        if not (field == "draft_device" and guesses_by_model):
+            log.warning("%s has no effect without --pflash on", TABLE[field].names[0])
     if settings.draft and settings.speculator not in ("auto", "draft"):
         log.warning("--draft has no effect with --speculator %s", settings.speculator)
     if settings.upstream and not settings.enabled:

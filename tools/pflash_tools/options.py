@@ -23,7 +23,7 @@ def count(text: str) -> int:
 
 def open_model(name: str, arguments: argparse.Namespace) -> tuple[ModelFile, Device, Settings]:
     settings = resolve_settings(given_flags(arguments))
-    device = open_device(settings.device, settings.threads)
+    device = open_device(settings.device, settings.threads, settings.gpu_kernels)
     return ModelFile(locate_model(name, settings.cache_dir)), device, settings
 
 
