@@ -20,7 +20,8 @@ test: $(VENV)/.pflash $(VENV)/.test
 test-long: $(VENV)/.pflash $(VENV)/.test
 	$(VENV)/bin/pytest -q -m long
 
-lint: $(VENV)/.pflash $(VENV)/.lint
+# mypy reads the types of the optional libraries, which come with the tests.
+lint: $(VENV)/.pflash $(VENV)/.lint $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
