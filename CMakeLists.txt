@@ -28,6 +28,7 @@ add_library(pflash_engine STATIC
   csrc/core/backend.cpp
   csrc/core/tensor.cpp
   csrc/cpu/cpu_backend.cpp
+  csrc/cpu/fp8.cpp
   csrc/cpu/kernels.cpp
   csrc/cpu/mixers.cpp
   csrc/cpu/scoring.cpp

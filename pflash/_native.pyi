@@ -14,6 +14,7 @@ class NativeError(RuntimeError): ...
 class Backend:
     description: str
     free_bytes: int
+    multiplies_fp8: bool
     used_bytes: int
     pinned_bytes: int
     peak_bytes: int
@@ -22,7 +23,7 @@ class Backend:
 
 def cpu_kernel_sets() -> list[str]: ...
 def open_cpu(threads: int, kernels: str) -> Backend: ...
-def self_test(backend: Backend, is_short: bool, /) -> tuple[int, list[str]]: ...
+def self_test(backend: Backend, is_short: bool, with_fp8: bool, /) -> tuple[int, list[str]]: ...
 def gpu_count() -> int: ...
 def open_gpu(index: int, portable: bool) -> Backend: ...
 
@@ -50,6 +51,14 @@ class KvType(enum.Enum):
     Q8_0 = 8
     Q4_0 = 2
 
+class ScaleRule(enum.Enum):
+    AMAX = 0
+    POW2 = 1
+    BEST = 2
+
+class Fp8Switches:
+    def __init__(self, prefill: bool, weights: bool, head: bool, linear_attention: bool, rule: ScaleRule) -> None: ...
+
 class DecoderShape:
     def __init__(
         self,
@@ -62,6 +71,7 @@ class DecoderShape:
         recurrent: ListOf[bool],
         key_type: KvType,
         value_type: KvType,
+        fp8: Fp8Switches,
     ) -> None: ...
 
 class Sequence:

@@ -80,9 +80,9 @@ class Launch:
     def prove_cards(self, devices: dict[str, Device]) -> None:
         settings = self.settings
         for role, device in devices.items():
-            if device.is_gpu and not is_proven(device.backend.description, settings.gpu_kernels, settings.cache_dir):
+            if device.is_gpu and not is_proven(device.backend.description, settings):
                 spare = open_device(self.device_names[role], kernels=settings.gpu_kernels)  # its scratch goes with it
-                prove(spare, settings.gpu_kernels, settings.cache_dir)
+                prove(spare, settings)
 
     def _drafter_needs(self) -> DrafterNeeds | None:
         if not (self.drafter and self.assets):

@@ -88,6 +88,7 @@ void bind_backends(py::module_& module) {
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend")
       .def_property_readonly("description", &Backend::description)
       .def_property_readonly("free_bytes", &Backend::free_bytes)
+      .def_property_readonly("multiplies_fp8", &Backend::multiplies_fp8)
       .def_property_readonly("used_bytes", &Backend::used_bytes)
       .def_property_readonly("pinned_bytes", &Backend::pinned_bytes)
       .def_property_readonly("peak_bytes", &Backend::peak_bytes)
@@ -100,8 +101,8 @@ void bind_backends(py::module_& module) {
   });
   module.def(
       "self_test",
-      [](Backend& backend, bool is_short) {
-        test::Verdict verdict = test::self_test(backend, is_short);
+      [](Backend& backend, bool is_short, bool with_fp8) {
+        test::Verdict verdict = test::self_test(backend, is_short, with_fp8);
         return std::make_pair(verdict.passed, std::move(verdict.failures));
       },
       ReleaseGil());
@@ -131,10 +132,18 @@ void bind_model(py::module_& module) {
       .value("BF16", TensorType::BF16)
       .value("Q8_0", TensorType::Q8_0)
       .value("Q4_0", TensorType::Q4_0);
+  py::enum_<ScaleRule>(module, "ScaleRule")
+      .value("AMAX", ScaleRule::Amax)
+      .value("POW2", ScaleRule::Pow2)
+      .value("BEST", ScaleRule::Best);
+  py::class_<Fp8Switches>(module, "Fp8Switches")
+      .def(py::init<bool, bool, bool, bool, ScaleRule>(), "prefill"_a, "weights"_a, "head"_a, "linear_attention"_a,
+           "rule"_a);
   py::class_<DecoderShape>(module, "DecoderShape")
-      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>, TensorType, TensorType>(),
+      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>, TensorType, TensorType,
+                    Fp8Switches>(),
            "vocabulary"_a, "width"_a, "ffn_width"_a, "epsilon"_a, "attention"_a, "delta"_a, "recurrent"_a, "key_type"_a,
-           "value_type"_a);
+           "value_type"_a, "fp8"_a);
 
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def_property_readonly("length", &Sequence::length)

@@ -4,13 +4,18 @@
 
 namespace pflash {
 
-Matrix::Matrix(const std::vector<Tensor>& parts) {
+Matrix::Matrix(const std::vector<Tensor>& parts, const Fp8Use& fp8) : fp8_(fp8) {
   require(!parts.empty(), "a matrix needs at least one tensor");
   columns_ = parts.front().columns;
   for (const Tensor& part : parts) {
     require(part.columns == columns_, "stacked tensors must have the same width");
     rows_ += part.rows;
   }
+}
+
+TensorType Matrix::stored_type(const Tensor& part) const {
+  const bool is_16_bit = part.type == TensorType::F16 || part.type == TensorType::BF16;
+  return fp8_.stored && is_16_bit && columns_ % format::E4M3::kValues == 0 ? TensorType::E4M3 : part.type;
 }
 
 void Backend::watch(std::weak_ptr<Reclaimable> holder) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/fp8.h"
 #include "core/layers.h"
 
 namespace pflash {
@@ -17,16 +18,19 @@ using Buffer = std::unique_ptr<uint8_t[], std::function<void(uint8_t*)>>;
 // Tensors of equal width, and of any types, stacked into one weight matrix.
 class Matrix {
  public:
-  explicit Matrix(const std::vector<Tensor>& parts);
+  Matrix(const std::vector<Tensor>& parts, const Fp8Use& fp8);
   virtual ~Matrix() = default;
   int rows() const { return rows_; }
   int columns() const { return columns_; }
+  const Fp8Use& fp8() const { return fp8_; }
+  TensorType stored_type(const Tensor& part) const;
   // Gives its device memory back, and loads it again. A matrix that is used where it lies has nothing to do.
   virtual void park() {}
   virtual void unpark() {}
 
  private:
   int rows_ = 0, columns_ = 0;
+  Fp8Use fp8_;
 };
 
 // The input of a matrix product. Back ends convert it before they multiply, and apply the step in the same sweep.
@@ -57,6 +61,7 @@ class Backend {
 
   virtual std::string description() const = 0;
   virtual TensorType activation_type() const = 0;
+  virtual bool multiplies_fp8() const { return true; }
   virtual size_t free_bytes() const = 0;
   size_t used_bytes() const { return used_bytes_; }
   size_t pinned_bytes() const { return pinned_bytes_; }
@@ -79,7 +84,7 @@ class Backend {
   virtual void release_scratch() {}
 
   // The memory of `parts` must outlive the matrix.
-  virtual std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) = 0;
+  virtual std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts, const Fp8Use& fp8) = 0;
   // Throw if this back end has no kernel for the shape.
   virtual void check(const AttentionShape&) const {}
   virtual void check(const DeltaShape&) const {}

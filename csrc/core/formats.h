@@ -39,6 +39,7 @@ enum class TensorType {
   IQ4_XS = 23,
   BF16 = 30,
   MXFP4 = 39,
+  E4M3 = 1000,  // ours alone, made at load
 };
 
 constexpr int kGroup = 32;
@@ -61,17 +62,25 @@ namespace format {
 template <class Storage>
 struct Float {
   using Value = Storage;
-  static constexpr bool kQuantised = false;
+  static constexpr bool kQuantised = false, kHasHeader = false;
   static constexpr int kValues = 1, kBytes = sizeof(Storage), kAlignment = sizeof(Storage);
 };
 struct F32 : Float<float> {};
 struct F16 : Float<uint16_t> {};
 struct BF16 : Float<uint16_t> {};
 
+// 8-bit floats times a scale. Each block has a copy of the scale that it shares with its neighbours.
+struct E4M3 {
+  using Header = float;
+  static constexpr bool kQuantised = false, kHasHeader = true;
+  static constexpr int kValues = 64, kCodeBytes = 64, kHeaderAt = 0, kCodesAt = sizeof(Header);
+  static constexpr int kBytes = kCodesAt + kCodeBytes, kAlignment = alignof(Header);
+};
+
 template <class BlockHeader, int Groups, int CodeBytes, bool Shifted, bool HeaderFirst = true>
 struct Quantised {
   using Header = BlockHeader;
-  static constexpr bool kQuantised = true, kShifted = Shifted;
+  static constexpr bool kQuantised = true, kHasHeader = true, kShifted = Shifted;
   static constexpr bool kSplitScale = false;  // whether `first` and `second` can differ
   static constexpr bool kSplitOffset = false, kWideScale = false;
   static constexpr bool kCodebook = false;  // see codebook_groups.h
@@ -232,6 +241,7 @@ auto with_format(TensorType type, Visitor&& visit) {
     case TensorType::F32: return visit(format::F32{});
     case TensorType::F16: return visit(format::F16{});
     case TensorType::BF16: return visit(format::BF16{});
+    case TensorType::E4M3: return visit(format::E4M3{});
     case TensorType::Q8_0: return visit(format::Q8_0{});
     case TensorType::Q4_0: return visit(format::Q4_0{});
     case TensorType::Q4_1: return visit(format::Q4_1{});

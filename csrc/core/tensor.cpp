@@ -52,6 +52,9 @@ void dequantize_block(const uint8_t* block, float* out) {
         *out++ = scale * (i < kGroup / 2 ? scales.first : scales.second) * code + base * shift;
       }
     }
+  } else if constexpr (kIsOneOf<Format, format::E4M3>) {
+    const float scale = *reinterpret_cast<const float*>(block + Format::kHeaderAt);
+    for (int i = 0; i < Format::kValues; ++i) out[i] = e4m3_to_float(block[Format::kCodesAt + i]) * scale;
   } else {
     const auto value = *reinterpret_cast<const typename Format::Value*>(block);
     if constexpr (kIsOneOf<Format, format::F32>) *out = value;

@@ -7,17 +7,35 @@
 #include <fstream>
 #include <new>
 
+#include "cpu/fp8.h"
+
 namespace pflash::cpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{64};
 
 struct HostMatrix final : Matrix {
-  explicit HostMatrix(const std::vector<Tensor>& tensors) : Matrix(tensors), parts(tensors) {}
+  HostMatrix(const std::vector<Tensor>& tensors, const Fp8Use& fp8) : Matrix(tensors, fp8), parts(tensors) {}
   std::vector<Tensor> parts;
+  std::vector<Buffer> converted;
 };
 
 const std::vector<Tensor>& parts_of(const Matrix& matrix) { return static_cast<const HostMatrix&>(matrix).parts; }
+
+bool is_in_fp8(const Matrix& weights, Phase phase) { return weights.fp8().in_prefill && phase == Phase::Prefill; }
+
+// No CPU has FP8 arithmetic, so the rounded weights are multiplied as floats.
+void multiply_rounded(const Kernels& kernels, MatmulTask task, ScaleRule rule) {
+  const Tensor stored = task.weights;
+  std::vector<float> rounded(size_t{1} * stored.rows * stored.columns);
+  for (int row = 0; row < stored.rows; ++row) {
+    float* values = &rounded[size_t{1} * row * stored.columns];
+    dequantize_row(stored, row, values);
+    round_row(values, stored.columns, rule);
+  }
+  task.weights = {reinterpret_cast<const uint8_t*>(rounded.data()), TensorType::F32, stored.rows, stored.columns};
+  kernels.matmul(task);
+}
 
 }  // namespace
 
@@ -57,8 +75,14 @@ uint8_t* CpuBackend::acquire(size_t bytes) {
 
 void CpuBackend::release(uint8_t* data) noexcept { ::operator delete(data, kAlignment); }
 
-std::unique_ptr<Matrix> CpuBackend::load(const std::vector<Tensor>& parts) {
-  return std::make_unique<HostMatrix>(parts);
+std::unique_ptr<Matrix> CpuBackend::load(const std::vector<Tensor>& parts, const Fp8Use& fp8) {
+  auto matrix = std::make_unique<HostMatrix>(parts, fp8);
+  for (Tensor& part : matrix->parts) {
+    if (matrix->stored_type(part) == part.type) continue;
+    const size_t bytes = part.rows * row_bytes(TensorType::E4M3, part.columns);
+    part = encode_e4m3(part, fp8, pool_, matrix->converted.emplace_back(allocate(bytes)).get());
+  }
+  return matrix;
 }
 
 void CpuBackend::embed(const Matrix& table, const Batch& batch, Rows out) {
@@ -70,28 +94,31 @@ void CpuBackend::embed(const Matrix& table, const Batch& batch, Rows out) {
 void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) {
   const std::vector<Tensor>& parts = parts_of(weights);
   const int width = weights.columns(), count = in.rows.count, groups = width / kGroup;
-  const bool integers = kernels_.multiplies_integers() &&
+  const bool in_fp8 = is_in_fp8(weights, phase);
+  const bool integers = !in_fp8 && kernels_.multiplies_integers() &&
                         std::any_of(parts.begin(), parts.end(), [](auto& part) { return is_quantised(part.type); });
   // The padding keeps the rows of a tile out of each other's cache sets.
-  const Rows staged = in.step == Operand::Step::None ? in.rows : staged_.floats(*this, count, width + 16);
+  const Rows staged = in.step == Operand::Step::None && !in_fp8 ? in.rows : staged_.floats(*this, count, width + 16);
   QuantGroup* quantised = integers ? quantised_.reserve<QuantGroup>(*this, size_t{1} * count * groups) : nullptr;
   pool_.run(count, [&](int row) {
     const float* source = in.rows.row<float>(row);
     float* target = staged.row<float>(row);
     if (in.step == Operand::Step::RmsNorm) rms_norm(source, in.weight, width, in.epsilon, target);
     if (in.step == Operand::Step::SwiGlu) kernels_.silu(source, source + width, width, target);
+    if (in.step == Operand::Step::None && in_fp8) std::copy_n(source, width, target);
+    if (in_fp8) round_row(target, width, ScaleRule::Amax);
     if (integers) kernels_.quantize(target, width, quantised + size_t{1} * row * groups);
   });
-  multiply(parts, {{}, slice(staged, 0, count, 0, width), quantised, out, write, phase});
+  multiply(weights, {{}, slice(staged, 0, count, 0, width), quantised, out, write, phase});
 }
 
-void CpuBackend::multiply(const std::vector<Tensor>& parts, MatmulTask whole) {
+void CpuBackend::multiply(const Matrix& weights, MatmulTask whole) {
   // Decode streams weights from memory, so its tasks are long runs; prefill wants them short, for balance.
   const int tasks_per_thread = whole.phase == Phase::Decode ? 4 : 16;
   const int step = round_up(ceil_div(whole.out.width, pool_.threads() * tasks_per_thread), 32);
   std::vector<MatmulTask> tasks;
   int first_output = 0;
-  for (const Tensor& part : parts) {
+  for (const Tensor& part : parts_of(weights)) {
     for (int row = 0; row < part.rows; row += step) {
       MatmulTask& task = tasks.emplace_back(whole);
       task.weights = {part.row(row), part.type, std::min(step, part.rows - row), part.columns};
@@ -99,7 +126,10 @@ void CpuBackend::multiply(const std::vector<Tensor>& parts, MatmulTask whole) {
     }
     first_output += part.rows;
   }
-  pool_.run(static_cast<int>(tasks.size()), [&](int index) { kernels_.matmul(tasks[index]); });
+  pool_.run(static_cast<int>(tasks.size()), [&](int index) {
+    if (is_in_fp8(weights, whole.phase)) return multiply_rounded(kernels_, tasks[index], weights.fp8().rule);
+    kernels_.matmul(tasks[index]);
+  });
 }
 
 }  // namespace pflash::cpu

@@ -25,7 +25,7 @@ class CpuBackend final : public Backend {
   void zero(void* data, size_t bytes) override { std::memset(data, 0, bytes); }
   void synchronize() override {}
 
-  std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) override;
+  std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts, const Fp8Use& fp8) override;
   void embed(const Matrix& table, const Batch& batch, Rows out) override;
   void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override;
   void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override;
@@ -39,7 +39,7 @@ class CpuBackend final : public Backend {
   uint8_t* acquire(size_t bytes) override;
   void release(uint8_t* data) noexcept override;
 
-  void multiply(const std::vector<Tensor>& parts, MatmulTask whole);
+  void multiply(const Matrix& weights, MatmulTask whole);
   void convolve(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved);
 
   const Kernels& kernels_;

@@ -40,11 +40,12 @@ void CpuBackend::store_heads(const HeadStore& store, Rows projected) {
 void CpuBackend::add_attention_mass(const MassTask& task) {
   const int size = task.head_size;
   const Tensor keys{reinterpret_cast<const uint8_t*>(task.keys), TensorType::F32, task.key_count, size};
+  const auto matrix = load({keys}, {});
   const Rows all_queries{const_cast<float*>(task.queries), TensorType::F32, task.query_count, size, size};
   for (int first = 0; first < task.query_count; first += kMassQueries) {
     const int count = std::min(kMassQueries, task.query_count - first);
     const Rows logits = logits_.floats(*this, count, task.key_count);
-    multiply({keys}, {{}, slice(all_queries, first, count, 0, size), nullptr, logits, Write::Replace, Phase::Prefill});
+    multiply(*matrix, {{}, slice(all_queries, first, count, 0, size), nullptr, logits, Write::Replace, Phase::Prefill});
     pool_.run(count, [&](int row) {
       float* values = logits.row<float>(row);
       for (int key = 0; key < task.key_count; ++key) {

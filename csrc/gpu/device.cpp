@@ -38,6 +38,7 @@ Device::Device(int index) : index_(index), description_(PFLASH_GPU ":" + std::to
   description_ += std::string(" (") + properties.name + ")";
   shared_bytes_ = properties.sharedMemPerBlockOptin;
   is_hopper_ = properties.major == 9;
+  has_fp8_ = properties.major * 10 + properties.minor >= 89;
   if (properties.major < 8) throw Error(description_ + " is older than sm_80 (Ampere), the oldest supported");
 #endif
   check(PFLASH_API(SetDevice)(index), "be selected");

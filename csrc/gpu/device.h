@@ -15,6 +15,7 @@ class Device {
 
   std::string description() const { return description_; }
   bool is_hopper() const { return is_hopper_; }
+  bool has_fp8() const { return has_fp8_; }
   size_t shared_bytes() const { return shared_bytes_; }  // that one block can have
   size_t free_bytes() const;
   // Also makes this card the calling thread's current one.
@@ -36,7 +37,7 @@ class Device {
  private:
   int index_;
   std::string description_;
-  bool is_hopper_ = false;
+  bool is_hopper_ = false, has_fp8_ = false;
   size_t shared_bytes_;
   Owned<Stream, PFLASH_API(StreamDestroy)> stream_;
 };

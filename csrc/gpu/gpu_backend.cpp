@@ -4,26 +4,26 @@
 #include <map>
 #include <utility>
 
+#include "cpu/fp8.h"
 #include "gpu/device.h"
-#include "gpu/kernels.h"
+#include "gpu/slabs.h"
 
 #ifndef PFLASH_HIP
-#include "gpu/cuda/blas.h"
+#include "gpu/cuda/fp8_product.h"
 #endif
 
 namespace pflash::gpu {
 namespace {
 
 constexpr size_t kUploadBytes = 32 << 20;
-constexpr size_t kExpandedBytes = 384 << 20;  // taller matrices, such as the output head, are multiplied in slabs
-constexpr size_t kWidenedBytes = 320 << 20;   // KV heads that need more as F16 are attended to in turns
-constexpr size_t kGranule = 2 << 20;          // drivers round large allocations up to this
+constexpr size_t kWidenedBytes = 320 << 20;  // KV heads that need more as F16 are attended to in turns
+constexpr size_t kGranule = 2 << 20;         // drivers round large allocations up to this
 constexpr size_t kMaxRecordings = 128;
 
 // Neighbouring parts of one type are joined, so that decode multiplies them in one launch.
 struct DeviceMatrix final : Matrix {
-  DeviceMatrix(const std::vector<Tensor>& parts, std::function<void(DeviceMatrix&)> upload)
-      : Matrix(parts), upload(std::move(upload)) {}
+  DeviceMatrix(const std::vector<Tensor>& parts, const Fp8Use& fp8, std::function<void(DeviceMatrix&)> upload)
+      : Matrix(parts, fp8), upload(std::move(upload)) {}
 
   void park() override {
     runs.clear();
@@ -49,13 +49,9 @@ const std::vector<DeviceTensor>& runs_of(const Matrix& matrix) { return static_c
 size_t code_bytes(TensorType type, size_t values) {
   return with_format(type, [values](auto format) -> size_t {
     using Format = decltype(format);
-    if constexpr (Format::kQuantised) return values / Format::kValues * Format::kCodeBytes;
+    if constexpr (Format::kHasHeader) return values / Format::kValues * Format::kCodeBytes;
     return values * Format::kBytes;
   });
-}
-
-Rows columns_of(Rows rows, int first, int width) {
-  return {static_cast<uint8_t*>(rows.data) + row_bytes(rows.type, first), rows.type, rows.count, width, rows.stride};
 }
 
 class GpuBackend final : public Backend {
@@ -67,13 +63,17 @@ class GpuBackend final : public Backend {
 #ifndef PFLASH_HIP
     if (choice == KernelChoice::Fastest && device_.is_hopper()) attend_prefill_ = attend_prefill_on_hopper;
     if (choice != KernelChoice::Portable) {
-      gemm_ = [blas = std::make_shared<Blas>(*this)](auto... arguments) { blas->gemm(arguments...); };
+      const auto blas = std::make_shared<Blas>(*this);
+      gemm_ = [blas](auto... arguments) { blas->gemm(arguments...); };
+      const bool fuses_scales = choice == KernelChoice::Fastest && device_.is_hopper();
+      if (device_.has_fp8()) fp8_product_ = Fp8Product(*this, blas, staged_, workspace_, fuses_scales);
     }
 #endif
   }
 
   std::string description() const override { return device_.description(); }
   TensorType activation_type() const override { return TensorType::F16; }
+  bool multiplies_fp8() const override { return fp8_product_ != nullptr; }
   size_t free_bytes() const override { return device_.free_bytes(); }
 
   Buffer allocate_on_host(size_t bytes, bool pinned) override {
@@ -100,9 +100,11 @@ class GpuBackend final : public Backend {
     for (Scratch* scratch : {&staged_, &codes_, &group_scales_, &workspace_}) *scratch = {};
   }
 
-  std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts) override {
+  std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts, const Fp8Use& fp8) override {
+    require(!fp8.in_prefill || multiplies_fp8(),
+            "--fp8-prefill needs an NVIDIA card of sm_89 or later, and kernels other than the portable ones");
     auto matrix =
-        std::make_unique<DeviceMatrix>(parts, [this, parts](DeviceMatrix& empty) { upload_runs(parts, empty); });
+        std::make_unique<DeviceMatrix>(parts, fp8, [this, parts](DeviceMatrix& empty) { upload_runs(parts, empty); });
     require(matrix->columns() % kGroup == 0, "on a GPU, the width of every matrix must be a multiple of 32");
     matrix->unpark();
     return matrix;
@@ -126,6 +128,9 @@ class GpuBackend final : public Backend {
 
   void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override {
     const std::vector<DeviceTensor>& runs = runs_of(weights);
+    if (phase == Phase::Prefill && weights.fp8().in_prefill) {
+      return fp8_product_(runs, weights.fp8().rule, in, out, write, device_.stream());
+    }
     const int count = in.rows.count, width = weights.columns();
     QuantRows quantised{};
     if (phase == Phase::Decode &&
@@ -215,12 +220,16 @@ class GpuBackend final : public Backend {
 
   void upload_runs(const std::vector<Tensor>& parts, DeviceMatrix& matrix) {
     for (auto part = parts.begin(); part != parts.end();) {
-      const auto end = std::find_if(part, parts.end(), [&](const Tensor& other) { return other.type != part->type; });
-      DeviceTensor run{part->type, 0, part->columns, nullptr, nullptr};
+      DeviceTensor run{matrix.stored_type(*part), 0, part->columns, nullptr, nullptr};
+      const auto end =
+          std::find_if(part, parts.end(), [&](auto& other) { return matrix.stored_type(other) != run.type; });
       for (auto member = part; member != end; ++member) run.rows += member->rows;
       run.codes = matrix.storage.emplace_back(allocate(run.rows * row_bytes(run.type, run.columns))).get();
       run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
-      for (int first_row = 0; part != end; first_row += part++->rows) upload_rows(*part, first_row, run);
+      for (int first_row = 0; part != end; first_row += part++->rows) {
+        part->type == run.type ? upload_rows(*part, first_row, run)
+                               : upload_as_e4m3(*part, matrix.fp8(), first_row, run);
+      }
       matrix.runs.push_back(run);
     }
   }
@@ -255,19 +264,23 @@ class GpuBackend final : public Backend {
     }
   }
 
+  void upload_as_e4m3(const Tensor& part, const Fp8Use& use, int first_row, const DeviceTensor& run) {
+    const Buffer encoded = allocate_on_host(part.rows * row_bytes(run.type, run.columns), false);
+    cpu::ThreadPool pool(std::clamp(std::thread::hardware_concurrency(), 1u, 16u));
+    upload_rows(cpu::encode_e4m3(part, use, pool, encoded.get()), first_row, run);
+    device_.synchronize();
+  }
+
   // Prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
   void multiply_expanded(const Matrix& weights, Rows in, Rows out, Write write) {
     const size_t width = weights.columns();
-    const int slab = std::max<int>(256, kExpandedBytes / (width * sizeof(uint16_t)) / 256 * 256);
+    const int slab = slab_rows(width * sizeof(uint16_t));
     for (int begin = 0; begin < weights.rows(); begin += slab) {
       const int end = std::min(begin + slab, weights.rows());
       uint16_t* expanded = workspace_.reserve<uint16_t>(*this, (end - begin) * width);
-      int run_begin = 0;
-      for (const DeviceTensor& run : runs_of(weights)) {
-        const int from = std::max(begin, run_begin), to = std::min(end, run_begin + run.rows);
-        if (from < to) expand(run, from - run_begin, to - from, expanded + (from - begin) * width, device_.stream());
-        run_begin += run.rows;
-      }
+      for_rows_of(runs_of(weights), begin, end, [&](const DeviceTensor& run, int first_row, int rows, size_t at) {
+        expand(run, first_row, rows, expanded + at * width, device_.stream());
+      });
       gemm_(expanded, in, columns_of(out, begin, end - begin), write, device_.stream());
     }
   }
@@ -277,6 +290,7 @@ class GpuBackend final : public Backend {
   size_t shared_bytes_;
   std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
   std::function<decltype(gemm)> gemm_ = gemm;
+  std::function<void(const std::vector<DeviceTensor>&, ScaleRule, const Operand&, Rows, Write, Stream)> fp8_product_;
   std::map<std::vector<uintptr_t>, std::function<void()>> recordings_;
   Scratch staged_, codes_, group_scales_, workspace_;  // each is dead between operations
 };

@@ -9,7 +9,7 @@ namespace pflash::gpu {
 constexpr size_t kLeastSharedBytes = 64 << 10;  // per block, on any card; some kernels are faster with more
 
 // Weights on the device. They take as many bytes as in the file, but codes and block headers lie in separate planes,
-// so that codes can be read 16 bytes at a time. Float types have no headers.
+// so that codes can be read 16 bytes at a time. F32, F16 and BF16 have no headers.
 struct DeviceTensor {
   TensorType type;
   int rows, columns;
@@ -20,6 +20,13 @@ struct DeviceTensor {
 struct QuantRows {
   int8_t* codes;   // [row][column]
   float2* groups;  // [row][group]: the scale, and the scale times the sum of the codes
+};
+
+// Either side of a product in FP8.
+struct Fp8Rows {
+  uint8_t* codes;  // [row][column], E4M3
+  float* scales;   // [row]
+  int count, width;
 };
 
 // weights.cu
@@ -36,6 +43,12 @@ void gemv(const DeviceTensor& weights, Rows halves, QuantRows quantised, Rows ou
 
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
 void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
+
+// cuda/fp8_rows.cu
+void round_operand(const Operand& in, Fp8Rows out, Stream stream);
+void round_weights(const DeviceTensor& weights, int first_row, ScaleRule rule, Fp8Rows out, Stream stream);
+void apply_scales(Rows sums, const float* weight_scales, const float* token_scales, Rows out, Write write,
+                  Stream stream);
 
 // heads.cu
 void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream);

@@ -1,11 +1,9 @@
 // Prepares the input of a matrix product: norm or SwiGLU, then F16 or 8 bits.
-#include "gpu/kernels.h"
-#include "gpu/lanes.cuh"
+#include "gpu/operand.cuh"
 
 namespace pflash::gpu {
 namespace {
 
-constexpr int kThreads = 256, kPerThread = 8, kSweep = kThreads * kPerThread;
 constexpr int kGroupLanes = kGroup / kPerThread;
 
 // Every lane of the warp must call this; lanes past the row pass `inside` = false.
@@ -33,38 +31,15 @@ __device__ void quantize(const float (&values)[kPerThread], QuantRows out, size_
 
 // Grid: rows x column slices.
 template <Operand::Step Step>
-__global__ void __launch_bounds__(kThreads) stage_kernel(Operand in, Rows halves, QuantRows quantised) {
+__global__ void __launch_bounds__(kRowThreads) stage_kernel(Operand in, Rows halves, QuantRows quantised) {
   const int row = blockIdx.x, width = halves.width;
-  float scale = 1;
-  if constexpr (Step == Operand::Step::RmsNorm) {
-    float squares = 0;
-#pragma unroll 3
-    for (int column = threadIdx.x * kPerThread; column < width; column += kSweep) {
-      float values[kPerThread];
-      load_values(in.rows.row<float>(row) + column, values);
-      squares += sum_of_squares(values);
-    }
-    scale = rsqrtf(reduce_block(squares, Sum{}) / width + in.epsilon);
-  }
-
-  for (int start = blockIdx.y * kSweep; start < width; start += gridDim.y * kSweep) {
+  const float norm = norm_factor<Step>(in, row, width);
+  for (int start = blockIdx.y * kRowSweep; start < width; start += gridDim.y * kRowSweep) {
     const int column = start + threadIdx.x * kPerThread;
     const bool inside = column < width;
-    float values[kPerThread] = {}, factors[kPerThread];
+    float values[kPerThread] = {};
     if (inside) {
-      if constexpr (Step == Operand::Step::RmsNorm) {
-        load_values(in.rows.row<float>(row) + column, values);
-        load_values(in.weight + column, factors);
-#pragma unroll
-        for (int i = 0; i < kPerThread; ++i) values[i] *= scale * factors[i];
-      } else {
-        load_values(in.rows.row<half>(row) + column, values);
-      }
-      if constexpr (Step == Operand::Step::SwiGlu) {
-        load_values(in.rows.row<half>(row) + width + column, factors);
-#pragma unroll
-        for (int i = 0; i < kPerThread; ++i) values[i] = saturate_half(silu(values[i]) * factors[i]);
-      }
+      load_stepped<Step>(in, row, column, width, norm, values);
       if (halves.data) store_values(halves.row<half>(row) + column, values);
     }
     if (quantised.codes) quantize(values, quantised, size_t{1} * row * width + column, inside);
@@ -72,16 +47,16 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(Operand in, Rows halves
 }
 
 // Grid: rows. The last row of a span also serves the first, so that nobody else touches what is carried.
-__global__ void __launch_bounds__(kThreads) shift_kernel(RowShift shift, BatchTables tables, Rows in, Rows out) {
+__global__ void __launch_bounds__(kRowThreads) shift_kernel(RowShift shift, BatchTables tables, Rows in, Rows out) {
   const int row = blockIdx.x;
   const Span span = tables.spans[tables.rows[row].span];
   const float* values = in.row<float>(row);
   float squares = 0;
-  for (int i = threadIdx.x; i < in.width; i += kThreads) squares = fmaf(values[i], values[i], squares);
+  for (int i = threadIdx.x; i < in.width; i += kRowThreads) squares = fmaf(values[i], values[i], squares);
   const float scale = rsqrtf(reduce_block(squares, Sum{}) / in.width + shift.epsilon);
   const bool is_last = row == span.first_row + span.rows - 1;
   float* next = is_last ? span.recurrent : out.row<float>(row + 1);
-  for (int i = threadIdx.x; i < in.width; i += kThreads) {
+  for (int i = threadIdx.x; i < in.width; i += kRowThreads) {
     if (is_last) out.row<float>(span.first_row)[i] = next[i];
     next[i] = values[i] * scale * shift.norm[i];
   }
@@ -90,18 +65,18 @@ __global__ void __launch_bounds__(kThreads) shift_kernel(RowShift shift, BatchTa
 }  // namespace
 
 void shift_rows(const RowShift& shift, BatchTables tables, Rows in, Rows out, Stream stream) {
-  launch(shift_kernel, in.count, kThreads, 0, stream, shift, tables, in, out);
+  launch(shift_kernel, in.count, kRowThreads, 0, stream, shift, tables, in, out);
 }
 
 void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream) {
   using Step = Operand::Step;
   // Each slice of a normed row reads the whole row, which only pays when there are too few rows to fill the card.
   const bool sliced = phase == Phase::Decode || in.step != Step::RmsNorm;
-  const dim3 grid(in.rows.count, sliced ? ceil_div(halves.width, kSweep) : 1);
+  const dim3 grid(in.rows.count, sliced ? ceil_div(halves.width, kRowSweep) : 1);
   const auto kernel = in.step == Step::RmsNorm  ? stage_kernel<Step::RmsNorm>
                       : in.step == Step::SwiGlu ? stage_kernel<Step::SwiGlu>
                                                 : stage_kernel<Step::None>;
-  launch(kernel, grid, kThreads, 0, stream, in, halves, quantised);
+  launch(kernel, grid, kRowThreads, 0, stream, in, halves, quantised);
 }
 
 }  // namespace pflash::gpu

@@ -180,6 +180,11 @@ __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t in
   return unpack_group(fetched);
 }
 
+// Of the low byte. With a zero put above its exponent, a code is the F16 of 1/256 of its value.
+__device__ inline float unpack_e4m3(uint32_t code) {
+  return half_bits_to_float((code & 0x80) << 8 | (code & 0x7f) << 7) * 256;
+}
+
 // Eight values of a float type. `index` counts values from the start of the tensor.
 template <class Format>
 __device__ inline void load_eight(const DeviceTensor& tensor, size_t index, float (&out)[8]) {
@@ -194,6 +199,14 @@ __device__ inline void load_eight(const DeviceTensor& tensor, size_t index, floa
       out[i] = __uint_as_float(words.values[i / 2] >> 16 * (i % 2) << 16);
     }
   }
+}
+
+template <>
+__device__ inline void load_eight<format::E4M3>(const DeviceTensor& tensor, size_t index, float (&out)[8]) {
+  const auto codes = *reinterpret_cast<const Words<2>*>(tensor.codes + index);
+  const float scale = reinterpret_cast<const float*>(tensor.headers)[index / format::E4M3::kValues];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) out[i] = unpack_e4m3(codes.values[i / 4] >> i % 4 * 8) * scale;
 }
 
 template <class Format>

@@ -18,7 +18,7 @@ __global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, siz
   const size_t block = first_block + index / kPieces;
   const int at = index % kPieces * kStep;
   uint8_t* target = to.codes + block * Format::kBytes + at;
-  if constexpr (Format::kQuantised) {
+  if constexpr (Format::kHasHeader) {
     const bool is_code = at >= Format::kCodesAt && at < Format::kCodesAt + Format::kCodeBytes;
     target = is_code ? to.codes + block * Format::kCodeBytes + (at - Format::kCodesAt)
                      : to.headers + block * sizeof(typename Format::Header) + (at - Format::kHeaderAt);

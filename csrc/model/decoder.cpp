@@ -5,12 +5,12 @@ namespace pflash {
 Decoder::Decoder(std::shared_ptr<Backend> backend, DecoderShape shape, const TensorMap& tensors)
     : backend_(std::move(backend)), shape_(std::move(shape)), weights_(backend_) {
   const int width = shape_.width;
-  embedding_ = weights_.matrix(tensors, "embedding", shape_.vocabulary, width);
+  const bool is_tied = tensors.count("output_norm") && !tensors.count("output");
+  const Fp8Use head = shape_.fp8.for_head();
+  embedding_ = weights_.matrix(tensors, "embedding", shape_.vocabulary, width, is_tied ? head : Fp8Use{});
   frequencies_ = weights_.vector(tensors, "frequencies", shape_.attention.rotary_size / 2);
   output_norm_ = weights_.optional_vector(tensors, "output_norm", width);
-  if (output_norm_) {
-    output_ = tensors.count("output") ? weights_.matrix(tensors, "output", shape_.vocabulary, width) : embedding_;
-  }
+  if (output_norm_) output_ = is_tied ? embedding_ : weights_.matrix(tensors, "output", shape_.vocabulary, width, head);
 
   const bool predicts = output_norm_ && tensors.count("next.token_in");
   size_t page_bytes = 0, state_floats = predicts ? round_up(width, 64) : 0;
@@ -29,6 +29,7 @@ Decoder::Block Decoder::load_block(const TensorMap& tensors, const std::string& 
   const int projected_width = recurrent ? shape_.delta.projected_width() : shape_.attention.projected_width();
   const int mixed_width = recurrent ? shape_.delta.value_heads * shape_.delta.value_size
                                     : shape_.attention.heads * shape_.attention.head_size;
+  const Fp8Use ffn = shape_.fp8.for_block(), mixer = recurrent ? shape_.fp8.for_delta_net() : ffn;
   Block block{};
   if (recurrent) {
     block.mixer = load_delta_net(tensors, prefix, state_floats);
@@ -36,11 +37,11 @@ Decoder::Block Decoder::load_block(const TensorMap& tensors, const std::string& 
     block.mixer = load_attention(tensors, prefix, page_bytes);
   }
   block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
-  block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width);
-  block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width);
+  block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width, mixer);
+  block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width, mixer);
   block.ffn_norm = weights_.vector(tensors, prefix + "ffn_norm", width);
-  block.ffn_in = weights_.matrix(tensors, prefix + "ffn_in", 2 * shape_.ffn_width, width);
-  block.ffn_out = weights_.matrix(tensors, prefix + "ffn_out", width, shape_.ffn_width);
+  block.ffn_in = weights_.matrix(tensors, prefix + "ffn_in", 2 * shape_.ffn_width, width, ffn);
+  block.ffn_out = weights_.matrix(tensors, prefix + "ffn_out", width, shape_.ffn_width, ffn);
   return block;
 }
 

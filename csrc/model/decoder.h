@@ -18,6 +18,7 @@ struct DecoderShape {
   DeltaShape delta;
   std::vector<bool> recurrent;  // per block to load: delta net, or attention
   TensorType key_type = TensorType::F16, value_type = TensorType::F16;
+  Fp8Switches fp8 = {};
 };
 
 constexpr int kMostTentativeTokens = 16;

@@ -11,8 +11,9 @@ const std::vector<Tensor>& find(const TensorMap& tensors, const std::string& nam
 
 }  // namespace
 
-const Matrix* Weights::matrix(const TensorMap& tensors, const std::string& name, int rows, int columns) {
-  auto matrix = backend_->load(find(tensors, name));
+const Matrix* Weights::matrix(const TensorMap& tensors, const std::string& name, int rows, int columns,
+                              const Fp8Use& fp8) {
+  auto matrix = backend_->load(find(tensors, name), fp8);
   if (matrix->rows() != rows || matrix->columns() != columns) throw Error("wrong shape: " + name);
   return matrices_.emplace_back(std::move(matrix)).get();
 }

@@ -17,7 +17,8 @@ class Weights {
  public:
   explicit Weights(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
 
-  const Matrix* matrix(const TensorMap& tensors, const std::string& name, int rows, int columns);
+  const Matrix* matrix(const TensorMap& tensors, const std::string& name, int rows, int columns,
+                       const Fp8Use& fp8 = {});
   const float* vector(const TensorMap& tensors, const std::string& name, int size);
   const float* optional_vector(const TensorMap& tensors, const std::string& name, int size) {
     return tensors.count(name) ? vector(tensors, name, size) : nullptr;

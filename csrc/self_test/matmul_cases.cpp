@@ -12,6 +12,9 @@ constexpr Type kTypes[] = {Type::F32,     Type::F16,   Type::BF16, Type::Q8_0,  
                            Type::IQ4_XS,  Type::Q2_K,  Type::Q3_K, Type::IQ2_XXS, Type::IQ2_XS, Type::IQ2_S,
                            Type::IQ3_XXS, Type::IQ3_S, Type::MXFP4};
 
+constexpr int kRows = 77;
+constexpr double kFloatTolerance = 1e-3, kEightBitTolerance = 2e-2;
+
 // Random bytes, drawn again until a block's scales are of an ordinary size.
 template <class Format>
 void randomize_block(std::mt19937& random, uint8_t* block) {
@@ -26,7 +29,7 @@ void randomize_block(std::mt19937& random, uint8_t* block) {
     do {
       fill(Format::kHeaderAt, sizeof(header));
     } while (!ordinary(header.group(0).scale) || (Format::kShifted && !ordinary(header.group(0).base)));
-  } else {
+  } else if constexpr (!Format::kHasHeader) {
     const float value = std::uniform_real_distribution<float>(-0.1f, 0.1f)(random);
     auto& stored = *reinterpret_cast<typename Format::Value*>(block);
     if constexpr (kIsOneOf<Format, format::F32>) stored = value;
@@ -39,7 +42,7 @@ struct RandomMatrix {
   std::vector<std::vector<uint8_t>> storage;
   std::unique_ptr<Matrix> matrix;
 
-  RandomMatrix(Bench& bench, const std::vector<Type>& types, int rows_each, int columns) {
+  RandomMatrix(Bench& bench, const std::vector<Type>& types, int rows_each, int columns, const Fp8Use& fp8 = {}) {
     std::vector<Tensor> parts;
     for (const Type type : types) {
       auto& bytes = storage.emplace_back(rows_each * row_bytes(type, columns));
@@ -49,14 +52,14 @@ struct RandomMatrix {
       });
       parts.push_back({bytes.data(), type, rows_each, columns});
     }
-    matrix = bench.backend.load(parts);
+    matrix = bench.backend.load(parts, fp8);
   }
 };
 
 // As in the decoder: a normed operand gives activations, and the others are added to the residual.
-Work product(std::vector<Type> types, int rows_each, int columns, int tokens, Step step, Phase phase) {
+Work product(std::vector<Type> types, int rows_each, int columns, int tokens, Step step, Phase phase, Fp8Use fp8 = {}) {
   return [=](Bench& bench) {
-    const RandomMatrix weights(bench, types, rows_each, columns);
+    const RandomMatrix weights(bench, types, rows_each, columns, fp8);
     const Type activations = bench.backend.activation_type();
     const int outputs = weights.matrix->rows(), width = step == Step::SwiGlu ? 2 * columns : columns;
     const bool normed = step == Step::RmsNorm;
@@ -77,9 +80,9 @@ Work first_row_of(Work work, int width) {
   };
 }
 
-Work embedding(Type type) {
+Work embedding(Type type, Fp8Use fp8 = {}) {
   return [=](Bench& bench) {
-    const RandomMatrix table(bench, {type}, 11, 512);
+    const RandomMatrix table(bench, {type}, 11, 512, fp8);
     const Batch batch{
         Phase::Prefill, {}, {nullptr, bench.upload<RowInfo>({{10, 0, 0}, {0, 1, 0}, {7, 2, 0}}), nullptr}};
     const Rows out = bench.blank_rows(3, 512, Type::F32);
@@ -90,9 +93,38 @@ Work embedding(Type type) {
 
 }  // namespace
 
+// Rounding to E4M3 moves a product by 3%, so these tolerances tell whether both sides round alike.
+void fp8_cases(Twins& twins) {
+  constexpr double kTensorCoreTolerance = 5e-3;  // their FP8 sums keep about 14 bits
+  const std::vector<Type> mixed{Type::BF16, Type::F16, Type::Q4_K};
+  for (const ScaleRule rule : {ScaleRule::Amax, ScaleRule::Pow2, ScaleRule::Best}) {
+    const std::string name = "FP8, rule " + std::to_string(static_cast<int>(rule));
+    const Fp8Use by_block{true, false, false, rule}, by_row{true, true, false, rule},
+        in_prefill{false, true, true, rule};
+    twins.compare("embed, " + name, 512, 1e-6, embedding(Type::BF16, by_row));
+    for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
+      twins.compare("stored, " + name, 300, kFloatTolerance,
+                    product({Type::BF16, Type::F16}, 150, 576, 6, Step::None, phase, by_block));
+    }
+    if (!twins.fast.multiplies_fp8()) continue;
+    for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {
+      for (const int rows : {35, 80}) {  // only whole tiles have their scales applied in the GEMM
+        twins.compare(
+            "prefill, " + name + ", step " + std::to_string(static_cast<int>(step)) + ", rows " + std::to_string(rows),
+            3 * rows, kTensorCoreTolerance, product(mixed, rows, 2304, 19, step, Phase::Prefill, in_prefill));
+      }
+    }
+    twins.compare("stored, in prefill, " + name, 48, kTensorCoreTolerance,
+                  product({Type::BF16}, 48, 8448, 1, Step::None, Phase::Prefill, {true, true, true, rule}));
+  }
+  if (!twins.fast.multiplies_fp8()) return;
+  for (const Type type : kTypes) {
+    twins.compare("FP8 prefill, type " + std::to_string(static_cast<int>(type)), 64, kTensorCoreTolerance,
+                  product({type}, 64, 768, 9, Step::None, Phase::Prefill, {false, true, true}));
+  }
+}
+
 void matmul_cases(Twins& twins) {
-  constexpr int kRows = 77;
-  constexpr double kFloatTolerance = 1e-3, kEightBitTolerance = 2e-2;
   for (const Type type : kTypes) {
     const std::string name = "type " + std::to_string(static_cast<int>(type));
     const double tolerance = is_quantised(type) ? kEightBitTolerance : kFloatTolerance;

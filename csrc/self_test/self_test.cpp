@@ -3,10 +3,11 @@
 
 namespace pflash::test {
 
-Verdict self_test(Backend& backend, bool is_short) {
+Verdict self_test(Backend& backend, bool is_short, bool with_fp8) {
   cpu::CpuBackend reference(*cpu::available_kernels().back(), std::clamp(std::thread::hardware_concurrency(), 1u, 8u));
   Twins twins{backend, reference, is_short};
   matmul_cases(twins);
+  if (with_fp8) fp8_cases(twins);
   mixer_cases(twins);
   scoring_cases(twins);
   return twins.verdict;

@@ -13,6 +13,7 @@ struct Verdict {
   std::vector<std::string> failures;
 };
 
-Verdict self_test(Backend& backend, bool is_short);
+// A launch without FP8 must not depend on it, so its cases are asked for separately.
+Verdict self_test(Backend& backend, bool is_short, bool with_fp8);
 
 }  // namespace pflash::test

@@ -17,6 +17,8 @@ _NEED_A_TARGET = (
     "answer_tokens",
     "key_type",
     "value_type",
+    "fp8_prefill",
+    "fp8_weights",
     "speculator",
     "draft",
 )
@@ -118,5 +120,7 @@ def _idle_unless(s: Settings) -> list[tuple[str, object, str]]:
         ),
         ("trace_logits", s.query_probe and s.selection_trace, "the query probe and PFLASH_TRACE_PATH"),
         ("stage2_trace", s.stage2_file, "PFLASH_REQUEST_STAGE2_GGUF"),
+        ("fp8_head", s.fp8_weights, "--fp8-weights"),
+        ("fp8_linear_attention fp8_scales", s.fp8_weights or s.fp8_prefill, "--fp8-weights or --fp8-prefill on"),
         ("grid_output oracle_folder", s.grid_file, "PFLASH_QUERY_GRID"),
     ]

@@ -156,6 +156,15 @@ class Settings:
         "How the target's keys are stored. Default: f16, or q8_0 if that is needed to fit.",
     )
     value_type: str | None = _entry("--cache-type-v", KV_TYPE, None, "The same for its values.")
+    fp8_prefill: bool = _entry("--fp8-prefill", ON_OFF, "off", "Multiply in 8-bit floats during the target's prefill.")
+    fp8_weights: bool = _entry("--fp8-weights", BOOLEAN, "0", "Store the target's 16-bit matrices as 8-bit floats.")
+    fp8_head: bool = _entry("--fp8-head", ON_OFF, "on", "Off keeps the output head in its own precision.")
+    fp8_linear_attention: bool = _entry(
+        "--fp8-linear-attention", ON_OFF, "on", "The same for the delta net's projections."
+    )
+    fp8_scales: str = _entry(
+        "--fp8-scales", choice("amax", "pow2", "best"), "amax", "How the weights' scales are chosen."
+    )
     threads: int | None = _entry("--threads", integer(1, 1024), None, "CPU threads. Default: one per physical core.")
     cache_dir: Path = _entry(
         "PFLASH_CACHE_DIR", PATH, None, "Where converted models are kept. Default: pflash in the XDG cache folder."

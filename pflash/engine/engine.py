@@ -23,6 +23,7 @@ from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.snapshot import Snapshot
 from pflash.engine.stream import Logits, Stream, Tally
 from pflash.models.devices import Device
+from pflash.models.fp8 import Fp8
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokens, shared_length
@@ -56,7 +57,10 @@ class Engine:
         draft: DraftModel | None = None,
     ) -> None:
         self._device, self._plan, self._draft, choices = device, plan, draft, plan.choices
-        self._decoder = load_decoder(target, device.backend, kv=choices.kv, predicts=choices.speculator == "mtp")
+        fp8 = Fp8.of(settings)
+        self._decoder = load_decoder(
+            target, device.backend, kv=choices.kv, predicts=choices.speculator == "mtp", fp8=fp8
+        )
         self._prefiller = Prefiller(self._decoder, target.shape.blocks, device)
         self._batcher, self._admission = Batcher(self._decoder, device.lock), Admission(plan.pages)
         self._costs = Costs()
@@ -68,7 +72,7 @@ class Engine:
 
         saved = None
         if disk and settings.cache_slots:
-            layout = "/".join(dict.fromkeys(choices.kv)) + ("+mtp" if self._decoder.predicts else "")
+            layout = "/".join(dict.fromkeys(choices.kv)) + ("+mtp" if self._decoder.predicts else "") + fp8.mark
             saved = SavedSnapshots(disk, f"{target.file.identity} {layout}", device, settings.disk_least_tokens)
         max_bytes = plan.cache_bytes if settings.cache_mib is None else settings.cache_mib << 20 or sys.maxsize
         self.cache = PrefixCache(self._decoder, settings.cache_slots, max_bytes, choices.cached_states, saved)

@@ -7,7 +7,8 @@ from itertools import groupby
 from gguf import GGMLQuantizationType
 
 from pflash import _native
-from pflash.models.gguf_file import row_bytes
+from pflash.models.fp8 import PRECISE, Fp8, e4m3_bytes
+from pflash.models.gguf_file import StoredTensor, row_bytes
 from pflash.models.loading import HALVES, KvTypes, decoder_weights
 from pflash.models.model_file import ModelFile
 
@@ -23,17 +24,18 @@ class Footprint:
     is_gpu: bool
     stop_at: int | None = None  # a drafter has only the blocks before this one
     predicts: bool = False
+    fp8: Fp8 = PRECISE
 
     @cached_property
     def weights(self) -> int:
         """Neighbouring parts of one type share an allocation; vectors are kept as F32."""
         total = 0
-        for parts in decoder_weights(self.model, self.stop_at, self.predicts).values():
+        for name, parts in decoder_weights(self.model, self.stop_at, self.predicts).items():
             if len(parts[0].shape) == 1:
                 total += sum(4 * part.shape[0] for part in parts)
             else:
-                runs = groupby(parts, lambda part: part.type)
-                total += sum(self._allocated(sum(part.data.size for part in run)) for _, run in runs)
+                runs = groupby((self._stored(name, part) for part in parts), lambda stored: stored[0])
+                total += sum(self._allocated(sum(size for _, size in run)) for _, run in runs)
         return total
 
     def kv_per_token(self, kv: KvTypes = HALVES) -> int:
@@ -78,10 +80,24 @@ class Footprint:
         if not self.is_gpu:
             return total + chunk * staged * 3 // 2 + (4 * chunk * delta.channels if delta else 0)
         expanded = min(_EXPANDED, 2 * shape.width * projected)
+        if self.fp8.prefill:  # a slab also has room for its unscaled sums
+            expanded = max(expanded, min(_EXPANDED, (max(shape.width, staged) + 4 * chunk) * projected))
         scan = (chunk // 64 + 1) * delta.value_heads * (16 * 1024 + 512) if delta else 0
         per_head = 4 * shape.head_size * context if kv != HALVES else 0
         widened = max(per_head, min(_WIDENED, per_head * shape.kv_heads))
         return total + max(expanded, scan, widened, 32 * MIB) + _BLAS
+
+    def _stored(self, name: str, part: StoredTensor) -> tuple[str, int]:
+        """The type and the size of a part of that matrix, once it is loaded."""
+        block, _, role = name.partition(".")
+        if name == ("output" if "output.weight" in self.model.tensors else "embedding"):
+            in_fp8 = self.fp8.head
+        elif role in ("mixer_in", "mixer_out"):
+            in_fp8 = self.fp8.linear_attention or block == "next" or not self._blocks[int(block)]
+        else:
+            in_fp8 = role in ("ffn_in", "ffn_out")
+        size = e4m3_bytes(part) if in_fp8 and self.fp8.weights else None
+        return ("E4M3", size) if size else (part.type.name, part.data.size)
 
     @property
     def _blocks(self) -> tuple[bool, ...]:

@@ -11,6 +11,7 @@ from pflash.engine.footprint import MIB, Footprint
 from pflash.engine.plan import SPARE_PAGES, Choices, DevicePlan, Plan, pages_for
 from pflash.errors import SettingsError
 from pflash.models.devices import default_chunk
+from pflash.models.fp8 import Fp8
 from pflash.models.model_file import ModelFile
 from pflash.models.prediction_block import prediction_block_fault
 
@@ -93,7 +94,9 @@ class _Planner:
         self._placed, self._settings, self._home = placed, settings, placed.devices["target"]
         self._is_gpu = self._home != "cpu"
         self._speculator = choose_speculator(placed.target, settings) if placed.target else "off"
-        self._target = placed.target and Footprint(placed.target, self._is_gpu, predicts=self._speculator == "mtp")
+        self._target = placed.target and Footprint(
+            placed.target, self._is_gpu, predicts=self._speculator == "mtp", fp8=Fp8.of(settings)
+        )
         self._draft = Footprint(placed.draft, self._is_gpu) if placed.draft and self._speculator == "draft" else None
         needs = placed.drafter
         self._drafters = [Footprint(needs.model, self._is_gpu, stop) for stop in needs.stops] if needs else []

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.models.fp8 import PRECISE, Fp8
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
 from pflash.models.prediction_block import joining_weights
@@ -35,11 +35,16 @@ _DELTA_NET = {
 
 
 def load_decoder(
-    model: ModelFile, backend: _native.Backend, stop_at: int | None = None, kv: KvTypes = HALVES, predicts: bool = False
+    model: ModelFile,
+    backend: _native.Backend,
+    stop_at: int | None = None,
+    kv: KvTypes = HALVES,
+    predicts: bool = False,
+    fp8: Fp8 = PRECISE,
 ) -> _native.Decoder:
     weights = native_tensors(decoder_weights(model, stop_at, predicts))
     try:
-        return _native.Decoder(backend, _native_shape(model.shape, model.shape.recurrent[:stop_at], kv), weights)
+        return _native.Decoder(backend, _native_shape(model.shape, model.shape.recurrent[:stop_at], kv, fp8), weights)
     except _native.NativeError as error:
         raise model.file.error(f"cannot be loaded on {backend.description}: {error}") from None
 
@@ -92,8 +97,9 @@ def _rope_frequencies(model: ModelFile) -> StoredTensor:
     return StoredTensor.from_floats(frequencies)
 
 
-def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...], kv: KvTypes) -> _native.DecoderShape:
+def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...], kv: KvTypes, fp8: Fp8) -> _native.DecoderShape:
     delta = shape.delta or DeltaShape(0, 0)
+    key_type, value_type = (getattr(_native.KvType, name.upper()) for name in kv)
     adjacent_pairs = shape.architecture == "llama"
     return _native.DecoderShape(
         shape.vocabulary,
@@ -111,5 +117,7 @@ def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...], kv: KvTypes) -
         ),
         _native.DeltaShape(delta.key_heads, delta.value_heads, delta.key_size, delta.value_size, delta.taps),
         recurrent,
-        *(_native.KvType(GGMLQuantizationType[name.upper()].value) for name in kv),
+        key_type,
+        value_type,
+        fp8.native(),
     )

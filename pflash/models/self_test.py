@@ -6,15 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from pflash import _native
+from pflash.config.settings import Settings
 from pflash.errors import ModelError
 from pflash.models.devices import Device
+from pflash.models.fp8 import Fp8
 
 log = logging.getLogger(__name__)
 
 
-def self_test(device: Device, is_short: bool) -> int:
+def self_test(device: Device, is_short: bool, with_fp8: bool = True) -> int:
     """Returns how many comparisons were made."""
-    passed, failures = _native.self_test(device.backend, is_short)
+    passed, failures = _native.self_test(device.backend, is_short, with_fp8)
     if failures:
         raise ModelError(
             f"{device.backend.description} gives wrong results in {len(failures)} of {passed + len(failures)} "
@@ -23,21 +25,21 @@ def self_test(device: Device, is_short: bool) -> int:
     return passed
 
 
-def is_proven(description: str, kernels: str, cache_dir: Path) -> bool:
-    return _record(description, kernels, cache_dir).exists()
+def is_proven(description: str, settings: Settings) -> bool:
+    return _record(description, settings).exists()
 
 
-def prove(device: Device, kernels: str, cache_dir: Path) -> None:
-    """The short test, whose success is remembered for this card and this build."""
-    description = device.backend.description
-    log.info("first launch on %s: %d kernel comparisons passed", description, self_test(device, is_short=True))
-    record = _record(description, kernels, cache_dir)
+def prove(device: Device, settings: Settings) -> None:
+    """The short test, whose success is remembered for this card, this build and these kernels."""
+    description, passed = device.backend.description, self_test(device, True, Fp8.of(settings).is_used)
+    log.info("first launch on %s: %d kernel comparisons passed", description, passed)
+    record = _record(description, settings)
     with suppress(OSError):  # then the next launch tests again
         record.parent.mkdir(parents=True, exist_ok=True)
         record.touch()
 
 
-def _record(description: str, kernels: str, cache_dir: Path) -> Path:
+def _record(description: str, settings: Settings) -> Path:
     build = Path(_native.__file__).stat()
-    identity = f"{description} {kernels} {build.st_size} {build.st_mtime_ns}"
-    return cache_dir / "self-tests-v1" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    identity = f"{description} {settings.gpu_kernels} {Fp8.of(settings).is_used} {build.st_size} {build.st_mtime_ns}"
+    return settings.cache_dir / "self-tests-v1" / hashlib.sha256(identity.encode()).hexdigest()[:16]

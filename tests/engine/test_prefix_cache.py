@@ -150,6 +150,16 @@ def test_snapshots_with_another_kv_type_are_ignored(engine_for, tmp_path):
     assert cached == [0, 0, history_tokens(*FIRST)]
 
 
+@pytest.mark.setting("fp8_prefill", "fp8_weights", "fp8_head", "fp8_linear_attention", "fp8_scales")
+def test_each_fp8_switch_has_its_own_logits_and_snapshots(engine_for, tmp_path):
+    changes = [{"fp8_prefill": "on"}, {"fp8_head": "off"}, {"fp8_linear_attention": "off"}, {"fp8_scales": "pow2"}, {}]
+    launches = [{}, *({"fp8_weights": "1"} | change for change in changes)]
+    results = [saved_to(tmp_path, engine_for, FIRST, **flags)[0] for flags in launches]
+    assert not any(result.cached_tokens for result in results)
+    assert len({result.logits.tobytes() for result in results}) == len(launches)
+    assert saved_to(tmp_path, engine_for, FIRST, fp8_weights="1")[0].cached_tokens == history_tokens(*FIRST)
+
+
 @pytest.mark.setting("disk_least_tokens")
 def test_short_snapshots_are_not_saved(engine_for, tmp_path):
     saved_to(tmp_path, engine_for, FIRST, disk_least_tokens=str(history_tokens(*FIRST) + 1))

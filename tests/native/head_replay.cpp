@@ -37,7 +37,7 @@ test::Floats replay_head(std::istream& file, test::Bench& bench) {
   const int tokens = static_cast<int>(features.size()) / width, outputs = (heads + key_heads) * size;
   require(projection.size() == static_cast<size_t>(outputs) * width && end_query <= tokens, "the sizes do not match");
   const auto weights =
-      backend.load({{reinterpret_cast<const uint8_t*>(projection.data()), TensorType::F32, outputs, width}});
+      backend.load({{reinterpret_cast<const uint8_t*>(projection.data()), TensorType::F32, outputs, width}}, {});
   const Rows projected = bench.blank_rows(tokens, outputs, backend.activation_type());
   backend.matmul(*weights,
                  Operand::normed({bench.upload(features), TensorType::F32, tokens, width, width}, norm, epsilon),

@@ -117,12 +117,13 @@ def test_a_target_that_could_not_come_back_does_so_for_the_next_request(syntheti
 
 @pytest.mark.setting("gpu_kernels")
 def test_the_first_launch_on_a_card_tests_it(synthetic, monkeypatch, tmp_path):
-    opened, verdicts = [], [(3, ["decode, type 2"]), (4, []), (4, [])]
+    opened, verdicts = [], [(3, ["decode, type 2"]), (4, []), (4, []), (5, [])]
+    with_fp8 = []
     monkeypatch.setattr(_native, "GPU_BACKEND", "cuda")
     monkeypatch.setattr(
         _native, "open_gpu", lambda index, portable: opened.append(portable) or open_device("cpu").backend
     )
-    monkeypatch.setattr(_native, "self_test", lambda backend, is_short: verdicts.pop(0))
+    monkeypatch.setattr(_native, "self_test", lambda backend, is_short, fp8: with_fp8.append(fp8) or verdicts.pop(0))
 
     def start(**flags):
         with scripted_server(synthetic("tiny-llama"), device="cuda", cache_dir=tmp_path, chunk=16, **flags):
@@ -130,7 +131,8 @@ def test_the_first_launch_on_a_card_tests_it(synthetic, monkeypatch, tmp_path):
 
     with pytest.raises(ModelError, match=r"wrong results in 1 of 4 comparisons.*decode, type 2"):
         start()
-    assert [start(), start(), start(gpu_kernels="portable")] == [(1, False), (1, False), (0, True)]
+    assert [start(), start(), start(gpu_kernels="portable")] == [(2, False), (2, False), (1, True)]
+    assert start(fp8_prefill="on") == (0, False) and with_fp8 == [False, False, False, True]
 
 
 def test_the_short_self_test_passes(device):

@@ -81,6 +81,17 @@ PFLASH_INLINE Eight load_eight(const uint8_t* row, int column) {
   return {Floats(vshll_n_u16(vget_low_u16(bits), 16)), Floats(vshll_high_n_u16(bits, 16))};
 }
 
+// With a zero put above its exponent, a code is the F16 of 1/256 of its value.
+template <>
+PFLASH_INLINE Eight load_eight<format::E4M3>(const uint8_t* row, int column) {
+  using format::E4M3;
+  const uint8_t* block = row + size_t(column) / E4M3::kValues * E4M3::kBytes;
+  const int8x8_t codes = vreinterpret_s8_u8(vld1_u8(block + E4M3::kCodesAt + size_t(column) % E4M3::kValues));
+  const float16x8_t halves = vreinterpretq_f16_s16(vbicq_s16(vshll_n_s8(codes, 7), vdupq_n_s16(0x4000)));
+  const float scale = *reinterpret_cast<const float*>(block + E4M3::kHeaderAt) * 256;
+  return {vcvt_f32_f16(vget_low_f16(halves)) * scale, vcvt_high_f32_f16(halves) * scale};
+}
+
 // Word i of the four rows goes to `to + i * stride`.
 PFLASH_INLINE void store_quarter(Floats a, Floats b, Floats c, Floats d, float* to, int stride) {
   const Floats low_ac = vzip1q_f32(a, c), low_bd = vzip1q_f32(b, d), high_ac = vzip2q_f32(a, c),

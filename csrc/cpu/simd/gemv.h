@@ -31,7 +31,7 @@ void float_dots(const MatmulTask& task, const uint8_t* const* rows, int token, f
   for (int column = 0; column < task.weights.columns; column += 8) {
     const Eight values = load_eight<format::F32>(reinterpret_cast<const uint8_t*>(in), column);
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
-      __builtin_prefetch(rows[s] + column * Format::kBytes + kPrefetchBytes);
+      __builtin_prefetch(rows[s] + column * Format::kBytes / Format::kValues + kPrefetchBytes);
       sums[s] = add_products(sums[s], load_eight<Format>(rows[s], column), values);
     }
   }

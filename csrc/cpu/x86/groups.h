@@ -65,6 +65,17 @@ PFLASH_INLINE Eight load_eight(const uint8_t* row, int column) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
 
+// With a zero put above its exponent, a code is the F16 of 1/256 of its value.
+template <>
+PFLASH_INLINE Eight load_eight<format::E4M3>(const uint8_t* row, int column) {
+  using format::E4M3;
+  const uint8_t* block = row + size_t(column) / E4M3::kValues * E4M3::kBytes;
+  const __m128i codes =
+      _mm_loadl_epi64(reinterpret_cast<const __m128i*>(block + E4M3::kCodesAt + size_t(column) % E4M3::kValues));
+  const __m128i halves = _mm_andnot_si128(_mm_set1_epi16(0x4000), _mm_slli_epi16(_mm_cvtepi8_epi16(codes), 7));
+  return _mm256_cvtph_ps(halves) * (*reinterpret_cast<const float*>(block + E4M3::kHeaderAt) * 256);
+}
+
 PFLASH_INLINE float lane_sum(Eight values) {
   __m128 sum = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   sum += _mm_movehl_ps(sum, sum);

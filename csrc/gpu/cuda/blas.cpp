@@ -4,6 +4,7 @@ namespace pflash::gpu {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 32 << 20;
+constexpr char kNoAlgorithm[] = "cuBLASLt has no algorithm for this matrix shape";
 
 void check(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS) {
@@ -11,23 +12,58 @@ void check(cublasStatus_t status, const char* action) {
   }
 }
 
+struct Product : Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> {
+  Product() {
+    check(cublasLtMatmulDescCreate(out(), CUBLAS_COMPUTE_32F, CUDA_R_32F), "describe a product");
+    check(set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T), "describe a product");
+  }
+
+  template <class T>
+  cublasStatus_t set(cublasLtMatmulDescAttributes_t attribute, T value) {
+    return cublasLtMatmulDescSetAttribute(*this, attribute, &value, sizeof(value));
+  }
+};
+
+bool scale_rows([[maybe_unused]] Product& product, [[maybe_unused]] const float* weights,
+                [[maybe_unused]] const float* in) {
+#if CUBLAS_VERSION >= 120900
+  const int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+  return product.set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode) == CUBLAS_STATUS_SUCCESS &&
+         product.set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode) == CUBLAS_STATUS_SUCCESS &&
+         product.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weights) == CUBLAS_STATUS_SUCCESS &&
+         product.set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, in) == CUBLAS_STATUS_SUCCESS;
+#else
+  return false;
+#endif
+}
+
+Rows codes_of(Fp8Rows rows) { return {rows.codes, TensorType::E4M3, rows.count, rows.width, rows.width}; }
+
 }  // namespace
 
 Blas::Blas(Backend& backend) : backend_(backend) { check(cublasLtCreate(handle_.out()), "start"); }
 
-// cuBLASLt is column-major, so it computes out^T = weights x in^T.
 void Blas::gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream) {
-  void* workspace = workspace_.reserve<uint8_t>(backend_, kWorkspaceBytes);
-  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product;
-  const cublasOperation_t transpose = CUBLAS_OP_T;
-  check(cublasLtMatmulDescCreate(product.out(), CUBLAS_COMPUTE_32F, CUDA_R_32F), "describe a product");
-  check(cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof(transpose)),
-        "describe a product");
+  require(multiply(Product(), CUDA_R_16F, weights, in, out, write, stream), kNoAlgorithm);
+}
 
+bool Blas::scaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Write write, Stream stream) {
+  Product product;
+  return scale_rows(product, weights.scales, in.scales) &&
+         multiply(product, CUDA_R_8F_E4M3, weights.codes, codes_of(in), out, write, stream);
+}
+
+void Blas::unscaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Stream stream) {
+  require(multiply(Product(), CUDA_R_8F_E4M3, weights.codes, codes_of(in), out, Write::Replace, stream), kNoAlgorithm);
+}
+
+bool Blas::multiply(cublasLtMatmulDesc_t product, cudaDataType factor_type, const void* weights, Rows in, Rows out,
+                    Write write, Stream stream) {
+  void* workspace = workspace_.reserve<uint8_t>(backend_, kWorkspaceBytes);
   Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy> left, right, result;
   const cudaDataType out_type = out.type == TensorType::F32 ? CUDA_R_32F : CUDA_R_16F;
-  check(cublasLtMatrixLayoutCreate(left.out(), CUDA_R_16F, in.width, out.width, in.width), "describe a matrix");
-  check(cublasLtMatrixLayoutCreate(right.out(), CUDA_R_16F, in.width, in.count, in.stride), "describe a matrix");
+  check(cublasLtMatrixLayoutCreate(left.out(), factor_type, in.width, out.width, in.width), "describe a matrix");
+  check(cublasLtMatrixLayoutCreate(right.out(), factor_type, in.width, in.count, in.stride), "describe a matrix");
   check(cublasLtMatrixLayoutCreate(result.out(), out_type, out.width, out.count, out.stride), "describe a matrix");
 
   Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference;
@@ -42,13 +78,15 @@ void Blas::gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream 
 
   cublasLtMatmulHeuristicResult_t choice;
   int found = 0;
-  check(cublasLtMatmulAlgoGetHeuristic(handle_, product, left, right, result, result, preference, 1, &choice, &found),
-        "choose an algorithm");
-  require(found > 0, "cuBLASLt has no algorithm for this matrix shape");
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(handle_, product, left, right, result, result, preference, 1, &choice, &found);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choose an algorithm");
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || found == 0) return false;
   const float alpha = 1, beta = write == Write::Add ? 1 : 0;
   check(cublasLtMatmul(handle_, product, &alpha, weights, left, in.data, right, &beta, out.data, result, out.data,
                        result, &choice.algo, workspace, kWorkspaceBytes, stream),
         "multiply");
+  return true;
 }
 
 }  // namespace pflash::gpu

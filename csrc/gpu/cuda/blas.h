@@ -2,18 +2,25 @@
 
 #include <cublasLt.h>
 
-#include "core/backend.h"
-#include "gpu/runtime.h"
+#include "gpu/kernels.h"
 
 namespace pflash::gpu {
 
-// NVIDIA's own twin of `gemm` in kernels.h.
+// NVIDIA's own twin of `gemm` in kernels.h, and the same in FP8.
 class Blas {
  public:
   explicit Blas(Backend& backend);
   void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
+  // False, with nothing done, if the library cannot apply a scale for each row on this card.
+  bool scaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Write write, Stream stream);
+  // Of the codes alone.
+  void unscaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Stream stream);
 
  private:
+  // out^T = weights x in^T, because cuBLASLt is column-major. The factors are of one type; `in.type` is not read.
+  bool multiply(cublasLtMatmulDesc_t product, cudaDataType factor_type, const void* weights, Rows in, Rows out,
+                Write write, Stream stream);
+
   Backend& backend_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   Scratch workspace_;

@@ -17,13 +17,22 @@ from pflash.config.resolve import resolve_settings
 from pflash.config.settings import TABLE
 from pflash.errors import ModelError, RequestError, SettingsError
 from pflash.models.devices import open_device
+from pflash.models.fp8 import Fp8
 from pflash.models.hub import locate_model
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash_tools.kl.predictions import Ids, Logprobs, Predictions, likeliest_first
 from pflash_tools.progress import progress
 
-FLAGS = ("key_type", "value_type", "device", "threads", "gpu_kernels")  # the server's flags that reach the arithmetic
+# The server's flags that reach the arithmetic.
+FLAGS = (
+    "key_type",
+    "value_type",
+    *(field for field in TABLE if field.startswith("fp8_")),
+    "device",
+    "threads",
+    "gpu_kernels",
+)
 
 _ROWS = 256  # of logits at a time
 _TIMED_STEPS = 8  # of decode, in each window
@@ -100,9 +109,8 @@ class Setting:
             raise self.model.file.error(f"its context of {self.model.shape.context:,} is shorter than a window")
         settings, step = self._settings, _ROWS if phase == _native.Phase.PREFILL else 1
         device = open_device(settings.device, settings.threads, settings.gpu_kernels)
-        decoder = load_decoder(
-            self.model, device.backend, kv=(settings.key_type or "f16", settings.value_type or "f16")
-        )
+        kv = settings.key_type or "f16", settings.value_type or "f16"
+        decoder = load_decoder(self.model, device.backend, kv=kv, fp8=Fp8.of(settings))
         _prefill(decoder, tokens[0, :-scored][: device.chunk_tokens], device.chunk_tokens)  # maps the weights in
         for window in progress(tokens, self.label):
             started = time.perf_counter()

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "gpu/cuda/blas.h"
+
+namespace pflash::gpu {
+
+// Prefill's matrix product on the FP8 tensor cores.
+class Fp8Product {
+ public:
+  // With `fuses_scales`, cuBLASLt applies the scales where it can. Otherwise a second kernel does.
+  Fp8Product(Backend& backend, std::shared_ptr<Blas> blas, Scratch& inputs, Scratch& workspace, bool fuses_scales)
+      : backend_(backend),
+        blas_(std::move(blas)),
+        inputs_(inputs),
+        workspace_(workspace),
+        fuses_scales_(fuses_scales) {}
+
+  void operator()(const std::vector<DeviceTensor>& runs, ScaleRule rule, const Operand& in, Rows out, Write write,
+                  Stream stream);
+
+ private:
+  Backend& backend_;
+  std::shared_ptr<Blas> blas_;
+  Scratch &inputs_, &workspace_;
+  bool fuses_scales_;
+};
+
+}  // namespace pflash::gpu
