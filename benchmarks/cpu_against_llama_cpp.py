@@ -18,10 +18,13 @@ from pflash.models.devices import physical_cores
 REPLY_TOKENS = 64
 
 
-def time_pflash(model: str, tokens: int) -> tuple[float, float]:
+def time_pflash(model: str, tokens: int, drafter: str | None) -> tuple[float, float]:
     command = [sys.executable, "-m", "pflash_tools", "bench", model, "--target-device", "cpu", "--json"]
     command += ["--tokens", str(tokens), "--reply-tokens", str(REPLY_TOKENS)]
+    command += ["--drafter", drafter] if drafter else []
     (row,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    if drafter:
+        print(f"{row['served_tokens']} tokens served, first token after {row['ttft_s']:.1f} s")
     return tokens / row["ttft_s"], row["decode_tok_s"]
 
 
@@ -43,12 +46,13 @@ def main() -> None:
     parser.add_argument("model", metavar="MODEL.gguf")
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--drafter", help="compress with it; the prefill ratio is then that of the first token")
     arguments = parser.parse_args()
     print(llama_cpp.llama_print_system_info().decode())
 
     ratios = []
     for _ in range(arguments.rounds):
-        ours = time_pflash(arguments.model, arguments.tokens)
+        ours = time_pflash(arguments.model, arguments.tokens, arguments.drafter)
         settings = [time_llama_cpp(arguments.model, arguments.tokens, flash) for flash in (False, True)]
         theirs = [max(rates) for rates in zip(*settings, strict=True)]
         print(f"prefill {ours[0]:.1f} against {theirs[0]:.1f}; decode {ours[1]:.2f} against {theirs[1]:.2f} tokens/s")
