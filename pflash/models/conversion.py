@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
 import numpy as np
 from gguf import GGMLQuantizationType, LlamaFileType
 from gguf.quants import quantize
@@ -44,6 +43,8 @@ _SOURCE_NAMES = {
 
 
 def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
+    import ml_dtypes  # noqa: F401  (lets safetensors read bfloat16; it can take over a second to load)
+
     shape, metadata, computed = read_checkpoint(folder)
     places = _find_tensors(folder)
     wanted = {_source_name(tensor) for tensor in tensor_shapes(shape) if tensor not in computed}

@@ -5,14 +5,13 @@ import zlib
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
-_FLOATS = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
+_FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
 
 # A block's 16-bit float fields: which 16-bit word, and its value relative to the scale. The default is {0: 1}.
 _SCALE_FIELDS: dict[Type, dict[int, float]] = {
@@ -33,6 +32,8 @@ def random_tensor(seed: int, name: str, shape: tuple[int, ...], kind: Type) -> N
     if name.endswith("ssm_a"):  # some heads forget within a few tokens, others remember thousands
         return -np.exp(random.uniform(-7, 0, shape)).astype(np.float32)
     deviation = 0.1 if len(shape) == 1 else shape[-1] ** -0.5
+    if kind == Type.BF16:
+        import ml_dtypes  # noqa: F401  (teaches NumPy that name; it can take over a second to load)
     if kind in _FLOATS:
         values = random.random(shape, np.float32)
         values -= 0.5
