@@ -20,9 +20,9 @@ REPLY_TOKENS = 64
 
 def time_pflash(model: str, tokens: int, drafter: str | None) -> tuple[float, float]:
     command = [sys.executable, "-m", "pflash_tools", "bench", model, "--target-device", "cpu", "--json"]
-    command += ["--tokens", str(tokens), "--reply-tokens", str(REPLY_TOKENS)]
+    command += ["--tokens", str(tokens), "--reply-tokens", str(REPLY_TOKENS), "--speculator", "off"]
     command += ["--drafter", drafter] if drafter else []
-    (row,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    (row,) = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     if drafter:
         print(f"{row['served_tokens']} tokens served, first token after {row['ttft_s']:.1f} s")
     return tokens / row["ttft_s"], row["decode_tok_s"]

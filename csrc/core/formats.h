@@ -112,10 +112,15 @@ struct FiveBitHeader {
 // Eight 6-bit scales and minimums. Groups 4-7 keep their top two bits above those of groups 0-3.
 struct alignas(8) KHeader {
   uint32_t halves, scales, minimums, upper;
+  // A byte for each of the four groups that `index` is among.
+  PFLASH_SHARED uint32_t four_scales(int index) const {
+    return index < 4 ? scales & 0x3f3f3f3f : (upper & 0x0f0f0f0f) | (scales >> 2 & 0x30303030);
+  }
+  PFLASH_SHARED uint32_t four_minimums(int index) const {
+    return index < 4 ? minimums & 0x3f3f3f3f : (upper >> 4 & 0x0f0f0f0f) | (minimums >> 2 & 0x30303030);
+  }
   PFLASH_SHARED GroupScales group(int index) const {
-    const uint32_t all_scales = index < 4 ? scales & 0x3f3f3f3f : (upper & 0x0f0f0f0f) | (scales >> 2 & 0x30303030);
-    const uint32_t all_minimums =
-        index < 4 ? minimums & 0x3f3f3f3f : (upper >> 4 & 0x0f0f0f0f) | (minimums >> 2 & 0x30303030);
+    const uint32_t all_scales = four_scales(index), all_minimums = four_minimums(index);
     const int at = index % 4 * 8, factor = all_scales >> at & 0xff, minimum = all_minimums >> at & 0xff;
     return {static_cast<uint16_t>(halves), factor, factor, static_cast<uint16_t>(halves >> 16), -minimum};
   }

@@ -65,6 +65,13 @@ PFLASH_INLINE Eight add_products(Eight sums, Eight a, Eight b) {
   return {multiply_add(a.low, b.low, sums.low), multiply_add(a.high, b.high, sums.high)};
 }
 
+PFLASH_INLINE void store_scaled(uint64_t bytes, float scale, float* to) {
+  const int16x8_t wide = vmovl_s8(vcreate_s8(bytes));
+  vst1q_f32(to, vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide))) * scale);
+  vst1q_f32(to + 4, vcvtq_f32_s32(vmovl_high_s16(wide)) * scale);
+}
+
+template <bool SignedWeights>
 PFLASH_INLINE Eight quad_dots(Bytes weights, Bytes activations) {
   return {vcvtq_f32_s32(add_byte_products(splat(0), Ints(weights.low), Ints(activations.low))),
           vcvtq_f32_s32(add_byte_products(splat(0), Ints(weights.high), Ints(activations.high)))};

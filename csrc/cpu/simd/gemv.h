@@ -39,9 +39,8 @@ void float_dots(const MatmulTask& task, const uint8_t* const* rows, int token, f
 }
 
 template <class Format>
-PFLASH_INLINE void add_group_dot(const uint8_t* block, int index, const QuantGroup& in, Eight& sums, float& offsets) {
-  const WeightGroup group = unpack_group<Format>(block, index);
-  const Eight dots = quad_dots(group.codes, load_bytes(in.codes));
+PFLASH_INLINE void add_group_dot(const WeightGroup& group, const QuantGroup& in, Eight& sums, float& offsets) {
+  const Eight dots = quad_dots<!Format::kShifted>(group.codes, load_bytes(in.codes));  // shifted codes start at zero
   const Eight scales = Format::kSplitScale ? splat_halves(group.first, group.second) : splat_eight(group.first);
   sums = add_products(sums, dots, scales * in.scale);
   if (Format::kSplitOffset) offsets += (group.offset - group.second_offset) * first_half_total(in);
@@ -58,12 +57,13 @@ void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token,
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
       const uint8_t* bytes = rows[s] + block * Format::kBytes;
       PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(bytes + at + kPrefetchBytes);
+      const BlockUnpacker<Format> unpacker(bytes);
       if constexpr (Format::kCodebook) {  // unrolling these gains little, and takes long to compile
         PFLASH_ROLLED for (int i = 0; i < Format::kGroups; ++i)
-            add_group_dot<Format>(bytes, i, in[i], sums[s], offsets[s]);
+            add_group_dot<Format>(unpacker.group(i), in[i], sums[s], offsets[s]);
       } else {
         PFLASH_UNROLL for (int i = 0; i < Format::kGroups; ++i)
-            add_group_dot<Format>(bytes, i, in[i], sums[s], offsets[s]);
+            add_group_dot<Format>(unpacker.group(i), in[i], sums[s], offsets[s]);
       }
     }
   }

@@ -20,13 +20,12 @@ PFLASH_INLINE Floats load_halves(const uint16_t* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
-// Adds four byte products to each lane. The instruction wants one unsigned side, so the signs move to the activations.
-PFLASH_INLINE __m256i dot_signed_bytes(__m256i weights, __m256i activations) {
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
-  return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+// Each lane sums four byte products.
+PFLASH_INLINE __m256i dot_bytes(__m256i unsigned_bytes, __m256i signed_bytes) {
+  return _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned_bytes, signed_bytes), _mm256_set1_epi16(1));
 }
 PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) {
-  sums += Ints(dot_signed_bytes(__m256i(weights), __m256i(activations)));
+  sums += Ints(dot_bytes(_mm256_abs_epi8(__m256i(weights)), _mm256_sign_epi8(__m256i(activations), __m256i(weights))));
   asm("" : "+x"(sums));  // or the compiler regroups a tile's sums and spills them
   return sums;
 }

@@ -20,8 +20,8 @@ PFLASH_INLINE Floats load_halves(const uint16_t* from) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
-PFLASH_INLINE __m256i dot_signed_bytes(__m256i weights, __m256i activations) {
-  return _mm256_dpbusd_epi32(_mm256_setzero_si256(), _mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
+PFLASH_INLINE __m256i dot_bytes(__m256i unsigned_bytes, __m256i signed_bytes) {
+  return _mm256_dpbusd_epi32(_mm256_setzero_si256(), unsigned_bytes, signed_bytes);
 }
 PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));

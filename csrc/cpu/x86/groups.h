@@ -51,9 +51,17 @@ PFLASH_INLINE Eight splat_halves(float first, float second) {
 }
 PFLASH_INLINE Eight add_products(Eight sums, Eight a, Eight b) { return _mm256_fmadd_ps(a, b, sums); }
 
-// Each lane sums four neighbouring products.
+// Writes eight signed bytes as floats, times `scale`.
+PFLASH_INLINE void store_scaled(uint64_t bytes, float scale, float* to) {
+  _mm256_storeu_ps(to, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes))) * scale);
+}
+
+// Each lane sums four neighbouring products. The instruction wants one unsigned side, so any signs of the weights move
+// to the activations.
+template <bool SignedWeights>
 PFLASH_INLINE Eight quad_dots(Bytes weights, Bytes activations) {
-  return _mm256_cvtepi32_ps(dot_signed_bytes(weights, activations));
+  if constexpr (!SignedWeights) return _mm256_cvtepi32_ps(dot_bytes(weights, activations));
+  return _mm256_cvtepi32_ps(dot_bytes(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights)));
 }
 
 template <class Format>
