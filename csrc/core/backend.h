@@ -23,6 +23,7 @@ class Matrix {
   int rows() const { return rows_; }
   int columns() const { return columns_; }
   const Fp8Use& fp8() const { return fp8_; }
+  bool is_in_fp8(Phase phase) const { return fp8_.in_prefill && phase == Phase::Prefill; }
   TensorType stored_type(const Tensor& part) const;
   // Gives its device memory back, and loads it again. A matrix that is used where it lies has nothing to do.
   virtual void park() {}

@@ -17,7 +17,7 @@ struct Tensor {
 // The plain reference for every tensor type.
 void dequantize_row(const Tensor& tensor, int row, float* out);
 
-// Activations in device memory, F32 or F16.
+// Activations in device memory, F32 or F16; E4M3 only on their way into cuBLASLt.
 struct Rows {
   void* data;
   TensorType type;

@@ -22,8 +22,6 @@ struct HostMatrix final : Matrix {
 
 const std::vector<Tensor>& parts_of(const Matrix& matrix) { return static_cast<const HostMatrix&>(matrix).parts; }
 
-bool is_in_fp8(const Matrix& weights, Phase phase) { return weights.fp8().in_prefill && phase == Phase::Prefill; }
-
 // No CPU has FP8 arithmetic, so the rounded weights are multiplied as floats.
 void multiply_rounded(const Kernels& kernels, MatmulTask task, ScaleRule rule) {
   const Tensor stored = task.weights;
@@ -94,7 +92,7 @@ void CpuBackend::embed(const Matrix& table, const Batch& batch, Rows out) {
 void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) {
   const std::vector<Tensor>& parts = parts_of(weights);
   const int width = weights.columns(), count = in.rows.count, groups = width / kGroup;
-  const bool in_fp8 = is_in_fp8(weights, phase);
+  const bool in_fp8 = weights.is_in_fp8(phase);
   const bool integers = !in_fp8 && kernels_.multiplies_integers() &&
                         std::any_of(parts.begin(), parts.end(), [](auto& part) { return is_quantised(part.type); });
   // The padding keeps the rows of a tile out of each other's cache sets.
@@ -127,7 +125,7 @@ void CpuBackend::multiply(const Matrix& weights, MatmulTask whole) {
     first_output += part.rows;
   }
   pool_.run(static_cast<int>(tasks.size()), [&](int index) {
-    if (is_in_fp8(weights, whole.phase)) return multiply_rounded(kernels_, tasks[index], weights.fp8().rule);
+    if (weights.is_in_fp8(whole.phase)) return multiply_rounded(kernels_, tasks[index], weights.fp8().rule);
     kernels_.matmul(tasks[index]);
   });
 }

@@ -61,12 +61,12 @@ class GpuBackend final : public Backend {
     attend_prefill_ = [this](const AttentionLayer& layer, const Span& span, BatchTables tables, Rows in, Rows out,
                              Stream stream) { attend_prefill(layer, span, tables, in, out, shared_bytes_, stream); };
 #ifndef PFLASH_HIP
-    if (choice == KernelChoice::Fastest && device_.is_hopper()) attend_prefill_ = attend_prefill_on_hopper;
+    const bool uses_hopper = choice == KernelChoice::Fastest && device_.is_hopper();
+    if (uses_hopper) attend_prefill_ = attend_prefill_on_hopper;
     if (choice != KernelChoice::Portable) {
       const auto blas = std::make_shared<Blas>(*this);
       gemm_ = [blas](auto... arguments) { blas->gemm(arguments...); };
-      const bool fuses_scales = choice == KernelChoice::Fastest && device_.is_hopper();
-      if (device_.has_fp8()) fp8_product_ = Fp8Product(*this, blas, staged_, workspace_, fuses_scales);
+      if (device_.has_fp8()) fp8_product_ = Fp8Product(*this, blas, staged_, workspace_, uses_hopper);
     }
 #endif
   }
@@ -128,7 +128,7 @@ class GpuBackend final : public Backend {
 
   void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override {
     const std::vector<DeviceTensor>& runs = runs_of(weights);
-    if (phase == Phase::Prefill && weights.fp8().in_prefill) {
+    if (weights.is_in_fp8(phase)) {
       return fp8_product_(runs, weights.fp8().rule, in, out, write, device_.stream());
     }
     const int count = in.rows.count, width = weights.columns();

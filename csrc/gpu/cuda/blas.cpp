@@ -44,23 +44,23 @@ Rows codes_of(Fp8Rows rows) { return {rows.codes, TensorType::E4M3, rows.count, 
 Blas::Blas(Backend& backend) : backend_(backend) { check(cublasLtCreate(handle_.out()), "start"); }
 
 void Blas::gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream) {
-  require(multiply(Product(), CUDA_R_16F, weights, in, out, write, stream), kNoAlgorithm);
+  require(multiply(Product(), weights, in, out, write, stream), kNoAlgorithm);
 }
 
 bool Blas::scaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Write write, Stream stream) {
   Product product;
   return scale_rows(product, weights.scales, in.scales) &&
-         multiply(product, CUDA_R_8F_E4M3, weights.codes, codes_of(in), out, write, stream);
+         multiply(product, weights.codes, codes_of(in), out, write, stream);
 }
 
 void Blas::unscaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Stream stream) {
-  require(multiply(Product(), CUDA_R_8F_E4M3, weights.codes, codes_of(in), out, Write::Replace, stream), kNoAlgorithm);
+  require(multiply(Product(), weights.codes, codes_of(in), out, Write::Replace, stream), kNoAlgorithm);
 }
 
-bool Blas::multiply(cublasLtMatmulDesc_t product, cudaDataType factor_type, const void* weights, Rows in, Rows out,
-                    Write write, Stream stream) {
+bool Blas::multiply(cublasLtMatmulDesc_t product, const void* weights, Rows in, Rows out, Write write, Stream stream) {
   void* workspace = workspace_.reserve<uint8_t>(backend_, kWorkspaceBytes);
   Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy> left, right, result;
+  const cudaDataType factor_type = in.type == TensorType::E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_16F;
   const cudaDataType out_type = out.type == TensorType::F32 ? CUDA_R_32F : CUDA_R_16F;
   check(cublasLtMatrixLayoutCreate(left.out(), factor_type, in.width, out.width, in.width), "describe a matrix");
   check(cublasLtMatrixLayoutCreate(right.out(), factor_type, in.width, in.count, in.stride), "describe a matrix");

@@ -17,9 +17,8 @@ class Blas {
   void unscaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Stream stream);
 
  private:
-  // out^T = weights x in^T, because cuBLASLt is column-major. The factors are of one type; `in.type` is not read.
-  bool multiply(cublasLtMatmulDesc_t product, cudaDataType factor_type, const void* weights, Rows in, Rows out,
-                Write write, Stream stream);
+  // out^T = weights x in^T, because cuBLASLt is column-major. The weights have the type of `in`.
+  bool multiply(cublasLtMatmulDesc_t product, const void* weights, Rows in, Rows out, Write write, Stream stream);
 
   Backend& backend_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
