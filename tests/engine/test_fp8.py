@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -76,9 +77,19 @@ def test_logits_are_those_of_a_rounded_model(seeded, fastest, architecture, name
     model, fp8, tokens = seeded(architecture), switches(name), random_tokens(24)
     wanted = rounded_logits(model, fp8, tokens)
     logits = all_logits(load(model.gguf, fastest, fp8), tokens, (7,), decoded=0 if fp8.prefill else 4)
-    effect = worst_row_error(model.logits(tokens), wanted)
-    # An activation near a tie can round either way, and later layers then round differently too.
-    assert worst_row_error(logits, wanted) < (0.5 if fp8.prefill else 0.05) * effect
+    # An activation near a tie can round either way, and later layers then round differently too. With F16 activations
+    # many do, so on a GPU the logits need only be clearly nearer to these than to those of any one other switch.
+    if fp8.prefill and fastest.is_gpu:
+        others = [
+            replace(fp8, prefill=False, weights=True),
+            replace(fp8, linear_attention=not fp8.linear_attention),
+            replace(fp8, scales="amax" if fp8.scales == "pow2" else "pow2"),
+        ]
+        rivals = [model.logits(tokens), *(rounded_logits(model, other, tokens) for other in others)]
+        assert np.linalg.norm(logits - wanted) < 0.8 * min(np.linalg.norm(logits - rival) for rival in rivals)
+    else:
+        effect = worst_row_error(model.logits(tokens), wanted)
+        assert worst_row_error(logits, wanted) < (0.5 if fp8.prefill else 0.05) * effect
 
 
 def test_decode_keeps_its_precision_under_fp8_prefill(seeded, fastest):

@@ -67,21 +67,24 @@ bool Blas::multiply(cublasLtMatmulDesc_t product, const void* weights, Rows in, 
   check(cublasLtMatrixLayoutCreate(result.out(), out_type, out.width, out.count, out.stride), "describe a matrix");
 
   Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference;
-  const uint32_t no_split_sums = CUBLASLT_REDUCTION_SCHEME_NONE;  // keeps the order of additions fixed
   check(cublasLtMatmulPreferenceCreate(preference.out()), "set preferences");
   check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &kWorkspaceBytes,
                                              sizeof(kWorkspaceBytes)),
         "set preferences");
-  check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &no_split_sums,
-                                             sizeof(no_split_sums)),
-        "set preferences");
 
   cublasLtMatmulHeuristicResult_t choice;
-  int found = 0;
-  const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(handle_, product, left, right, result, result, preference, 1, &choice, &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choose an algorithm");
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED || found == 0) return false;
+  const auto choose = [&](uint32_t split_sums) {
+    check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &split_sums,
+                                               sizeof(split_sums)),
+          "set preferences");
+    int found = 0;
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle_, product, left, right, result, result, preference, 1, &choice, &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choose an algorithm");
+    return status == CUBLAS_STATUS_SUCCESS && found > 0;
+  };
+  // Unsplit sums have one order of additions. For a few long FP8 rows, only split ones are offered.
+  if (!choose(CUBLASLT_REDUCTION_SCHEME_NONE) && !choose(CUBLASLT_REDUCTION_SCHEME_MASK)) return false;
   const float alpha = 1, beta = write == Write::Add ? 1 : 0;
   check(cublasLtMatmul(handle_, product, &alpha, weights, left, in.data, right, &beta, out.data, result, out.data,
                        result, &choice.algo, workspace, kWorkspaceBytes, stream),
