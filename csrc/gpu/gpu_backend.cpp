@@ -57,13 +57,15 @@ size_t code_bytes(TensorType type, size_t values) {
 class GpuBackend final : public Backend {
  public:
   GpuBackend(int index, KernelChoice choice)
-      : device_(index), shared_bytes_(choice == KernelChoice::Portable ? kLeastSharedBytes : device_.shared_bytes()) {
+      : device_(index),
+        is_portable_(choice == KernelChoice::Portable),
+        shared_bytes_(is_portable_ ? kLeastSharedBytes : device_.shared_bytes()) {
     attend_prefill_ = [this](const AttentionLayer& layer, const Span& span, BatchTables tables, Rows in, Rows out,
                              Stream stream) { attend_prefill(layer, span, tables, in, out, shared_bytes_, stream); };
 #ifndef PFLASH_HIP
     const bool uses_hopper = choice == KernelChoice::Fastest && device_.is_hopper();
     if (uses_hopper) attend_prefill_ = attend_prefill_on_hopper;
-    if (choice != KernelChoice::Portable) {
+    if (!is_portable_) {
       const auto blas = std::make_shared<Blas>(*this);
       gemm_ = [blas](auto... arguments) { blas->gemm(arguments...); };
       if (device_.has_fp8()) fp8_product_ = Fp8Product(*this, blas, staged_, workspace_, uses_hopper);
@@ -106,6 +108,8 @@ class GpuBackend final : public Backend {
     auto matrix =
         std::make_unique<DeviceMatrix>(parts, fp8, [this, parts](DeviceMatrix& empty) { upload_runs(parts, empty); });
     require(matrix->columns() % kGroup == 0, "on a GPU, the width of every matrix must be a multiple of 32");
+    require(!fp8.in_prefill || matrix->columns() <= kWidestFp8Row,
+            "on a GPU, --fp8-prefill needs matrices of at most 32,768 columns");
     matrix->unpark();
     return matrix;
   }
@@ -131,13 +135,15 @@ class GpuBackend final : public Backend {
     if (weights.is_in_fp8(phase)) {
       return fp8_product_(runs, weights.fp8().rule, in, out, write, device_.stream());
     }
-    const int count = in.rows.count, width = weights.columns();
-    QuantRows quantised{};
-    if (phase == Phase::Decode &&
-        std::any_of(runs.begin(), runs.end(), [](auto& run) { return is_quantised(run.type); })) {
-      const size_t values = size_t{1} * count * width;
-      quantised = {codes_.reserve<int8_t>(*this, values), group_scales_.reserve<float2>(*this, values / kGroup)};
+#ifndef PFLASH_HIP
+    if (phase == Phase::Decode && !is_portable_ && std::all_of(runs.begin(), runs.end(), suits_tensor_gemv)) {
+      return multiply_on_tensor_cores(runs, in, out, write);
     }
+#endif
+    const int count = in.rows.count, width = weights.columns();
+    const bool quantises = phase == Phase::Decode &&
+                           std::any_of(runs.begin(), runs.end(), [](auto& run) { return is_quantised(run.type); });
+    const QuantRows quantised = quantises ? reserve_quantised(count, width, 1) : QuantRows{};
     const bool stepped = in.step != Operand::Step::None;
     const Rows staged =
         stepped ? staged_.activations(*this, count, width) : Rows{nullptr, TensorType::F16, count, width, 0};
@@ -145,11 +151,9 @@ class GpuBackend final : public Backend {
     const Rows halves = stepped ? staged : in.rows;
 
     if (phase == Phase::Prefill) return multiply_expanded(weights, halves, out, write);
-    int first = 0;
-    for (const DeviceTensor& run : runs) {
-      gemv(run, halves, quantised, columns_of(out, first, run.rows), write, device_.stream());
-      first += run.rows;
-    }
+    for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
+      gemv(run, halves, quantised, columns_of(out, at, rows), write, device_.stream());
+    });
   }
 
   void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override {
@@ -232,6 +236,7 @@ class GpuBackend final : public Backend {
       }
       matrix.runs.push_back(run);
     }
+    device_.synchronize();  // kernels that start early read weights without waiting
   }
 
   // Prefill reads each key many times, so it pays to turn them into F16 first.
@@ -271,6 +276,22 @@ class GpuBackend final : public Backend {
     device_.synchronize();
   }
 
+  QuantRows reserve_quantised(int rows, int width, int set_rows) {
+    const size_t values = size_t{1} * round_up(rows, set_rows) * width;
+    return {codes_.reserve<int8_t>(*this, values), group_scales_.reserve<float2>(*this, values / kGroup), set_rows};
+  }
+
+#ifndef PFLASH_HIP
+  void multiply_on_tensor_cores(const std::vector<DeviceTensor>& runs, const Operand& in, Rows out, Write write) {
+    const int width = runs.front().columns;
+    const QuantRows quantised = reserve_quantised(out.count, width, tensor_gemv_set_rows(out.count));
+    stage(in, {nullptr, TensorType::F16, out.count, width, 0}, quantised, Phase::Decode, device_.stream());
+    for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
+      tensor_gemv(run, quantised, columns_of(out, at, rows), write, device_.stream());
+    });
+  }
+#endif
+
   // Prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
   void multiply_expanded(const Matrix& weights, Rows in, Rows out, Write write) {
     const size_t width = weights.columns();
@@ -287,6 +308,7 @@ class GpuBackend final : public Backend {
 
   Device device_;
   std::atomic<bool> memory_moved_{false};
+  bool is_portable_;
   size_t shared_bytes_;
   std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
   std::function<decltype(gemm)> gemm_ = gemm;

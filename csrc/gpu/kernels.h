@@ -18,8 +18,9 @@ struct DeviceTensor {
 
 // 8-bit activations for decode.
 struct QuantRows {
-  int8_t* codes;   // [row][column]
-  float2* groups;  // [row][group]: the scale, and the scale times the sum of the codes
+  int8_t* codes;   // [set of rows][group][row in the set][column in the group]
+  float2* groups;  // [set of rows][group][row in the set]: the scale, and the scale times the sum of the codes
+  int set_rows;
 };
 
 // Either side of a product in FP8.
@@ -38,13 +39,19 @@ void embed(const DeviceTensor& table, const RowInfo* rows, Rows out, Stream stre
 void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream);
 void shift_rows(const RowShift& shift, BatchTables tables, Rows in, Rows out, Stream stream);
 
-// gemv.cu
+// gemv.cu. It reads sets of one row.
 void gemv(const DeviceTensor& weights, Rows halves, QuantRows quantised, Rows out, Write write, Stream stream);
+
+// cuda/tensor_gemv.cu: the same for some types and widths. The last set of rows must have its whole memory.
+bool suits_tensor_gemv(const DeviceTensor& weights);
+int tensor_gemv_set_rows(int rows);
+void tensor_gemv(const DeviceTensor& weights, QuantRows quantised, Rows out, Write write, Stream stream);
 
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
 void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
 
 // cuda/fp8_rows.cu
+constexpr int kWidestFp8Row = 32768;
 void round_operand(const Operand& in, Fp8Rows out, Stream stream);
 void round_weights(const DeviceTensor& weights, int first_row, ScaleRule rule, Fp8Rows out, Stream stream);
 void apply_scales(Rows sums, const float* weight_scales, const float* token_scales, Rows out, Write write,

@@ -13,8 +13,8 @@ template <Operand::Step Step>
 __device__ inline float norm_factor(const Operand& in, int row, int width) {
   if constexpr (Step == Operand::Step::RmsNorm) {
     float squares = 0;
-#pragma unroll 3
-    for (int column = threadIdx.x * kPerThread; column < width; column += kRowSweep) {
+#pragma unroll 4
+    for (int column = threadIdx.x * kPerThread; column < width; column += blockDim.x * kPerThread) {
       float values[kPerThread];
       load_values(in.rows.row<float>(row) + column, values);
       squares += sum_of_squares(values);

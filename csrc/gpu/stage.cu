@@ -32,6 +32,8 @@ __device__ void quantize(const float (&values)[kPerThread], QuantRows out, size_
 // Grid: rows x column slices.
 template <Operand::Step Step>
 __global__ void __launch_bounds__(kRowThreads) stage_kernel(Operand in, Rows halves, QuantRows quantised) {
+  let_next_start();
+  await_inputs();
   const int row = blockIdx.x, width = halves.width;
   const float norm = norm_factor<Step>(in, row, width);
   for (int start = blockIdx.y * kRowSweep; start < width; start += gridDim.y * kRowSweep) {
@@ -42,7 +44,10 @@ __global__ void __launch_bounds__(kRowThreads) stage_kernel(Operand in, Rows hal
       load_stepped<Step>(in, row, column, width, norm, values);
       if (halves.data) store_values(halves.row<half>(row) + column, values);
     }
-    if (quantised.codes) quantize(values, quantised, size_t{1} * row * width + column, inside);
+    if (!quantised.codes) continue;
+    const int set = row / quantised.set_rows;
+    const size_t group = (size_t{1} * set * width + column) / kGroup * quantised.set_rows + row % quantised.set_rows;
+    quantize(values, quantised, group * kGroup + column % kGroup, inside);
   }
 }
 
@@ -76,7 +81,7 @@ void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Str
   const auto kernel = in.step == Step::RmsNorm  ? stage_kernel<Step::RmsNorm>
                       : in.step == Step::SwiGlu ? stage_kernel<Step::SwiGlu>
                                                 : stage_kernel<Step::None>;
-  launch(kernel, grid, kRowThreads, 0, stream, in, halves, quantised);
+  launch<Start::Early>(kernel, grid, kRowThreads, 0, stream, in, halves, quantised);
 }
 
 }  // namespace pflash::gpu

@@ -45,26 +45,33 @@ __device__ inline uint32_t lower_bytes(uint32_t bytes) {
   return (bytes + 0x01010101u * (128 - Amount)) ^ 0x80808080;
 }
 
-constexpr uint32_t level_word(const int8_t* levels, int index) {
+// On the device, a format with levels has its nibbles in the order of their columns, and their two high bits swapped.
+// Levels that are 8 apart then have the same sign, as `look_up_bytes` needs; MXFP4's only once they are raised.
+__host__ __device__ constexpr int swap_high_bits(int nibble) {
+  return (nibble & 3) | (nibble & 4) << 1 | (nibble & 8) >> 1;
+}
+
+template <class Format>
+constexpr int kLevelRise = kIsOneOf<Format, format::MXFP4> ? 12 : 0;
+
+template <class Format>
+constexpr uint32_t level_word(int index) {
   uint32_t word = 0;
-  for (int i = 0; i < 4; ++i) word |= uint32_t{static_cast<uint8_t>(levels[4 * index + i])} << 8 * i;
+  for (int i = 0; i < 4; ++i) {
+    const auto level = static_cast<uint8_t>(levels_of<Format>()[swap_high_bits(4 * index + i)] + kLevelRise<Format>);
+    word |= uint32_t{level} << 8 * i;
+  }
   return word;
 }
 template <class Format, int Index>
-constexpr uint32_t kLevelWord = level_word(levels_of<Format>(), Index);
+constexpr uint32_t kLevelWord = level_word<Format>(Index);
 
-// The levels of a word's eight nibbles: the low nibbles' in `low`, the high ones' in `high`.
 template <class Format>
-__device__ inline void look_up_levels(uint32_t nibbles, uint32_t& low, uint32_t& high) {
-  const uint32_t index = nibbles & 0x77777777, side = (nibbles >> 1 & 0x44444444) | 0x32103210;
-  uint32_t levels[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    levels[i] = pick_bytes(pick_bytes(kLevelWord<Format, 0>, kLevelWord<Format, 1>, index >> 16 * i),
-                           pick_bytes(kLevelWord<Format, 2>, kLevelWord<Format, 3>, index >> 16 * i), side >> 16 * i);
-  }
-  low = pick_bytes(levels[0], levels[1], 0x6420);
-  high = pick_bytes(levels[0], levels[1], 0x7531);
+__device__ inline uint32_t look_up_levels(uint32_t nibbles, int side) {
+  const uint32_t levels =
+      look_up_bytes<kLevelWord<Format, 0>, kLevelWord<Format, 1>, kLevelWord<Format, 2>, kLevelWord<Format, 3>>(nibbles,
+                                                                                                                side);
+  return kLevelRise<Format> ? lower_bytes<kLevelRise<Format>>(levels) : levels;
 }
 
 // A group on its way from memory. One that is 16 bytes of nibbles is asked for at once, and the others when unpacked.
@@ -72,19 +79,29 @@ template <class Format>
 struct FetchedGroup {
   using Header = typename Format::Header;
   static constexpr bool kNibbles = Format::kCodeBytes == 16 * Format::kGroups && !kIsOneOf<Format, format::Q4_K>;
-  const uint8_t* packed;  // the block's codes
+  const uint8_t* packed;  // the block's codes, or the group's if they are nibbles
   const Header* stored_header;
   uint32_t group;
   Header early_header;
   Words<4> nibbles;
 
   // `index` counts groups from the start of the tensor.
-  __device__ void fetch(const DeviceTensor& tensor, uint32_t index) {
+  __device__ void locate(const DeviceTensor& tensor, uint32_t index) {
     group = index % Format::kGroups;
-    packed = tensor.codes + size_t{index / Format::kGroups} * Format::kCodeBytes;
+    packed = tensor.codes + (kNibbles ? size_t{index} * 16 : size_t{index / Format::kGroups} * Format::kCodeBytes);
     stored_header = reinterpret_cast<const Header*>(tensor.headers) + index / Format::kGroups;
+  }
+
+  template <int Groups>
+  __device__ void skip() {
+    static_assert(Groups % Format::kGroups == 0);
+    packed += Groups / Format::kGroups * Format::kCodeBytes;
+    stored_header += Groups / Format::kGroups;
+  }
+
+  __device__ void fetch() {
     if constexpr (kNibbles) {
-      nibbles = load_words<4>(tensor.codes + size_t{index} * 16);
+      nibbles = load_words<4>(packed);
       early_header = *stored_header;
     }
   }
@@ -151,7 +168,8 @@ __device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (kHasLevels<Format>) {
-        look_up_levels<Format>(nibbles.values[i], out.words[i], out.words[i + 4]);
+        out.words[2 * i] = look_up_levels<Format>(nibbles.values[i], 0);
+        out.words[2 * i + 1] = look_up_levels<Format>(nibbles.values[i], 1);
       } else {
         out.words[i] = bit_field<4>(nibbles.values[i], 0);
         out.words[i + 4] = bit_field<4>(nibbles.values[i], 4);
@@ -176,7 +194,8 @@ __device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) 
 template <class Format>
 __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t index) {
   FetchedGroup<Format> fetched;
-  fetched.fetch(tensor, index);
+  fetched.locate(tensor, index);
+  fetched.fetch();
   return unpack_group(fetched);
 }
 

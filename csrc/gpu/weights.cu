@@ -10,6 +10,17 @@ constexpr int kThreads = 256;
 template <class Format>
 using Piece = std::conditional_t<Format::kBytes % 2 == 0, uint16_t, uint8_t>;
 
+// The piece that starts `at` bytes into the codes of a block with levels, as `look_up_levels` reads it.
+template <class Format>
+__device__ inline Piece<Format> reordered_nibbles(const uint8_t* codes, int at) {
+  uint32_t piece = 0;
+  for (int i = 0; i < 2 * sizeof(Piece<Format>); ++i) {
+    const int column = at % 16 * 2 + i;
+    piece |= swap_high_bits(codes[at / 16 * 16 + column % 16] >> column / 16 * 4 & 15) << 4 * i;
+  }
+  return piece;
+}
+
 template <class Format>
 __global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, size_t first_block, DeviceTensor to) {
   constexpr int kStep = sizeof(Piece<Format>), kPieces = Format::kBytes / kStep;
@@ -18,12 +29,17 @@ __global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, siz
   const size_t block = first_block + index / kPieces;
   const int at = index % kPieces * kStep;
   uint8_t* target = to.codes + block * Format::kBytes + at;
+  Piece<Format> piece = in[index];
   if constexpr (Format::kHasHeader) {
     const bool is_code = at >= Format::kCodesAt && at < Format::kCodesAt + Format::kCodeBytes;
     target = is_code ? to.codes + block * Format::kCodeBytes + (at - Format::kCodesAt)
                      : to.headers + block * sizeof(typename Format::Header) + (at - Format::kHeaderAt);
+    if (kHasLevels<Format> && is_code) {
+      const auto* codes = reinterpret_cast<const uint8_t*>(in + index) - (at - Format::kCodesAt);
+      piece = reordered_nibbles<Format>(codes, at - Format::kCodesAt);
+    }
   }
-  *reinterpret_cast<Piece<Format>*>(target) = in[index];
+  *reinterpret_cast<Piece<Format>*>(target) = piece;
 }
 
 // One thread per group. The results pass through shared memory so that a warp writes whole lines.

@@ -140,6 +140,10 @@ void matmul_cases(Twins& twins) {
                            product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
                            first_row_of(product({type}, kRows, 1280, 11, Step::RmsNorm, Phase::Decode), kRows));
   }
+  for (const int tokens : {2, 3, 5, 8, 9, 16, 17}) {  // each size of a set of tokens, whole and not
+    twins.compare("four-bit types, " + std::to_string(tokens) + " tokens", 2 * 35, kEightBitTolerance,
+                  product({Type::IQ4_NL, Type::Q4_1}, 35, 2176, tokens, Step::SwiGlu, Phase::Decode));
+  }
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     twins.compare("mixed types", 4 * 35, kEightBitTolerance,
                   product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));

@@ -11,15 +11,36 @@ namespace pflash::gpu {
 
 constexpr int kWarp = 32;
 
-template <class... Parameters, class... Arguments>
+// From sm_90, an early kernel starts once all blocks of the kernel before it have ended or called `let_next_start`.
+// Until it calls `await_inputs`, which each of its threads must, it may only read weights.
+enum class Start { InTurn, Early };
+
+template <Start When = Start::InTurn, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, Stream stream,
             Arguments... arguments) {
   if (shared_bytes > 48 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
           "reserve shared memory");
   }
-  kernel<<<grid, threads, shared_bytes, stream>>>(arguments...);
-  check(cudaGetLastError(), "launch a kernel");
+  cudaFuncAttributes compiled{};
+  if (When == Start::Early) check(cudaFuncGetAttributes(&compiled, kernel), "describe a kernel");
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, &early, compiled.ptxVersion >= 90};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+__device__ inline void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 template <class T>
@@ -35,6 +56,19 @@ __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t sele
   uint32_t picked;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
   return picked;
+}
+
+// The table's bytes for the four nibbles of one side of a word. Bytes that are 8 apart must have the same sign: asked
+// for a byte past its eight, `prmt` repeats a sign, so each half of the table leaves a known filler where the other
+// answers.
+template <uint32_t A, uint32_t B, uint32_t C, uint32_t D>
+__device__ inline uint32_t look_up_bytes(uint32_t nibbles, int side) {
+  static_assert(((A ^ C) & 0x80808080) == 0 && ((B ^ D) & 0x80808080) == 0);
+  constexpr uint32_t kFillerA = (A >> 7 & 0x01010101) * 0xff, kFillerB = (B >> 7 & 0x01010101) * 0xff;
+  const uint32_t zero = threadIdx.y;  // or the compiler loads a constant anew for every use
+  const auto sided = [side](uint32_t word) { return side ? pick_bytes(word, 0, 0x32) : word; };
+  return pick_bytes(A + zero, B, sided(nibbles)) ^
+         pick_bytes((C ^ kFillerA) + zero, D ^ kFillerB, sided(nibbles ^ 0x88888888));
 }
 
 __device__ inline float fast_exp2(float x) {

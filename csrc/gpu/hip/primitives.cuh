@@ -13,7 +13,12 @@ namespace pflash::gpu {
 
 constexpr int kWarp = 32;
 
-template <class... Parameters, class... Arguments>
+// Here every kernel starts in its turn.
+enum class Start { InTurn, Early };
+__device__ inline void let_next_start() {}
+__device__ inline void await_inputs() {}
+
+template <Start = Start::InTurn, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, Stream stream,
             Arguments... arguments) {
   kernel<<<grid, dim3(threads), shared_bytes, stream>>>(arguments...);
@@ -53,6 +58,13 @@ __device__ inline int dot_bytes(uint32_t a, uint32_t b, int sum) {
 __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint32_t bytes = __builtin_amdgcn_perm(selector >> 4, selector, 0x05010400) & 0x07070707;
   return __builtin_amdgcn_perm(high, low, bytes);
+}
+
+// The table's bytes for the four nibbles of one side of a word.
+template <uint32_t A, uint32_t B, uint32_t C, uint32_t D>
+__device__ inline uint32_t look_up_bytes(uint32_t nibbles, int side) {
+  const uint32_t index = nibbles >> 16 * side;
+  return pick_bytes(pick_bytes(A, B, index), pick_bytes(C, D, index), (index >> 1 & 0x4444) | 0x3210);
 }
 
 __device__ inline float fast_exp2(float x) { return __builtin_exp2f(x); }
