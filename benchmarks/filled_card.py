@@ -25,8 +25,8 @@ _USED_MIB = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,no
 
 
 async def fill(url: str, renderer: Renderer, arguments: argparse.Namespace, context: int) -> None:
-    async def send(name: str, *turns: str, **fields: Any) -> str:
-        reply = await ask(url, *turns, max_tokens=_REPLY_TOKENS, ignore_eos=True, **fields)
+    async def send(name: str, *turns: str, max_tokens: int = _REPLY_TOKENS, **fields: Any) -> str:
+        reply = await ask(url, *turns, max_tokens=max_tokens, ignore_eos=True, **fields)
         timings = reply.usage["timings"]
         report = timings.get("pflash", {})
         print(
@@ -42,9 +42,9 @@ async def fill(url: str, renderer: Renderer, arguments: argparse.Namespace, cont
     answers = [await send("a conversation", message) for message in messages]
     if not arguments.compressed_only:
         await send("uncompressed", message_of_length(renderer, context - _REPLY_TOKENS, 0), model="any:full")
-        # These replies repeat one token, so that guesses are made and need their memory too.
+        # These replies repeat one token, and last until all four run, so that each needs its memory for guesses.
         short = [message_of_length(renderer, 2000, 9 + seed) for seed in range(4)]
-        await asyncio.gather(*(send("short", message, logit_bias={"97": 100}) for message in short))
+        await asyncio.gather(*(send("short", message, max_tokens=256, logit_bias={"97": 100}) for message in short))
     for message, answer in zip(messages, answers, strict=True):
         await send("a follow-up", message, answer, "And more briefly?")
 

@@ -66,9 +66,14 @@ __global__ void __launch_bounds__(kMostThreads) round_operand_kernel(Operand in,
   }
 }
 
-// Grid: rows.
+// Grid: rows. With no more registers than this, two rows of 17,408 share a multiprocessor.
 template <class Format>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void
+#if CUDART_VERSION >= 12040
+__maxnreg__(56)
+#else
+__launch_bounds__(kMostThreads)
+#endif
     round_weights_kernel(DeviceTensor weights, int first_row, ScaleRule rule, Fp8Rows out) {
   const uint32_t groups = out.width / kGroup;
   const bool inside = threadIdx.x < groups;
