@@ -15,7 +15,13 @@ class Batcher:
     def __init__(self, decoder: _native.Decoder, lock: Turns) -> None:
         self._decoder, self._lock, self._guard = decoder, lock, threading.Lock()
         self._arrived: list[Stream] = []
+        self._running: list[Stream] = []
         self._is_serving = False
+
+    @property
+    def has_replies_going(self) -> bool:
+        with self._guard:
+            return not all(stream.has_ended for stream in self._running + self._arrived)
 
     def add(self, stream: Stream) -> None:
         with self._guard:
@@ -25,22 +31,21 @@ class Batcher:
             self._is_serving = True
 
     def _serve(self) -> None:
-        streams: list[Stream] = []
-        while streams := self._going_on(streams):
+        while streams := self._going_on():
             try:
                 self._step(streams)
             except Exception as error:
                 for stream in streams:
                     stream.end(error)
 
-    def _going_on(self, streams: list[Stream]) -> list[Stream]:
-        for stream in streams:
+    def _going_on(self) -> list[Stream]:
+        for stream in self._running:
             if stream.has_ended or self._lock.is_held:
                 stream.publish()
         with self._guard:
-            streams, self._arrived = [stream for stream in streams if not stream.has_ended] + self._arrived, []
-            self._is_serving = bool(streams)
-        return streams
+            self._running = [stream for stream in self._running if not stream.has_ended] + self._arrived
+            self._arrived, self._is_serving = [], bool(self._running)
+            return self._running
 
     def _step(self, streams: list[Stream]) -> None:
         with self._lock:

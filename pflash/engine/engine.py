@@ -157,7 +157,9 @@ class Engine:
             yield from stream.tokens()
 
     def tidy(self) -> None:
-        """Makes room for the next request's snapshots. Nobody waits for this, so call it after the reply."""
+        """Makes room for the next request's snapshots. Call it after a reply; the last to end does the work."""
+        if self._batcher.has_replies_going:
+            return
         with self._device.lock:
             self.cache.spill_states(self._plan.choices.cached_states // 2)
 

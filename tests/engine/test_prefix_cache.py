@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from pflash.cancellation import Cancellation, CancelledError
 from pflash.disk import Disk
+from pflash.engine.sampling import Sampling
 from pflash.prompt.chat import parse_chat
 from support.decoding import CancelledAfter, engine_of, worst_row_error
 from support.prompts import conversation, prompt_of, real_template, renderer
@@ -43,6 +44,21 @@ def test_ten_turns_prefill_only_what_was_appended_and_agree_with_no_cache(engine
         assert worst_row_error(result.logits, wanted.logits) < 2e-2
         cached.tidy()
         expected, turns = history_tokens(*turns), (*turns, "assistant", "Yes.", "user", f"And {number}?")
+
+
+def test_tidying_does_not_hold_up_a_running_reply(engine_for, monkeypatch):
+    engine, spills, spills_at_each_token = engine_for(), [], []
+    prefilled = prefill(engine, FIRST)
+    monkeypatch.setattr(engine.cache, "spill_states", spills.append)
+
+    def another_reply_ends(logits):
+        engine.tidy()
+        spills_at_each_token.append(len(spills))
+        return logits
+
+    list(engine.decode(prefilled, Sampling(temperature=0), 4, Cancellation(), another_reply_ends))
+    engine.tidy()
+    assert spills_at_each_token == [1, 1, 1, 1] and len(spills) == 2  # the first token needs no pass
 
 
 def test_a_repeat_a_fork_an_edit_and_a_new_chat_each_find_their_snapshot(engine_for):
