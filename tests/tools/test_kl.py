@@ -15,6 +15,7 @@ from pflash.models.conversion import convert
 from pflash_tools.kl import command
 from pflash_tools.kl.comparing import Outcome, summarise
 from pflash_tools.kl.predictions import divergence
+from pflash_tools.main import main
 from support.decoding import all_logits, load
 from support.texts import SAMPLES
 
@@ -69,6 +70,14 @@ def test_flags_reach_the_model_before_them(kl, model):
     assert 0 == same["kl"] < fine["kl"] < min(keys["kl"], values["kl"]) / 10
     assert keys["kl_change_interval"][0] > 0
     assert (imread("plot.png")[..., :3] * 255).round().astype(int).reshape(-1, 3).tolist().count([0, 114, 178]) > 1000
+
+
+def test_a_flag_without_a_value_is_a_setting(kl, model, monkeypatch, capsys):
+    words = ["pflash", "kl", str(model.gguf), "--fp8-weights", "--cache-type-k f16", *WINDOWS, "--json"]
+    monkeypatch.setattr("sys.argv", words)
+    assert main() == 0
+    rounded, same = json.loads(capsys.readouterr().out)["settings"]
+    assert rounded["kl"] > same["kl"] == 0
 
 
 def test_saved_logits_stand_for_a_reference_or_a_setting(kl, model, quantised):

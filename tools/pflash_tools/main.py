@@ -1,6 +1,7 @@
 """The pflash command."""
 
 import argparse
+import sys
 
 from pflash.config.command_line import run_command
 from pflash_tools import bench, calibrate, compress, convert, doctor, plan, replay, synth
@@ -28,5 +29,6 @@ def main() -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args()
+    words = sys.argv[1:]
+    arguments = parser.parse_args(kl.mark_settings(words) if words[:1] == ["kl"] else words)
     return run_command(parser.prog, lambda: arguments.run(arguments))

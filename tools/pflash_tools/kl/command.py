@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser.add_argument_group("for every setting"), DEVICE_FLAGS)
 
 
+def mark_settings(words: list[str]) -> list[str]:
+    """argparse takes a word that starts with a dash for one of its own options, unless it has a space."""
+    return [f"{word} " if word == "--fp8-weights" else word for word in words]
+
+
 def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
     source, *compared = _open_all([arguments.reference, *arguments.compared], given_flags(arguments))
