@@ -15,8 +15,7 @@ class Batcher:
     def __init__(self, decoder: _native.Decoder, lock: Turns) -> None:
         self._decoder, self._lock, self._guard = decoder, lock, threading.Lock()
         self._arrived: list[Stream] = []
-        self._running: list[Stream] = []
-        self._is_serving = False
+        self._running: list[Stream] = []  # the thread serves for as long as either list has a stream
 
     @property
     def has_replies_going(self) -> bool:
@@ -25,10 +24,9 @@ class Batcher:
 
     def add(self, stream: Stream) -> None:
         with self._guard:
-            if not self._is_serving:
+            if not (self._running or self._arrived):
                 threading.Thread(target=self._serve, name="decode", daemon=True).start()
             self._arrived.append(stream)
-            self._is_serving = True
 
     def _serve(self) -> None:
         while streams := self._going_on():
@@ -44,7 +42,7 @@ class Batcher:
                 stream.publish()
         with self._guard:
             self._running = [stream for stream in self._running if not stream.has_ended] + self._arrived
-            self._arrived, self._is_serving = [], bool(self._running)
+            self._arrived = []
             return self._running
 
     def _step(self, streams: list[Stream]) -> None:
