@@ -1,7 +1,7 @@
 # Adds the GPU back end to pflash_engine.
 set(tile_kernels attention delta_scan gemm mass)  # those that use the matrix units
 set(kernels ${tile_kernels} delta_net gemv heads probe stage weights)
-target_sources(pflash_engine PRIVATE csrc/gpu/device.cpp csrc/gpu/gpu_backend.cpp)
+target_sources(pflash_engine PRIVATE csrc/gpu/device.cpp csrc/gpu/gpu_backend.cpp csrc/gpu/uploader.cpp)
 target_compile_definitions(pflash_engine PUBLIC PFLASH_GPU="${backend}")
 
 if(backend STREQUAL "cuda")

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "cpu/fp8.h"
 #include "gpu/device.h"
 #include "gpu/slabs.h"
+#include "gpu/uploader.h"
 
 #ifndef PFLASH_HIP
 #include "gpu/cuda/fp8_product.h"
@@ -258,22 +260,22 @@ class GpuBackend final : public Backend {
     }
   }
 
+  Uploader& uploader() { return uploader_ ? *uploader_ : uploader_.emplace(device_); }
+
   void upload_rows(const Tensor& part, int first_row, const DeviceTensor& run) {
     const size_t bytes = row_bytes(part.type, part.columns);
     const int step = std::max<int>(1, kUploadBytes / bytes);
     for (int row = 0; row < part.rows; row += step) {
       const int rows = std::min(step, part.rows - row);
       uint8_t* staging = workspace_.reserve<uint8_t>(*this, rows * bytes);
-      device_.copy(staging, part.row(row), rows * bytes);
+      uploader().upload(staging, part.row(row), rows * bytes);
       split_planes(staging, first_row + row, rows, run, device_.stream());
     }
   }
 
   void upload_as_e4m3(const Tensor& part, const Fp8Use& use, int first_row, const DeviceTensor& run) {
     const Buffer encoded = allocate_on_host(part.rows * row_bytes(run.type, run.columns), false);
-    cpu::ThreadPool pool(std::clamp(std::thread::hardware_concurrency(), 1u, 16u));
-    upload_rows(cpu::encode_e4m3(part, use, pool, encoded.get()), first_row, run);
-    device_.synchronize();
+    upload_rows(cpu::encode_e4m3(part, use, uploader().pool(), encoded.get()), first_row, run);
   }
 
   QuantRows reserve_quantised(int rows, int width, int set_rows) {
@@ -307,6 +309,7 @@ class GpuBackend final : public Backend {
   }
 
   Device device_;
+  std::optional<Uploader> uploader_;  // from the first weights on
   std::atomic<bool> memory_moved_{false};
   bool is_portable_;
   size_t shared_bytes_;
