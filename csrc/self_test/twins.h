@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <functional>
+#include <future>
 #include <random>
 #include <string>
 #include <vector>
@@ -82,7 +83,8 @@ struct Twins {
   // The error is relative, and taken over each row of `width` values, so that one bad row cannot hide among many.
   void compare(const std::string& name, int width, double tolerance, const Work& work) {
     Bench fast_side(fast), reference_side(reference);
-    const Floats got = work(fast_side), wanted = work(reference_side);
+    auto on_reference = std::async(std::launch::async, work, std::ref(reference_side));
+    const Floats got = work(fast_side), wanted = on_reference.get();
     double worst = got.size() == wanted.size() && !got.empty() ? 0 : NAN;
     for (size_t start = 0; start < got.size() && !std::isnan(worst); start += width) {
       double error = 0, size = 0;
