@@ -13,7 +13,7 @@ import time
 
 import llama_cpp
 
-from pflash.models.devices import physical_cores
+from pflash.runtime.devices import physical_cores
 
 REPLY_TOKENS = 64
 

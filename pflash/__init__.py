@@ -5,7 +5,7 @@ import pkgutil
 # Python started in a checkout imports this folder, which lacks the compiled module. Look in the installed copy too.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from pflash.compressor import Compressor
+from pflash.compression.compressor import Compressor
 from pflash.errors import PflashError
 
 __all__ = ["Compressor", "PflashError"]

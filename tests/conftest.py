@@ -9,9 +9,9 @@ from hypothesis import settings
 from pflash import _native
 from pflash.config.resolve import resolve_settings
 from pflash.errors import ModelError
-from pflash.models.devices import Device, open_device, physical_cores
 from pflash.models.hub import locate_model
 from pflash.models.shape import DeltaShape
+from pflash.runtime.devices import Device, open_device, physical_cores
 from pflash_tools.synth import PRESETS, synthesize
 from support.assets import AssetWriter
 from support.launches import Launch

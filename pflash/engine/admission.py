@@ -4,13 +4,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pflash.cancellation import Cancellation
-from pflash.turns import POLL_SECONDS, Turns
+from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.fair_lock import POLL_SECONDS, FairLock
 
 
 class Admission:
     def __init__(self, pages: int) -> None:
-        self._free, self._returned, self._line = pages, threading.Condition(), Turns()
+        self._free, self._returned, self._line = pages, threading.Condition(), FairLock()
 
     @contextmanager
     def reserved(self, pages: int, cancellation: Cancellation) -> Iterator[None]:

@@ -8,11 +8,11 @@ import time
 
 from pflash import _native
 from pflash.engine.stream import Stream
-from pflash.turns import Turns
+from pflash.runtime.fair_lock import FairLock
 
 
 class Batcher:
-    def __init__(self, decoder: _native.Decoder, lock: Turns) -> None:
+    def __init__(self, decoder: _native.Decoder, lock: FairLock) -> None:
         self._decoder, self._lock, self._guard = decoder, lock, threading.Lock()
         self._arrived: list[Stream] = []
         self._running: list[Stream] = []  # the thread serves for as long as either list has a stream

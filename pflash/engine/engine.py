@@ -10,28 +10,28 @@ from dataclasses import dataclass
 import numpy as np
 
 from pflash import _native
-from pflash.cancellation import Cancellation, CancelledError
 from pflash.config.settings import Settings
-from pflash.disk import Disk
 from pflash.engine.admission import Admission
 from pflash.engine.batcher import Batcher
-from pflash.engine.plan import SPARE_PAGES, Plan, pages_for
 from pflash.engine.prefilling import FEW_TOKENS, SHORT_TOKENS, Prefiller
 from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.snapshot import Snapshot
+from pflash.engine.speculation.draft_model import DraftModel, Drafts
+from pflash.engine.speculation.lookup import Lookup
+from pflash.engine.speculation.pace import Costs
+from pflash.engine.speculation.speculator import PredictionBlock, Speculator
 from pflash.engine.stream import Logits, Stream, Tally
-from pflash.models.devices import Device
 from pflash.models.fp8 import Fp8
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokens, shared_length
-from pflash.speculation.draft_model import DraftModel, Drafts
-from pflash.speculation.lookup import Lookup
-from pflash.speculation.pace import Costs
-from pflash.speculation.speculator import PredictionBlock, Speculator
-from pflash.turns import POLL_SECONDS
+from pflash.planning.plan import SPARE_PAGES, Plan, pages_for
+from pflash.runtime.cancellation import Cancellation, CancelledError
+from pflash.runtime.devices import Device
+from pflash.runtime.disk import Disk
+from pflash.runtime.fair_lock import POLL_SECONDS
 
 _LEAST_SNAPSHOT_GAP = 128  # tokens; a cut costs one more pass over the weights
 

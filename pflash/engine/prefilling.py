@@ -4,9 +4,9 @@ from numpy import float32
 from numpy.typing import NDArray
 
 from pflash import _native
-from pflash.models.devices import Device
 from pflash.models.tokenizer import Tokens
-from pflash.turns import Turns
+from pflash.runtime.devices import Device
+from pflash.runtime.fair_lock import FairLock
 
 SHORT_TOKENS = 512  # longer passes take turns, because each holds a large residual
 FEW_TOKENS = 16  # up to here the decode kernels beat expanding the weights for prefill
@@ -14,12 +14,12 @@ FEW_TOKENS = 16  # up to here the decode kernels beat expanding the weights for 
 
 class Prefiller:
     def __init__(self, decoder: _native.Decoder, blocks: int, device: Device) -> None:
-        self._decoder, self._blocks, self._lock, self._long_passes = decoder, blocks, device.lock, Turns()
+        self._decoder, self._blocks, self._lock, self._long_passes = decoder, blocks, device.lock, FairLock()
         self._unbroken_tokens = SHORT_TOKENS if device.is_gpu else 0  # a GPU is quick, and idles at each stop
 
     def read(self, sequence: _native.Sequence, tokens: Tokens, logit_rows: int = 0) -> NDArray[float32]:
         """One pass, which lets others in between its blocks."""
-        with self._long_passes if len(tokens) > SHORT_TOKENS else Turns(), self._lock:
+        with self._long_passes if len(tokens) > SHORT_TOKENS else FairLock(), self._lock:
             self._decoder.unpark()
             running = _native.Pass(self._decoder, [_native.Feed(sequence, tokens, logit_rows)], _native.Phase.PREFILL)
             for block in range(1, self._blocks) if len(tokens) > self._unbroken_tokens else ():

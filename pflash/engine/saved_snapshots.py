@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
-from pflash.disk import Disk, Shelf
 from pflash.engine.snapshot import Snapshot
-from pflash.models.devices import Device
 from pflash.models.tokenizer import Tokens
+from pflash.runtime.devices import Device
+from pflash.runtime.disk import Disk, Shelf
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
-from pflash.speculation.pace import Costs, Pace
-from pflash.speculation.speculator import Speculator
+from pflash.engine.speculation.pace import Costs, Pace
+from pflash.engine.speculation.speculator import Speculator
 
 Logits = NDArray[np.float32]
 _CHEAP_ROWS = 8  # that share one reading of the weights

@@ -10,7 +10,7 @@ import huggingface_hub
 import huggingface_hub.constants
 
 from pflash.errors import ModelError
-from pflash.models.conversion import CONVERSION_TYPES, convert
+from pflash.models.convert.conversion import CONVERSION_TYPES, convert
 from pflash.models.split_files import part_names, unsplit_name
 
 log = logging.getLogger(__name__)

@@ -10,23 +10,23 @@ from dataclasses import replace
 import numpy as np
 
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
+from luce_server.launch import Launch
 from luce_server.local_reply import LocalReply
-from pflash.cancellation import Cancellation
-from pflash.disk import Disk
+from pflash.compression.pipeline import Prepared
+from pflash.compression.views.room import Room
 from pflash.engine.engine import Engine
-from pflash.engine.plan import Plan
 from pflash.engine.sampling import Sampling
+from pflash.engine.speculation.draft_model import DraftModel
 from pflash.errors import RequestError
-from pflash.launch import Launch
-from pflash.models.devices import Device
-from pflash.pipeline import Prepared
+from pflash.planning.plan import Plan
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
 from pflash.replies.grammar import Constraint, Grammars
 from pflash.replies.parser import CALL, THINK, ReplyParser
 from pflash.replies.steering import Steering
-from pflash.speculation.draft_model import DraftModel
-from pflash.views.room import Room
+from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.devices import Device
+from pflash.runtime.disk import Disk
 
 log = logging.getLogger(__name__)
 

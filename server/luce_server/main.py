@@ -11,7 +11,7 @@ from luce_server.lacking_flags import refuse_lacking_flags
 from luce_server.service import Service
 from pflash.config.command_line import add_flags, describe_values, describe_variables, given_flags, run_command
 from pflash.config.resolve import resolve_with_sources
-from pflash.models.devices import describe_devices
+from pflash.runtime.devices import describe_devices
 
 log = logging.getLogger(__name__)
 

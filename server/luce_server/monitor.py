@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from luce_server.exchange import Event, Finished
-from pflash.pipeline import Prepared
+from pflash.compression.pipeline import Prepared
 from pflash.replies.parser import Piece
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from aiohttp import web
 from luce_server.failures import Failure
 from luce_server.local_target import LocalTarget
 from luce_server.service import Service
+from pflash.compression.inspection import PAGE_START, inspection_section
+from pflash.compression.views.room import threshold
 from pflash.config.settings import TABLE
-from pflash.inspection import PAGE_START, inspection_section
-from pflash.views.room import threshold
 
 _REFRESH_SECONDS = 0.5
 _PAGE = resources.files("luce_server").joinpath("status.html").read_text(encoding="utf-8")

@@ -11,23 +11,23 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from luce_server.exchange import Event, Request
+from luce_server.launch import Launch
 from luce_server.local_target import LocalTarget
 from luce_server.monitor import Activity, Monitor
 from luce_server.upstream import Upstream
 from pflash import _native
-from pflash.cancellation import Cancellation, CancelledError
+from pflash.compression.drafting import Drafting
+from pflash.compression.pipeline import Pipeline, Prepared
+from pflash.compression.placement import PlacedScorer
+from pflash.compression.tracing.view_trace import ViewTrace
+from pflash.compression.views.room import Room, threshold
+from pflash.compression.views.store import ViewStore
 from pflash.config.settings import Settings, view_fingerprint
-from pflash.disk import Disk, Shelf
-from pflash.drafting import Drafting
-from pflash.launch import Launch
-from pflash.pipeline import Pipeline, Prepared
-from pflash.placement import PlacedScorer
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
-from pflash.tracing.view_trace import ViewTrace
-from pflash.turns import Turns
-from pflash.views.room import Room, threshold
-from pflash.views.store import ViewStore
+from pflash.runtime.cancellation import Cancellation, CancelledError
+from pflash.runtime.disk import Disk, Shelf
+from pflash.runtime.fair_lock import FairLock
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Service:
             devices[role].backend.set_limit(limit)
 
         self._trace = ViewTrace(settings.view_trace) if settings.view_trace else None
-        self._disk, self._preparing = _open_disk(settings), Turns()
+        self._disk, self._preparing = _open_disk(settings), FairLock()
         self.drafter_name, self._scorer, shelf, trace = None, None, None, None
         if launch.drafter:  # first, since it may have to leave the device before the target fits
             drafting = Drafting.open(launch.drafter, self.renderer, devices["drafter"], settings, launch.assets)

@@ -15,10 +15,10 @@ from aiohttp.http_exceptions import HttpProcessingError
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
 from luce_server.failures import OVERFLOW, Failure
 from luce_server.upstream_forms import UpstreamReply, request_body
+from pflash.compression.pipeline import Prepared
 from pflash.config.settings import Settings
 from pflash.errors import ContextOverflowError
 from pflash.models.tokenizer import Tokens, shared_length
-from pflash.pipeline import Prepared
 from pflash.prompt.chat import Chat, parse_json
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from luce_server.exchange import Call, Event, Finished, Logprob, Request, Stopwatch, new_id
+from pflash.compression.pipeline import Prepared
 from pflash.config.settings import Settings
-from pflash.pipeline import Prepared
 from pflash.prompt.chat import Chat, Message, as_json
 from pflash.prompt.dialect import Dialect
 from pflash.prompt.settling import settle

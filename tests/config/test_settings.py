@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from pflash.compression.views.room import threshold
 from pflash.config.command_line import add_flags, given_flags, reference_table
 from pflash.config.resolve import resolve_settings
 from pflash.errors import SettingsError
-from pflash.views.room import threshold
 
 
 def resolve(command_line, **environment):

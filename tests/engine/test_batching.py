@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from pflash import _native, turns
-from pflash.cancellation import Cancellation, CancelledError
+from pflash import _native
 from pflash.engine.admission import Admission
 from pflash.engine.sampling import Sampling
-from pflash.speculation.pace import Pace
+from pflash.engine.speculation.pace import Pace
+from pflash.runtime import fair_lock
+from pflash.runtime.cancellation import Cancellation, CancelledError
 from support.decoding import CancelledAfter, engine_of, random_tokens
 from support.scripted import scripted_server
 from support.talks import document
@@ -57,7 +58,12 @@ def test_a_reply_is_the_same_alone_and_in_a_batch(synthetic, fastest, passes, mo
 def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastest, passes, monkeypatch):
     engine, prompt = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024), random_tokens(1000).astype(np.int32)
     wanted = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024).prefill(prompt, [], 1, Cancellation()).logits
-    short, tokens, counts, share = engine.prefill(prompt[::100], [], 8000, Cancellation()), [], [], turns.Turns.share
+    short, tokens, counts, share = (
+        engine.prefill(prompt[::100], [], 8000, Cancellation()),
+        [],
+        [],
+        fair_lock.FairLock.share,
+    )
     stream = engine.decode(short, Sampling(), 8000, Cancellation(), accept=lambda token: not tokens.append(token))
     next(stream), next(stream)
 
@@ -67,8 +73,8 @@ def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastes
         counts.append(len(tokens))
         share(lock)
 
-    monkeypatch.setattr(turns, "_SLICE_SECONDS", 0)
-    monkeypatch.setattr(turns.Turns, "share", share_with_the_waiting_stream)
+    monkeypatch.setattr(fair_lock, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(fair_lock.FairLock, "share", share_with_the_waiting_stream)
     assert_array_equal(engine.prefill(prompt, [], 1, Cancellation()).logits, wanted)
     stream.close()
     assert np.diff(counts).tolist() == [1] * 6  # a token after each block

@@ -10,12 +10,12 @@ import torch
 
 from pflash import _native
 from pflash.config.resolve import resolve_settings
-from pflash.engine.footprint import Footprint
 from pflash.errors import ModelError
-from pflash.models.devices import open_device
 from pflash.models.fp8 import Fp8
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
+from pflash.planning.footprint import Footprint
+from pflash.runtime.devices import open_device
 from support.decoding import all_logits, random_tokens, worst_row_error
 
 FLAGS = {

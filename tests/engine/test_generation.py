@@ -9,9 +9,9 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from pflash.cancellation import Cancellation, CancelledError
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.errors import PflashError
+from pflash.runtime.cancellation import Cancellation, CancelledError
 from support.decoding import CancelledAfter, engine_of, random_tokens
 
 GREEDY = Sampling(temperature=0)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from pflash.cancellation import Cancellation, CancelledError
-from pflash.disk import Disk
 from pflash.engine.sampling import Sampling
 from pflash.prompt.chat import parse_chat
+from pflash.runtime.cancellation import Cancellation, CancelledError
+from pflash.runtime.disk import Disk
 from support.decoding import CancelledAfter, engine_of, worst_row_error
 from support.prompts import conversation, prompt_of, real_template, renderer
 from support.talks import document

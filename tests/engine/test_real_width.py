@@ -10,7 +10,7 @@ import transformers
 from gguf import GGMLQuantizationType
 
 from pflash import _native
-from pflash.models.conversion import _source_name
+from pflash.models.convert.conversion import _source_name
 from pflash.models.loading import as_floats, load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.models.shape import hybrid_blocks

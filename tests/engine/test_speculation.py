@@ -8,13 +8,13 @@ import torch
 from numpy.testing import assert_array_equal
 
 from pflash import _native
-from pflash.cancellation import Cancellation
 from pflash.engine.sampling import Sampling
+from pflash.engine.speculation.lookup import Lookup
+from pflash.engine.speculation.pace import Costs, Pace
 from pflash.errors import ModelError, SettingsError
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
-from pflash.speculation.lookup import Lookup
-from pflash.speculation.pace import Costs, Pace
+from pflash.runtime.cancellation import Cancellation
 from support.constructed import WIDTH, with_prediction_block, with_successors
 from support.decoding import DECODE, engine_of, feed, random_tokens
 from support.gguf_editing import rewrite

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from pflash.errors import ModelError
-from pflash.models.conversion import CONVERSION_TYPES, convert
+from pflash.models.convert.conversion import CONVERSION_TYPES, convert
 from pflash.models.hub import choose_file, locate_model
 from pflash.models.model_file import ModelFile
 from support.decoding import all_logits, load, random_tokens, worst_row_error

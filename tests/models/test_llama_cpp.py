@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from pflash import _native
-from pflash.models.devices import Device
 from pflash.models.gguf_file import GgufFile
 from pflash.models.model_file import ModelFile
+from pflash.runtime.devices import Device
 from pflash_tools.synth import PRESETS, synthesize
 from support.decoding import DECODE, all_logits, feed, load, random_tokens, worst_row_error
 from support.gguf_editing import dequantized, finish

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pflash.errors import ModelError
-from pflash.models.conversion import convert
+from pflash.models.convert.conversion import convert
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokenizer
 from pflash.models.vocabulary import SENTENCEPIECE, Vocabulary

@@ -6,9 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
+from pflash.models.convert.writing import write_model
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import TENSOR_TYPES
-from pflash.models.writing import write_model
 from pflash_tools.random_weights import random_tensor
 from pflash_tools.synth import PRESETS
 from support.decoding import all_logits, load

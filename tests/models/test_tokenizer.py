@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pflash.models.checkpoint_vocabulary import read_vocabulary
+from pflash.models.convert.checkpoint_vocabulary import read_vocabulary
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokenizer
 from support.prompts import renderer

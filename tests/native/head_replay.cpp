@@ -1,5 +1,6 @@
 // head_replay KERNELS CASE. Runs recorded head inputs through one back end and the budget walk, and prints the
-// segments' scores and the kept ones as JSON. tests/tracing/test_native_replay.py writes the case from a real trace.
+// segments' scores and the kept ones as JSON. tests/compression/tracing/test_native_replay.py writes the case from a
+// real trace.
 //
 // A case is a list of arrays, each an i32 count and then its i32 or f32 values, in the order in which they are read.
 #include <fstream>

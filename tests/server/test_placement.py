@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from pflash import _native, launch
-from pflash.engine import planner
+from luce_server import launch
+from pflash import _native
 from pflash.errors import ModelError
-from pflash.models import self_test
-from pflash.models.devices import Device, open_device
+from pflash.planning import planner
+from pflash.runtime import self_test
+from pflash.runtime.devices import Device, open_device
 from support.prompts import conversation
 from support.scripted import scripted_server
 from support.servers import run_module

@@ -1,13 +1,13 @@
 import numpy as np
 
+from luce_server.launch import Launch
 from pflash import _native
-from pflash.cancellation import Cancellation
 from pflash.config.resolve import resolve_settings
 from pflash.engine.engine import Engine
-from pflash.launch import Launch
+from pflash.engine.speculation.draft_model import DraftModel
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
-from pflash.speculation.draft_model import DraftModel
+from pflash.runtime.cancellation import Cancellation
 
 PREFILL, DECODE = _native.Phase.PREFILL, _native.Phase.DECODE
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pflash.cancellation import Cancellation
-from pflash.drafting import Drafting
+from pflash.compression.drafting import Drafting
+from pflash.compression.pipeline import Pipeline
+from pflash.compression.views.room import Room
 from pflash.models.loading import as_floats
 from pflash.models.model_file import ModelFile
-from pflash.pipeline import Pipeline
 from pflash.prompt.chat import parse_chat
-from pflash.views.room import Room
+from pflash.runtime.cancellation import Cancellation
 from support.prompts import conversation, renderer, with_drafter
 from support.talks import document
 

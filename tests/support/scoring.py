@@ -1,11 +1,11 @@
 import numpy as np
 
-from pflash.assets.loading import Assets, load_assets
-from pflash.cancellation import Cancellation
+from pflash.compression.assets.loading import Assets, load_assets
+from pflash.compression.scoring.inquiry import Task
+from pflash.compression.scoring.scorer import Scorer
 from pflash.models.model_file import ModelFile
 from pflash.prompt.prompt import Prompt, Rendering
-from pflash.scoring.inquiry import Task
-from pflash.scoring.scorer import Scorer
+from pflash.runtime.cancellation import Cancellation
 from support.prompts import self_configured
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import pre_tokenizers
 
-from pflash.models.conversion import convert
+from pflash.models.convert.conversion import convert
 from pflash_tools.synth import CHAT_TEMPLATE, PRESETS, synthetic_vocabulary
 
 VOCABULARY = 512

@@ -6,14 +6,14 @@ import re
 
 import numpy as np
 
-from pflash.assets.head import HeadSpec
-from pflash.cancellation import Cancellation
+from pflash.compression.assets.head import HeadSpec
+from pflash.compression.pipeline import Pipeline
+from pflash.compression.selection.scores import Scores
+from pflash.compression.views.room import Room
 from pflash.errors import CompressionError
 from pflash.models.tokenizer import shared_length
-from pflash.pipeline import Pipeline
 from pflash.prompt.chat import parse_chat
-from pflash.selection.scores import Scores
-from pflash.views.room import Room
+from pflash.runtime.cancellation import Cancellation
 from support.prompts import renderer, self_configured
 
 NOTE = re.compile(r"\[Shortened by the server[^\]]*\]\n")

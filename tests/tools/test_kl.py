@@ -11,7 +11,7 @@ from matplotlib.image import imread
 from safetensors.numpy import load_file, save_file
 
 from pflash.errors import PflashError
-from pflash.models.conversion import convert
+from pflash.models.convert.conversion import convert
 from pflash_tools.kl import command
 from pflash_tools.kl.comparing import Outcome, summarise
 from pflash_tools.kl.predictions import divergence

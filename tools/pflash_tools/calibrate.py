@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
-from pflash.assets.asset_file import HEAD
-from pflash.assets.head import HeadSpec
-from pflash.assets.writing import head_contents, write_asset
+from pflash.compression.assets.asset_file import HEAD
+from pflash.compression.assets.head import HeadSpec
+from pflash.compression.scoring.lexical import Lexicon
+from pflash.compression.scoring.native_head import load_head, real_attention
+from pflash.compression.scoring.windows import OVERLAP, window_size, windows_of, with_lead_in
 from pflash.config.command_line import add_flags
-from pflash.models.devices import Device
 from pflash.models.model_file import ModelFile
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.prompt import Span
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
-from pflash.scoring.lexical import Lexicon
-from pflash.scoring.native_head import load_head, real_attention
-from pflash.scoring.windows import OVERLAP, window_size, windows_of, with_lead_in
+from pflash.runtime.devices import Device
+from pflash_tools.asset_writing import head_contents, write_asset
 from pflash_tools.corpus.composing import PLAIN_STYLES, Composer, Document
 from pflash_tools.corpus.library import library_sets
 from pflash_tools.options import DEVICE_FLAGS, check_output, count, open_model

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pflash.compressor import Shortener, as_record
+from pflash.compression.compressor import Shortener, as_record
+from pflash.compression.inspection import PAGE_START, inspection_section
+from pflash.compression.pipeline import Prepared
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import parse_value
 from pflash.errors import PflashError, RequestError
-from pflash.inspection import PAGE_START, inspection_section
-from pflash.pipeline import Prepared
 from pflash.prompt.chat import Chat, parse_chat
 from pflash_tools.documents import read_document
 from pflash_tools.json_lines import read_json_lines

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from pflash.errors import ModelError
-from pflash.models.conversion import CONVERSION_TYPES, convert
+from pflash.models.convert.conversion import CONVERSION_TYPES, convert
 from pflash.models.hub import download_checkpoint
 
 

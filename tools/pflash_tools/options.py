@@ -8,9 +8,9 @@ from pflash.config.command_line import given_flags
 from pflash.config.resolve import resolve_settings
 from pflash.config.settings import Settings
 from pflash.errors import PflashError, RequestError
-from pflash.models.devices import Device, open_device
 from pflash.models.hub import locate_model
 from pflash.models.model_file import ModelFile
+from pflash.runtime.devices import Device, open_device
 
 DEVICE_FLAGS = ("device", "threads")
 

@@ -4,11 +4,11 @@ import argparse
 import json
 from dataclasses import asdict
 
+from luce_server.launch import Launch
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import resolve_settings
-from pflash.engine.footprint import MIB
 from pflash.errors import ModelError
-from pflash.launch import Launch
+from pflash.planning.footprint import MIB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

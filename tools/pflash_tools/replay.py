@@ -8,13 +8,13 @@ from typing import Any
 
 import pydantic
 
+from pflash.compression.tracing.recording import Recording
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.json_files import describe_problems
 from pflash.config.resolve import given_values
 from pflash.errors import PflashError, RequestError
-from pflash.replaying import replay
-from pflash.tracing.recording import Recording
 from pflash_tools.json_lines import read_json_lines
+from pflash_tools.replaying import replay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,10 @@ from string import ascii_letters, ascii_lowercase
 
 from gguf import GGMLQuantizationType, TokenType
 
+from pflash.models.convert.writing import write_model
 from pflash.models.model_file import TENSOR_TYPES
 from pflash.models.shape import DeltaShape, ModelShape, hybrid_blocks
 from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
-from pflash.models.writing import write_model
 from pflash_tools.random_weights import random_tensor
 
 _QWEN_27B = ModelShape(

@@ -5,16 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pflash.cancellation import Cancellation
+from luce_server.launch import Launch
 from pflash.config.resolve import resolve_settings
 from pflash.engine.engine import Engine
 from pflash.engine.sampling import Sampling
 from pflash.errors import RequestError
-from pflash.launch import Launch
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.prompt import Span
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
+from pflash.runtime.cancellation import Cancellation
 
 _REPLY_TOKENS = 32
 _CACHE_SLOTS = 16

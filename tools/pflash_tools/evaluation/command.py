@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from pflash.compressor import Shortener
+from pflash.compression.compressor import Shortener
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import parse_value
 from pflash.errors import RequestError

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from pflash.compressor import Shortener
-from pflash.pipeline import Prepared
+from pflash.compression.compressor import Shortener
+from pflash.compression.pipeline import Prepared
+from pflash.compression.views.view import Excerpt
 from pflash.prompt.chat import Chat, parse_chat
 from pflash.prompt.pins import Mask, spans_of, with_pins
 from pflash.prompt.prompt import Span
-from pflash.views.view import Excerpt
 from pflash_tools.evaluation.answering import COLD_SHARE, Answerer, contains_answer
 from pflash_tools.evaluation.baselines import BASELINES
 from pflash_tools.evaluation.cases import Case

@@ -8,7 +8,7 @@ import pydantic
 
 from pflash.config.json_files import describe_problems
 from pflash.errors import RequestError
-from pflash.output_files import append
+from pflash.runtime.output_files import append
 from pflash_tools.json_lines import read_json_lines
 
 log = logging.getLogger(__name__)

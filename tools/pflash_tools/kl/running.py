@@ -16,11 +16,11 @@ from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import resolve_settings
 from pflash.config.settings import TABLE
 from pflash.errors import ModelError, RequestError, SettingsError
-from pflash.models.devices import open_device
 from pflash.models.fp8 import Fp8
 from pflash.models.hub import locate_model
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
+from pflash.runtime.devices import open_device
 from pflash_tools.kl.predictions import Ids, Logprobs, Predictions, likeliest_first
 from pflash_tools.progress import progress
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pflash.assets.asset_file import Floats
-from pflash.assets.head import HeadSpec
+from pflash.compression.assets.asset_file import Floats
+from pflash.compression.assets.head import HeadSpec
 from pflash.models.loading import as_floats
 from pflash.models.model_file import ModelFile
 from pflash_tools.training.capture import Features

@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
-from pflash.assets.head import HeadSpec
+from pflash.compression.assets.head import HeadSpec
+from pflash.compression.scoring.native_head import load_head
+from pflash.compression.scoring.windows import OVERLAP, window_size, windows_of, with_lead_in
 from pflash.errors import ModelError
-from pflash.models.devices import Device
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.prompt import Prompt, Span
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
-from pflash.scoring.native_head import load_head
-from pflash.scoring.windows import OVERLAP, window_size, windows_of, with_lead_in
+from pflash.runtime.devices import Device
 
 Features = NDArray[np.float16]  # [tokens, width], each row scaled to a root mean square of 1
 

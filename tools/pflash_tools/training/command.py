@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from pflash.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
-from pflash.assets.head import read_head
-from pflash.assets.own_heads import own_head
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.compression.assets.head import read_head
+from pflash.compression.assets.own_heads import own_head
 from pflash.config.command_line import add_flags
 from pflash.config.settings import Settings
 from pflash.errors import RequestError

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pflash.assets.asset_file import Floats
+from pflash.compression.assets.asset_file import Floats
 from pflash_tools.progress import progress
 
 

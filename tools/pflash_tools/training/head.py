@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pflash.assets.head import HeadSpec
-from pflash.assets.probes import SegmentProbe
+from pflash.compression.assets.head import HeadSpec
+from pflash.compression.assets.probes import SegmentProbe
 from pflash_tools.training.attention import AttentionHead, train_attention
 from pflash_tools.training.examples import Examples, held_out
 from pflash_tools.training.ranking import RankerData, survival, train_ranker

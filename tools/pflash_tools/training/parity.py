@@ -7,12 +7,12 @@ import torch
 from numpy.typing import ArrayLike
 
 from pflash import _native
-from pflash.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, AssetFile, Floats, Kind
-from pflash.assets.head import HeadSpec, read_head
-from pflash.assets.probes import Network, read_request_probe, read_segment_probe
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, AssetFile, Floats, Kind
+from pflash.compression.assets.head import HeadSpec, read_head
+from pflash.compression.assets.probes import Network, read_request_probe, read_segment_probe
+from pflash.compression.scoring.native_head import load_head
+from pflash.compression.scoring.windows import OVERLAP, window_size, with_lead_in
 from pflash.prompt.prompt import Span
-from pflash.scoring.native_head import load_head
-from pflash.scoring.windows import OVERLAP, window_size, with_lead_in
 from pflash_tools.training.capture import Capture, Features
 from pflash_tools.training.fitting import floats, tensor
 

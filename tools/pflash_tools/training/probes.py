@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pflash.assets.probes import EXTRACTION, SEEDED_RULE
-from pflash.scoring.request_sentences import scored_sentences
+from pflash.compression.assets.probes import EXTRACTION, SEEDED_RULE
+from pflash.compression.scoring.request_sentences import scored_sentences
 from pflash_tools.corpus.composing import Document
 from pflash_tools.corpus.pasting import Pasted
 from pflash_tools.corpus.structure import Structured, markdown_units

@@ -9,16 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pflash.assets.probes import SegmentProbe
-from pflash.assets.ranker import Ranker, Stage
+from pflash.compression.assets.probes import SegmentProbe
+from pflash.compression.assets.ranker import Ranker, Stage
+from pflash.compression.scoring.evidence import Columns, Evidence
+from pflash.compression.scoring.lexical import Lexicon
+from pflash.compression.selection.candidates import walk
+from pflash.compression.selection.scores import Boundaries, Mass
+from pflash.compression.selection.segments import Cuts, Segmenter, text_cuts
 from pflash.config.settings import Settings
 from pflash.prompt.pins import with_pins
 from pflash.prompt.prompt import Span
-from pflash.scoring.evidence import Columns, Evidence
-from pflash.scoring.lexical import Lexicon
-from pflash.selection.candidates import walk
-from pflash.selection.scores import Boundaries, Mass
-from pflash.selection.segments import Cuts, Segmenter, text_cuts
 from pflash_tools.training.attention import AttentionHead, gold_segments, ranking_loss
 from pflash_tools.training.capture import Captured
 from pflash_tools.training.examples import Examples, Scored

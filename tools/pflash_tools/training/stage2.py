@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pflash.assets.asset_file import HEAD, REQUEST_PROBE, STAGE2, AssetFile
-from pflash.assets.combiner import FIXED_KEYS, OTHER_FEATURES, layer_sizes
-from pflash.assets.hashes import file_sha256
-from pflash.assets.head import read_head
-from pflash.assets.loading import load_assets
-from pflash.assets.probes import read_request_probe
-from pflash.assets.writing import write_asset
-from pflash.cancellation import Cancellation
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, STAGE2, AssetFile
+from pflash.compression.assets.combiner import FIXED_KEYS, OTHER_FEATURES, layer_sizes
+from pflash.compression.assets.hashes import file_sha256
+from pflash.compression.assets.head import read_head
+from pflash.compression.assets.loading import load_assets
+from pflash.compression.assets.probes import read_request_probe
+from pflash.compression.scoring.inquiry import Task, rows_of
+from pflash.compression.scoring.query import query_for
+from pflash.compression.scoring.scorer import Scorer
 from pflash.config.settings import Settings
 from pflash.models.loading import as_floats
 from pflash.prompt.chat import parse_chat
-from pflash.scoring.inquiry import Task, rows_of
-from pflash.scoring.query import query_for
-from pflash.scoring.scorer import Scorer
+from pflash.runtime.cancellation import Cancellation
+from pflash_tools.asset_writing import write_asset
 from pflash_tools.corpus.follow_ups import FollowUp, follow_ups
 from pflash_tools.progress import progress
 from pflash_tools.training.examples import Examples, held_out

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from pflash.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
-from pflash.assets.head import HeadSpec
-from pflash.assets.probes import read_segment_probe
-from pflash.assets.writing import head_contents, write_asset
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.compression.assets.head import HeadSpec
+from pflash.compression.assets.probes import read_segment_probe
 from pflash.errors import PflashError
+from pflash_tools.asset_writing import head_contents, write_asset
 from pflash_tools.training.examples import Examples
 from pflash_tools.training.head import DEFAULTS, train_head
 from pflash_tools.training.parity import Parity

@@ -1,0 +1,58 @@
+"""Opens the assets that the settings name, or those that are bundled, and checks them against each other."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.compression.assets.bundled import bundled_settings
+from pflash.compression.assets.combiner import Combiner, read_combiner
+from pflash.compression.assets.hashes import file_sha256
+from pflash.compression.assets.head import HeadSpec, read_head
+from pflash.compression.assets.own_heads import own_head
+from pflash.compression.assets.probes import RequestProbe, SegmentProbe, read_request_probe, read_segment_probe
+from pflash.config.settings import Settings
+from pflash.errors import SettingsError
+from pflash.models.model_file import ModelFile
+
+_OTHER_USES_OF_THE_PROBE = {"stage2_file", "query_candidates", "query_pin", "policy_file", "recency_pin", "grid_file"}
+
+
+@dataclass(frozen=True)
+class Assets:
+    head: HeadSpec
+    segment_probe: SegmentProbe | None = None
+    request_probe: RequestProbe | None = None
+    combiner: Combiner | None = None
+    hashes: tuple[str, ...] = ()  # of the files that were read
+
+
+def load_assets(drafter: ModelFile, settings: Settings) -> Assets:
+    """The head's `preferred` settings also say what was chosen here."""
+    hashes, preferred = [], bundled_settings(drafter, settings)
+    settings = replace(settings, **preferred)
+
+    def open_asset(path: Path, kind: Kind) -> AssetFile:
+        asset = AssetFile(path, kind, drafter, settings.cache_dir)
+        hashes.append(file_sha256(path))
+        return asset
+
+    head = read_head(open_asset(settings.head_file, HEAD)) if settings.head_file else own_head(drafter, settings)
+    segment_probe = request_probe = combiner = None
+    if settings.segment_probe_file:
+        segment_probe = read_segment_probe(open_asset(settings.segment_probe_file, SEGMENT_PROBE), max(head.taps))
+    if settings.query_probe:
+        request_probe = RequestProbe(None, math.inf)
+        if settings.request_probe_file and not settings.probe_stub:
+            request_probe = read_request_probe(open_asset(settings.request_probe_file, REQUEST_PROBE), max(head.taps))
+        request_probe = request_probe.overridden(settings)
+        if request_probe.ranks_sentences and not settings.user_set & _OTHER_USES_OF_THE_PROBE:
+            preferred |= {"query_parser": "probe", "segments": "auto"}  # under auto, pins are not rounded up to a grid
+    if settings.stage2_file and request_probe:
+        combiner = read_combiner(open_asset(settings.stage2_file, STAGE2), head, hashes[0], request_probe)
+
+    if preferred:
+        head = replace(head, preferred={**head.preferred, **preferred})
+    if head.tuned(settings).query_parser == "probe" and (combiner or not (request_probe and request_probe.network)):
+        raise SettingsError("PFLASH_SELECT_QUERY_PARSER=probe needs a request probe, and no stage 2")
+    return Assets(head, segment_probe, request_probe, combiner, tuple(hashes))

@@ -1,0 +1,120 @@
+"""What a head's ranker knows of each segment: the question's attention and words, then ties to the best segments.
+
+Columns are shares, or are relative to the prompt's own median or best, so they mean the same at any length.
+Trained heads depend on their order: a change needs a new `RANKER_FEATURES`.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pflash.compression.assets.ranker import Ranker
+from pflash.compression.scoring.words import WordIndex
+from pflash.compression.selection.scores import Mass
+from pflash.compression.selection.segments import Cuts
+from pflash.prompt.pins import Mask
+from pflash.prompt.prompt import Prompt
+
+Columns = NDArray[np.float64]  # [segments, features]
+
+_SOURCES = 3  # the best segments, from which a second hop is followed
+_REACHES = (64, 256, 1024)  # tokens
+_DOUBT = 0.25  # the relevance that is spread evenly, so that a question which matches nothing scores all alike
+_LENGTH_POWER = 0.6  # of two equally likely segments the shorter is the better buy
+
+
+class Evidence:
+    def __init__(
+        self, prompt: Prompt, cuts: Cuts, material: Mask, questions: Sequence[bytes], rarity: Callable[[str], float]
+    ) -> None:
+        """Only segments that are all `material` are ranked; there must be one."""
+        self._cuts, self._ranked = cuts, np.logical_and.reduceat(material, cuts[:-1])
+        self.begins, self.ends = cuts[:-1][self._ranked], cuts[1:][self._ranked]
+        self.lengths = self.ends - self.begins
+        text, edges = prompt.rendering.text, prompt.offsets[[self.begins, self.ends]].T.tolist()
+        self._words = WordIndex([text[begin:end] for begin, end in edges], questions, rarity)
+        # Whether each segment goes on from the one before: in the same paragraph, and in the same line.
+        breaks = np.array([text[max(0, begin - 2) : begin + 2].count(b"\n") for begin, _ in edges[1:]])
+        self._joins = np.append(0, (self.begins[1:] == self.ends[:-1]) * (2 - np.minimum(breaks, 2)) / 2)
+
+    def relevance(self, ranker: Ranker, question: int, direct: Columns) -> Mass:
+        """Per segment, the probability that the question needs it."""
+        logits = ranker.second(self.with_ties(question, direct, ranker.first(direct)))
+        return np.asarray(0.5 + 0.5 * np.tanh(logits / 2), np.float64)
+
+    def densities(self, relevance: Mass) -> Mass:
+        worth = relevance * (self.lengths / self.lengths.mean()) ** _LENGTH_POWER
+        return np.asarray(worth / self.lengths + _DOUBT / self.lengths.sum(), np.float64)
+
+    def shared_out(self, relevance: Mass, mass: Mass) -> Mass:
+        """`mass`, with what the ranked segments hold of it dealt out again by their relevance."""
+        densities = np.zeros(len(self._ranked))
+        densities[self._ranked] = self.densities(relevance)
+        dealt, is_ranked = np.repeat(densities, np.diff(self._cuts)), np.repeat(self._ranked, np.diff(self._cuts))
+        result: Mass = np.where(is_ranked, dealt / dealt.sum() * max(mass[is_ranked].sum(), 1e-6), mass)
+        return result / float(result.sum())
+
+    def direct(self, question: int, mass: Mass) -> Columns:
+        """`mass` is the question's attention."""
+        sums, peaks = (
+            np.log(how.reduceat(mass, self._cuts[:-1])[self._ranked] + 1e-12) for how in (np.add, np.maximum)
+        )
+        density = sums - np.log(self.lengths)
+        columns = [np.log(self.lengths / 100), np.maximum(sums, -16) / 4 + 1.5]
+        for values in (density, sums, peaks):
+            columns += [np.clip(values - np.median(values), -4, 8) / 3, np.maximum(values - values.max(), -10) / 3 + 1]
+
+        words, asked = self._words, self._words.question(question)
+        damping = 1.2 * (0.25 + 0.75 * words.lengths / max(1, words.lengths.mean()))  # as in BM25
+        for terms in (words.whole, words.stems, words.short, words.pairs):
+            flags = terms.flags(asked)
+            total = terms.weights[flags].sum() + 0.2
+            saturated = terms.matched(flags, terms.counts / (terms.counts + damping[terms.segments]))
+            columns += [3 * terms.matched(flags) / total, 2 * saturated / (saturated.max() + 0.1)]
+        for terms in (words.stems, words.short):
+            columns.append(3 * words.opening_share(terms, terms.flags(asked)))
+        return np.stack(columns, axis=1)
+
+    def with_ties(self, question: int, direct: Columns, logits: Mass) -> Columns:
+        """`logits` are the first network's."""
+        order = np.argsort(-logits, kind="stable")
+        shares = np.exp(logits - logits.max())
+        ranks = np.argsort(order)
+        columns = [np.maximum(logits, -10) / 4 + 1, np.maximum(logits - logits.max(), -10) / 4 + 1]
+        columns += [np.log1p(np.minimum(ranks, 50)) - 2, np.full(len(logits), logits.max() / 4)]
+        columns += self._neighbours(shares) + self._hops(question, order[:_SOURCES], shares)
+        return np.concatenate([direct, np.stack(columns, axis=1)], axis=1)
+
+    def _neighbours(self, shares: Mass) -> list[Mass]:
+        before, after = np.sqrt(np.append(0, shares[:-1])), np.sqrt(np.append(shares[1:], 0))
+        columns = [2 * before, 2 * after, 2 * before * self._joins, 2 * after * np.append(self._joins[1:], 0)]
+        totals, middles = np.append(0, np.cumsum(shares)), (self.begins + self.ends) / 2
+        for reach in _REACHES:
+            first, last = np.searchsorted(middles, [self.begins - reach, self.ends + reach])
+            columns += [
+                np.sqrt(np.maximum(0, part)) for part in (totals[:-1] - totals[first], totals[last] - totals[1:])
+            ]
+        return [*columns, np.full(len(shares), np.log(np.median(self.lengths) / 100))]
+
+    def _hops(self, question: int, sources: NDArray[np.int64], shares: Mass) -> list[Mass]:
+        """What a source names, what names it, what shares its rare words, and what has the question's other words."""
+        words, ties = self._words, []
+        asked, asked_pairs = (terms.flags(words.question(question)) for terms in (words.stems, words.pairs))
+        for source in sources.tolist():
+            own, own_pairs = (terms.flags(words.segment(source)) for terms in (words.stems, words.pairs))
+            name = words.stems.flags(words.opening(source))
+            tie = np.stack(
+                [
+                    3 * words.opening_share(words.stems, own),
+                    3 * words.opening_share(words.stems, own & ~asked),
+                    4 * words.opening_share(words.pairs, own_pairs & ~asked_pairs),
+                    2 * words.stems.matched(name) / (words.stems.weights[name].sum() + 0.2),
+                    np.log1p(words.stems.matched(own & ~asked)),
+                    np.log1p(words.pairs.matched(own_pairs & ~asked_pairs)),
+                    5 * words.stems.matched(asked & ~own) / (words.stems.weights[asked].sum() + 0.2),
+                ]
+            )
+            tie[:, source] = 0
+            ties.append(tie * np.sqrt(shares[source]))
+        return [*ties[0], *np.max(ties, axis=0)]

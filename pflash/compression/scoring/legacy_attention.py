@@ -1,0 +1,37 @@
+"""The legacy scorer: the drafter's real attention, at its largest over every block and head."""
+
+import numpy as np
+
+from pflash.compression.scoring.native_head import load_head, real_attention
+from pflash.compression.scoring.query import Query
+from pflash.compression.scoring.sessions import Sessions
+from pflash.compression.scoring.whole_prompt import WholePromptReader
+from pflash.compression.selection.scores import Mass
+from pflash.errors import CompressionError
+from pflash.models.model_file import ModelFile
+from pflash.prompt.prompt import Prompt
+from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.devices import Device
+
+SMOOTHING = 13  # tokens
+
+
+class LegacyAttention:
+    def __init__(self, drafter: ModelFile, device: Device) -> None:
+        decoder, self.head = load_head(drafter, real_attention(drafter), device.backend, rotary=True)
+        self._reader = WholePromptReader(decoder, self.head, device.chunk_tokens, keeps_features=False)
+        self._context = drafter.shape.context
+
+    def mass(self, prompt: Prompt, query: Query, cancellation: Cancellation) -> Mass:
+        if len(prompt) > self._context:
+            problem = f"the legacy scorer reads at most {self._context} tokens; set PFLASH_SELECT_MODE to use the head"
+            raise CompressionError("compress_failed", problem)
+        main = query.windows[0]
+        session = self._reader.read(prompt, Query((main,), (), False), Sessions(0), cancellation)
+        peaks = session.reading.peak_mass(*session.query_slots[0], main.rows.begin)
+        sums, counts = (
+            np.convolve(np.pad(values, SMOOTHING // 2), np.ones(SMOOTHING), "valid")
+            for values in (peaks, np.ones(len(peaks)))
+        )
+        smoothed: Mass = sums / counts
+        return smoothed / float(smoothed.sum())

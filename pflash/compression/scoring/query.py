@@ -1,0 +1,164 @@
+"""Chooses the rows whose attention scores the prompt. Spans are drafter tokens."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from pflash.compression.scoring.prose import asks, closing_request_start, edge_paragraphs, prose_blocks
+from pflash.config.settings import Settings
+from pflash.prompt.chat import Chat
+from pflash.prompt.prompt import Prompt, Span, Turn
+
+_SHORTEST_BLOCK = 16  # tokens
+_STEP_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class QueryWindow:
+    rows: Span
+    weight: float
+    lead_in: int = 0  # how many tokens before the rows a drafter that reads them apart must see
+
+
+@dataclass(frozen=True)
+class Query:
+    windows: tuple[QueryWindow, ...]  # the first is the main window
+    pins: tuple[Span, ...]
+    open_suffix: bool  # whether the tokens after the main window are keys too
+    wording: tuple[Span, ...] = ()  # the question's own words
+    is_left_to_probe: bool = False  # the main window is a mere stand-in, and the request probe finds the question
+
+
+def find_query(prompt: Prompt, settings: Settings) -> Query:
+    last_token = Span(len(prompt) - 1, len(prompt))
+    questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
+    if not questions:
+        return Query((QueryWindow(last_token, 1, min(settings.query_tokens, last_token.begin)),), (), False)
+    if settings.query_parser == "probe":
+        return Query((QueryWindow(last_token, 1),), (), True, is_left_to_probe=True)
+
+    latest = questions[-1]
+    head, tail = _prose_windows(prompt, latest, settings)
+    endings = tail or [_turn_ending(prompt, latest, settings)]
+    edges = _short_edge_paragraphs(prompt, latest, settings)
+    if settings.self_configured and settings.query_head:
+        head = _likely_requests(prompt, head or _opening_paragraph(prompt, latest, edges, endings[-1]), endings[-1])
+    windows = [QueryWindow(rows, 1) for rows in (endings[-1], *endings[:-1], *head)]
+    is_answered = latest != prompt.rendering.turns[-1]
+    from_last_token = settings.query_parser == "arbitrary_tail"
+    if from_last_token:
+        lead_in = min(settings.query_tokens, last_token.begin) if is_answered else last_token.begin - endings[-1].begin
+        windows.insert(0, QueryWindow(last_token, 1, lead_in))
+    windows += _history_windows(prompt, questions, from_last_token, settings)
+    pins = (*head, *endings, *edges)
+    return Query(tuple(windows), pins, is_answered and not from_last_token, (*head, *endings))
+
+
+def query_for(chat: Chat, prompt: Prompt, settings: Settings) -> Query:
+    """The query that these settings and the client's hints call for."""
+    if named := prompt.occurrences(chat.query) if chat.query else []:
+        query = _named_query(prompt, named[-1], settings)
+    elif settings.mode is None:
+        query = _legacy_query(prompt, settings)
+    else:
+        query = find_query(prompt, settings)
+        if settings.uses_unified_view and settings.tool_loop_recall:
+            query = _with_latest_step(query, prompt)
+
+    is_open = query.open_suffix and settings.scorer_in_use != "legacy"
+    closed = [] if is_open else [Span(query.windows[0].rows.begin, len(prompt))]  # no keys there, so no scores
+    required = [span for text in chat.required for span in prompt.occurrences(text)]
+    return replace(query, pins=(*query.pins, *closed, *required), open_suffix=is_open)
+
+
+def _named_query(prompt: Prompt, named: Span, settings: Settings) -> Query:
+    main = Span(max(named.begin, named.end - settings.query_tokens), named.end)
+    questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
+    is_answered = bool(questions) and questions[-1] != prompt.rendering.turns[-1]
+    in_latest = bool(questions) and named.begin >= prompt.token_span(questions[-1].content).begin
+    windows = (QueryWindow(main, 1), *_history_windows(prompt, questions, False, settings))
+    return Query(windows, (named,), settings.self_configured or (is_answered and in_latest), (named,))
+
+
+def _legacy_query(prompt: Prompt, settings: Settings) -> Query:
+    """Real attention is causal, so after a tool result only the prompt's end can see all that may be dropped."""
+    query = find_query(prompt, replace(settings, query_parser="latest_user", history_queries=0))
+    if not query.open_suffix:
+        return query
+    return Query((QueryWindow(Span(max(0, len(prompt) - settings.query_tokens), len(prompt)), 1),), query.pins, False)
+
+
+def _with_latest_step(query: Query, prompt: Prompt) -> Query:
+    """In a tool loop, what the assistant last said and called tells what it is looking for."""
+    turns, starts = prompt.rendering.turns, prompt.rendering.starts
+    results = list(takewhile(lambda turn: turn.role == "tool", reversed(turns)))
+    opened = bisect_right(starts, results[-1].content.begin) - 1 if results else 0
+    if opened < 1:
+        return query
+    step = prompt.token_span(Span(starts[opened - 1], starts[opened]))
+    rows = Span(max(step.begin, step.end - _STEP_TOKENS), step.end)
+    return replace(query, windows=(*query.windows, QueryWindow(rows, 1)), wording=(*query.wording, rows))
+
+
+def _tokens_of(prompt: Prompt, turn: Turn, part: Span) -> Span:
+    return prompt.token_span(Span(turn.content.begin + part.begin, turn.content.begin + part.end))
+
+
+def _turn_ending(prompt: Prompt, turn: Turn, settings: Settings) -> Span:
+    content = prompt.token_span(turn.content)
+    ending = Span(max(content.begin, content.end - settings.query_tokens), content.end)
+    if not settings.self_configured or ending == content:
+        return ending
+    # A short question after a long document: the document's last lines would outvote it.
+    begin = prompt.byte_span(ending).begin
+    start = closing_request_start(prompt.text_of(Span(begin, turn.content.end)))
+    return prompt.token_span(Span(begin + start, turn.content.end))
+
+
+def _prose_windows(prompt: Prompt, turn: Turn, settings: Settings) -> tuple[list[Span], list[Span]]:
+    if not settings.query_head:
+        return [], []
+
+    def windows(block: Span | None, cap: int) -> list[Span]:
+        rows = _tokens_of(prompt, turn, block) if block else Span(0, 0)
+        if rows.size > cap:
+            return [Span(rows.begin, rows.begin + cap // 2), Span(rows.end - cap // 2, rows.end)]
+        return [rows] if rows.size >= _SHORTEST_BLOCK else []
+
+    head, tail = prose_blocks(prompt.text_of(turn.content))
+    return windows(head, settings.query_head_tokens), windows(tail, settings.query_tail_tokens)
+
+
+def _short_edge_paragraphs(prompt: Prompt, turn: Turn, settings: Settings) -> list[Span]:
+    """Where a question stands, whether or not it was recognised as one."""
+    first, last = (_tokens_of(prompt, turn, part) for part in edge_paragraphs(prompt.text_of(turn.content)))
+    caps = ((first, settings.query_head_tokens), (last, settings.query_tail_tokens))
+    return [rows for rows, cap in caps if rows.size <= cap]
+
+
+def _opening_paragraph(prompt: Prompt, turn: Turn, edges: list[Span], ending: Span) -> list[Span]:
+    return [rows for rows in edges[:1] if rows.begin == prompt.token_span(turn.content).begin < ending.begin]
+
+
+def _likely_requests(prompt: Prompt, opening: list[Span], ending: Span) -> list[Span]:
+    """If only the ending asks anything, the prose that a message opens with is probably part of the document."""
+    *opening_asks, ending_asks = (asks(prompt.text_of(prompt.byte_span(rows))) for rows in (*opening, ending))
+    return opening if any(opening_asks) or not ending_asks else []
+
+
+def _history_windows(
+    prompt: Prompt, questions: list[Turn], from_last_token: bool, settings: Settings
+) -> list[QueryWindow]:
+    earlier = [] if settings.stage2_file else questions[-2::-1][: settings.history_queries]
+    return [_history_window(prompt, turn, 0.5**age, from_last_token, settings) for age, turn in enumerate(earlier, 1)]
+
+
+def _history_window(
+    prompt: Prompt, turn: Turn, weight: float, from_last_token: bool, settings: Settings
+) -> QueryWindow:
+    ending = _turn_ending(prompt, turn, settings)
+    reply = next((other for other in prompt.rendering.turns if other.message == turn.message + 1), None)
+    if not from_last_token or reply is None or reply.role != "assistant":
+        return QueryWindow(ending, weight)
+    header_end = prompt.token_span(reply.content).begin
+    return QueryWindow(Span(header_end - 1, header_end), weight, header_end - 1 - ending.begin)

@@ -1,0 +1,187 @@
+"""Runs the drafter over a prompt, finds the question, and returns each token's share of its attention."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from pflash import _native
+from pflash.compression.assets.loading import Assets
+from pflash.compression.scoring.diagnostics import write_request_features
+from pflash.compression.scoring.evidence import Evidence
+from pflash.compression.scoring.grid import Grid
+from pflash.compression.scoring.identifiers import ask_by_identifiers
+from pflash.compression.scoring.inquiry import Asked, Inquiry, Task
+from pflash.compression.scoring.legacy_attention import LegacyAttention
+from pflash.compression.scoring.lexical import Lexicon
+from pflash.compression.scoring.native_head import load_head
+from pflash.compression.scoring.request_runs import ask_by_runs
+from pflash.compression.scoring.request_sentences import ask_by_sentences
+from pflash.compression.scoring.request_units import RankedUnits
+from pflash.compression.scoring.sessions import Sessions
+from pflash.compression.scoring.stage2 import Stage2
+from pflash.compression.scoring.whole_prompt import WholePromptReader
+from pflash.compression.scoring.windows import WindowReader
+from pflash.compression.selection.scores import Boundaries, Mass, Scores
+from pflash.config.settings import Settings
+from pflash.errors import CompressionError
+from pflash.models.model_file import ModelFile
+from pflash.prompt.pins import Mask, with_pins
+from pflash.prompt.prompt import Span
+from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.devices import Device
+
+
+class Scorer:
+    def __init__(self, drafter: ModelFile, device: Device, assets: Assets, settings: Settings) -> None:
+        """`settings` decide what is loaded; a task's own may differ in everything else."""
+        self.tokenizer, self.spec = drafter.tokenizer, assets.head
+        self._by_head = _HeadScorer(drafter, device, assets, settings) if settings.scorer_in_use != "legacy" else None
+        self._legacy = LegacyAttention(drafter, device) if settings.scorer_in_use != "head" else None
+
+    def score(self, task: Task, cancellation: Cancellation) -> Scores:
+        for _attempt in range(2):
+            try:
+                scores = self._score_once(task, cancellation)
+                if all(np.isfinite(mass).all() for mass in (scores.mass, scores.second_mass) if mass is not None):
+                    return scores
+                failure = "nonfinite_scores", "the drafter's attention is not finite"
+            except _native.NativeError as error:
+                failure = "compress_failed", str(error)
+            self.forget()  # the sessions may be spoilt, or hold the memory that was missing
+        raise CompressionError(*failure)
+
+    def tidy(self, settings: Settings) -> None:
+        """Gives device memory back. Nobody waits for this, so call it after the reply."""
+        if self._by_head:
+            self._by_head.sessions.offload_idle(settings.offload_pinned)
+        for head in self.heads if settings.trim_pool else ():
+            head.release_scratch()
+
+    @property
+    def heads(self) -> list[_native.Head]:
+        return [part.head for part in (self._by_head, self._legacy) if part]
+
+    def offload_sessions(self, pinned: bool) -> None:
+        if self._by_head:
+            self._by_head.sessions.offload_all(pinned)
+
+    def forget(self) -> None:
+        if self._by_head:
+            self._by_head.sessions.recent.clear()
+
+    def _score_once(self, task: Task, cancellation: Cancellation) -> Scores:
+        legacy_mass = self._legacy.mass(task.prompt, task.query, cancellation) if self._legacy else None
+        if self._by_head:
+            return replace(self._by_head.score(task, cancellation), second_mass=legacy_mass)
+        assert legacy_mass is not None
+        return Scores(legacy_mass)
+
+
+@dataclass(frozen=True)
+class _Question:
+    attention: Mass
+    wording: Sequence[Span]
+    weight: float
+
+
+class _HeadScorer:
+    def __init__(self, drafter: ModelFile, device: Device, assets: Assets, settings: Settings) -> None:
+        self._assets, self._context = assets, drafter.shape.context
+        self._grid = None
+        if settings.grid_file and settings.grid_output:
+            self._grid = Grid(settings.grid_file, settings.grid_output, settings.oracle_folder)
+        self._lexicon = Lexicon(drafter.tokenizer) if assets.head.lexical_weight or assets.head.ranker else None
+        self._networks = [
+            probe.network for probe in (assets.segment_probe, assets.request_probe) if probe and probe.network
+        ]
+        decoder, self.head = load_head(drafter, assets.head, device.backend, self._networks)
+        asks_later = assets.request_probe is not None or settings.identifier_query == "heur"
+        self._whole_prompt = WholePromptReader(decoder, self.head, device.chunk_tokens, asks_later)
+        reads_again = assets.head.tuned(settings).query_parser == "probe" and not (settings.feature_trace or self._grid)
+        self._windows = WindowReader(decoder, self.head, self._context, asks_later and not reads_again)
+        self.sessions = Sessions(0 if assets.combiner else settings.drafter_sessions)
+
+    def score(self, task: Task, cancellation: Cancellation) -> Scores:
+        started = time.perf_counter()
+        inquiry = self._read(task, cancellation)
+        if not np.isfinite(inquiry.window_mass).all():  # this also waits for the device
+            return Scores(inquiry.window_mass)
+        forward_ms = 1000 * (time.perf_counter() - started)
+        scores = self._scores(inquiry, self._ask(inquiry))
+        if self._grid and self._assets.request_probe:
+            self._grid.run(inquiry, self._assets.request_probe, partial(self._scores, inquiry), forward_ms)
+        return replace(scores, forward_ms=forward_ms)
+
+    def _read(self, task: Task, cancellation: Cancellation) -> Inquiry:
+        length, assets = len(task.prompt), self._assets
+        reader = self._windows if assets.head.in_windows or length > self._context else self._whole_prompt
+        session = reader.read(task.prompt, task.query, self.sessions, cancellation)
+        boundaries, logits = None, np.zeros(length, np.float32)
+        if probe := assets.segment_probe:
+            probabilities = probe.probabilities(session.reading.probe_values(0).reshape(-1, length))
+            boundaries = Boundaries(probabilities[0], probabilities[-1], probe.rules)
+        if assets.request_probe and assets.request_probe.network:
+            logits = session.reading.probe_values(len(self._networks) - 1)
+        return Inquiry(task, session, boundaries, logits)
+
+    def _ask(self, inquiry: Inquiry) -> Asked:
+        """The one place where the way of finding the question is chosen."""
+        settings, probe, combiner = inquiry.task.settings, self._assets.request_probe, self._assets.combiner
+        if settings.identifier_query == "heur":
+            asked = ask_by_identifiers(inquiry)
+            return replace(asked, details={"ident_query": asked.details})
+        if probe is None:
+            return Asked()
+        if settings.feature_trace:
+            write_request_features(settings.feature_trace, inquiry)
+        if settings.query_parser == "probe":
+            asked = ask_by_sentences(inquiry) if inquiry.task.query.is_left_to_probe else Asked()
+        else:
+            asked = ask_by_runs(inquiry, probe, Stage2(inquiry, combiner).complete if combiner else None)
+            if settings.query_candidates or settings.query_pin:
+                asked = RankedUnits(inquiry, settings).ask(asked)
+        return replace(asked, details={"request_probe": asked.details})
+
+    def _scores(self, inquiry: Inquiry, asked: Asked) -> Scores:
+        pinned = with_pins(inquiry.task.pinned, asked.pins)
+        questions = [
+            _Question(self._attention(inquiry, window.rows, asked), [window.rows], window.weight)
+            for window in asked.questions
+        ] or [_Question(inquiry.mass(asked), inquiry.task.query.wording, 1)]
+        mass = self._fused(inquiry, questions, pinned)
+        reused = inquiry.session.reused_tokens
+        return Scores(mass, reused, None, inquiry.boundaries, asked.pins, asked.is_vague, asked.details)
+
+    def _attention(self, inquiry: Inquiry, rows: Span, asked: Asked) -> Mass:
+        """No question sees another, nor itself."""
+        visible = ~with_pins(~inquiry.keys, (window.rows for window in asked.questions))
+        visible[0] = True
+        reading = inquiry.session.reading
+        if not inquiry.session.windows:
+            return reading.mass_of_rows(np.arange(*rows), visible, False).astype(np.float64)
+        slots = self._windows.read_question(inquiry.session, inquiry.task.prompt, rows)
+        return reading.mass(*slots, visible).astype(np.float64)
+
+    def _fused(self, inquiry: Inquiry, questions: list[_Question], pinned: Mask) -> Mass:
+        """Most attention goes to pins, the first token above all. Words share out only what is left."""
+        prompt, spec, material = inquiry.task.prompt, self._assets.head, inquiry.keys & ~pinned
+        weights = np.array([question.weight for question in questions])
+        mass: Mass = (weights @ [question.attention for question in questions]) ** spec.sharpness
+        mass /= mass.sum()
+        if not self._lexicon or not material.any() or not np.isfinite(mass).all():
+            return mass
+        if spec.ranker:
+            cuts = np.union1d(inquiry.segmenter.cuts(pinned), np.flatnonzero(np.diff(material)) + 1)
+            texts = [b" ".join(prompt.text_of(prompt.byte_span(rows)) for rows in q.wording) for q in questions]
+            evidence = Evidence(prompt, cuts, material, texts, self._lexicon.rarity)
+            relevance = [
+                evidence.relevance(spec.ranker, at, evidence.direct(at, q.attention)) for at, q in enumerate(questions)
+            ]
+            return evidence.shared_out(weights / weights.max() @ relevance, mass)
+        if wording := [rows for question in questions for rows in question.wording]:
+            by_words = self._lexicon.mass(prompt.tokens, wording, material)[material]
+            mass[material] += spec.lexical_weight * (by_words * mass[material].sum() - mass[material])
+        return mass

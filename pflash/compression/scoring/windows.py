@@ -1,0 +1,105 @@
+"""The drafter reads independent windows, so time is linear and its working memory flat. Keys are reused by content."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from pflash import _native
+from pflash.compression.scoring.query import Query
+from pflash.compression.scoring.sessions import Session, Sessions
+from pflash.models.tokenizer import Tokens
+from pflash.prompt.prompt import Prompt, Span
+from pflash.runtime.cancellation import Cancellation
+
+_WINDOW_TOKENS = 1024
+OVERLAP = 16  # a window's first few tokens attract attention for being first, so they are read but not scored
+_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], np.uint64)
+
+
+def window_size(context: int) -> int:
+    return max(1, min(_WINDOW_TOKENS, context - 1 - OVERLAP))
+
+
+def windows_of(tokens: Tokens, rows: Span, size: int) -> list[Span]:
+    """Each has from half of `size` to all of it, and ends where a hash of the tokens is lowest. So after an edit or
+    an inserted question the cuts soon fall on the same text again."""
+    cuts = [rows.begin]
+    while rows.end - cuts[-1] > size:
+        options = np.arange(cuts[-1] + (size + 1) // 2, cuts[-1] + size + 1)
+        hashes = (tokens[options[:, None] - np.arange(len(_MIXERS))].astype(np.uint64) + 1) @ _MIXERS
+        cuts.append(int(options[::-1][hashes[::-1].argmin()]))
+    return [Span(*pair) for pair in pairwise([*cuts, rows.end])]
+
+
+class WindowReader:
+    def __init__(self, decoder: _native.Decoder, head: _native.Head, context: int, keeps_features: bool) -> None:
+        self._decoder, self._head, self._keeps_features = decoder, head, keeps_features
+        self._size = window_size(context)
+
+    def read(self, prompt: Prompt, query: Query, sessions: Sessions, cancellation: Cancellation) -> Session:
+        ends = accumulate((window.rows.size for window in query.windows), initial=0)
+        slots = [Span(*pair) for pair in pairwise(ends)]
+        spare = _WINDOW_TOKENS * query.is_left_to_probe
+        reading = sessions.new_reading(self._head, len(prompt), slots[-1].end + spare, self._keeps_features)
+        session = Session(reading, prompt.tokens, slots)
+        windows = [(rows, with_lead_in(prompt, rows, OVERLAP)) for rows in self._key_windows(prompt)]
+
+        for rows, tokens in self._reuse_keys(session, windows, sessions):
+            cancellation.check()
+            self._read_apart(session, tokens, keys=rows)
+            session.windows[_content(rows, tokens)] = rows.begin
+        for window, span in zip(query.windows, slots, strict=True):
+            cancellation.check()
+            self._read_apart(session, with_lead_in(prompt, window.rows, min(window.lead_in, self._size)), queries=span)
+        return session
+
+    def read_question(self, session: Session, prompt: Prompt, rows: Span) -> Span:
+        """Reads what the probe found once more, without the material around it. Returns its query slots, which the
+        next call overwrites."""
+        rows = Span(max(rows.begin, rows.end - self._size), rows.end)
+        slots = Span(session.query_slots[-1].end, session.query_slots[-1].end + rows.size)
+        self._read_apart(session, with_lead_in(prompt, rows, 0), queries=slots)
+        return slots
+
+    def _key_windows(self, prompt: Prompt) -> list[Span]:
+        """They start afresh with each long message, so that they are the same wherever it stands."""
+        contents = (prompt.token_span(turn.content) for turn in prompt.rendering.turns)
+        anchors = sorted({0, *(rows.begin for rows in contents if rows.size > self._size), len(prompt)})
+        return [rows for pair in pairwise(anchors) for rows in windows_of(prompt.tokens, Span(*pair), self._size)]
+
+    def _reuse_keys(
+        self, session: Session, windows: list[tuple[Span, Tokens]], sessions: Sessions
+    ) -> list[tuple[Span, Tokens]]:
+        """Returns the windows that are left to read."""
+        unread = []
+        for rows, tokens in windows:
+            content = _content(rows, tokens)
+            if source := next((other for other in sessions.recent if content in other.windows), None):
+                session.reading.copy_keys(source.reading, source.windows[content], rows.begin, rows.size)
+                session.windows[content] = rows.begin
+                session.reused_tokens += rows.size
+            else:
+                unread.append((rows, tokens))
+        covered = (old for old in sessions.recent if 2 * len(old.windows.keys() & session.windows) > len(old.windows))
+        sessions.add(session, in_place_of=next(covered, None))
+        return unread
+
+    def _read_apart(
+        self, session: Session, tokens: Tokens, keys: Span | None = None, queries: Span | None = None
+    ) -> None:
+        """Each window has a pass to itself: in a batch, its last bits would depend on the batch's size."""
+        slots = np.full((2, len(tokens)), -1, np.int32)
+        for side, span in zip(slots, (keys, queries), strict=True):
+            if span:
+                side[-span.size :] = np.arange(*span)
+        session.reading.read([_native.Feed(self._decoder.new_sequence(), tokens)], slots[0], slots[1])
+
+
+def with_lead_in(prompt: Prompt, rows: Span, lead_in: int) -> Tokens:
+    """A sequence's first token soaks up attention, whatever it is, so the prompt's own first token leads."""
+    start = max(0, rows.begin - lead_in)
+    return np.concatenate([prompt.tokens[: min(start, 1)], prompt.tokens[start : rows.end]])
+
+
+def _content(rows: Span, tokens: Tokens) -> bytes:
+    return np.append(tokens, np.int32(rows.size)).tobytes()

@@ -1,0 +1,113 @@
+"""Everything that one request's selection depended on, in a form that needs no model to run again."""
+
+import base64
+import hashlib
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from pflash.compression.selection.scores import Boundaries, Scores, SegmentRules
+from pflash.compression.views.room import Room
+from pflash.compression.views.view import View
+from pflash.config.settings import Settings
+from pflash.models.vocabulary import Vocabulary
+from pflash.prompt.chat import Chat, parse_chat
+from pflash.prompt.prompt import Span
+from pflash.prompt.renderer import Renderer
+
+
+class Spelling(pydantic.BaseModel):
+    """The tokenizers and the template. They are large and rarely change, so they have a file beside the trace."""
+
+    version: Literal[1] = 1
+    template: str
+    target: Vocabulary
+    drafter: Vocabulary | None  # None if it is the target's
+
+    @classmethod
+    def of(cls, renderer: Renderer, drafter: Vocabulary) -> "Spelling":
+        target = renderer.tokenizer.vocabulary
+        return cls(template=renderer.template.source, target=target, drafter=None if drafter == target else drafter)
+
+    def as_file(self) -> tuple[str, bytes]:
+        data = self.model_dump_json().encode()
+        return f"{hashlib.sha256(data).hexdigest()[:16]}.json", data
+
+
+def spellings_folder(trace: Path) -> Path:
+    return trace.parent / "pflash-tokenizers"
+
+
+class RecordedScores(pydantic.BaseModel):
+    """Arrays are little-endian, in base64: decimals would be longer, and exactness matters."""
+
+    mass: str
+    second_mass: str | None
+    starts: str | None
+    splits: str | None
+    rules: SegmentRules | None
+    pins: list[tuple[int, int]]
+    is_vague: bool
+
+    @classmethod
+    def of(cls, scores: Scores) -> "RecordedScores":
+        found = scores.boundaries
+        return cls(
+            mass=_packed(scores.mass, "<f8"),
+            second_mass=None if scores.second_mass is None else _packed(scores.second_mass, "<f8"),
+            starts=_packed(found.starts, "<f4") if found else None,
+            splits=_packed(found.splits, "<f4") if found else None,
+            rules=found.rules if found else None,
+            pins=list(scores.pins),
+            is_vague=scores.is_vague,
+        )
+
+    def scores(self) -> Scores:
+        boundaries = None
+        if self.starts and self.splits and self.rules:
+            boundaries = Boundaries(_unpacked(self.starts, "<f4"), _unpacked(self.splits, "<f4"), self.rules)
+        second = _unpacked(self.second_mass, "<f8") if self.second_mass else None
+        return Scores(
+            _unpacked(self.mass, "<f8"), 0, second, boundaries, tuple(Span(*p) for p in self.pins), self.is_vague
+        )
+
+
+class RecordedChat(pydantic.BaseModel):
+    messages: list[Any]
+    tools: list[Any] | None
+    template_options: dict[str, Any]
+    query: str | None
+    required: tuple[str, ...]
+
+    @classmethod
+    def of(cls, chat: Chat) -> "RecordedChat":
+        messages, options = [message.original for message in chat.messages], dict(chat.template_options)
+        return cls(
+            messages=messages, tools=chat.tools, template_options=options, query=chat.query, required=chat.required
+        )
+
+    def chat(self) -> Chat:
+        return parse_chat(self.messages, self.tools, self.template_options).with_hints(self.query, self.required)
+
+
+class Recording(pydantic.BaseModel):
+    version: Literal[1] = 1
+    spelling: str = pydantic.Field(pattern=r"^\w+\.json$")  # the name of its file
+    chat: RecordedChat
+    settings: Settings
+    room: Room
+    parent: View | None
+    restorable: dict[int, int]  # by the length of the prompt that was looked up
+    scores: RecordedScores
+    served_ids: list[int]
+
+
+def _packed(values: NDArray[Any], layout: str) -> str:
+    return base64.b64encode(values.astype(layout).tobytes()).decode()
+
+
+def _unpacked(text: str, layout: str) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(text), layout)

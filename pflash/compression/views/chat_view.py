@@ -1,0 +1,142 @@
+"""The chat view: a whole-prompt selection that later turns append to, with arrival, keep-history and agent paste."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pflash.compression.selection.budget import keep_ratio
+from pflash.compression.views import recall
+from pflash.compression.views.broad import adapted_ratio
+from pflash.compression.views.repaging import squeeze
+from pflash.compression.views.scene import Outcome, Scene, Served
+from pflash.compression.views.view import Region, View
+from pflash.compression.views.whole_prompt import Selection, select
+from pflash.prompt.prompt import Turn
+
+
+def serve(scene: Scene, parent: View | None) -> Outcome:
+    settings = scene.settings
+    if parent and (not settings.chat_view or scene.omitted_but_asked_for(parent)):
+        parent = None
+    if parent and parent.length > scene.last and scene.fits(repeated := scene.serve(parent)):
+        return Outcome(repeated, False, {"view": {"mode": "repeat"}})
+    if settings.admission == "cache" and scene.tools.is_session:
+        return _tool_session(scene, parent)
+    return _continue(scene, parent) if parent else _start(scene)
+
+
+def fresh(scene: Scene, mode: str = "fresh", selection: Selection | None = None) -> Outcome:
+    selection = selection or _select_all(scene)
+    report: dict[str, Any] = {"keep_ratio": selection.keep_ratio, "lowered_to_fit": selection.lowered_to_fit}
+    limit = scene.settings.fallback_spread
+    if limit and selection.spread >= limit and scene.room.fits(len(scene.raw)):
+        return _raw(scene, {"pflash_fallback": {"reason": "spread", "spread": selection.spread}})
+    report["view"] = {"mode": mode, "fresh_tokens": len(selection.served.prompt)}
+    return Outcome(selection.served, scene.settings.chat_view, report)
+
+
+def _select_all(scene: Scene) -> Selection:
+    if not scene.room.fits(len(scene.raw)):
+        return squeeze(scene)
+    ratio = adapted_ratio(scene, keep_ratio(scene.settings, len(scene.raw)), (turn.message for turn in scene.droppable))
+    return select(scene, scene.droppable, ratio, scene.settings.paragraph_join)
+
+
+def _start(scene: Scene) -> Outcome:
+    by_cache, fits = scene.settings.admission == "cache", scene.room.fits(len(scene.raw))
+    cached = scene.models.restorable(scene.raw.tokens) if by_cache else 0
+    total, uncached = (_droppable(scene, scene.droppable, start) for start in (0, cached))
+    decision = "compress"
+    if fits and uncached < scene.threshold:
+        decision = "under_threshold"
+    elif fits and total - uncached >= scene.threshold:
+        decision = "warm_cache"
+    counts = {"cached_tokens": cached, "cached_droppable": total - uncached, "uncached_droppable": uncached}
+    report = {"admission": {"decision": decision, **counts, "threshold": scene.threshold, "raw_fits": fits}}
+
+    outcome = _raw(scene, {})
+    if decision == "compress":
+        outcome = fresh(scene)
+    elif decision == "warm_cache" and scene.settings.arrive:
+        tail = [turn for turn in scene.droppable if scene.raw.token_span(turn.content).begin >= cached]
+        outcome = _append_selected(scene, View(), tail, "arrive")
+    return replace(outcome, report=outcome.report | report)
+
+
+def _continue(scene: Scene, parent: View) -> Outcome:
+    settings = scene.settings
+    new = [turn for turn in scene.droppable if turn.message >= parent.length]
+    new_droppable = _droppable(scene, new)
+    if settings.arrive and settings.admission == "cache" and new_droppable >= scene.threshold:
+        return _append_selected(scene, parent, new, "arrive")
+
+    compresses_new = new_droppable >= settings.compress_new_tokens
+    recalls = settings.chat_recall and scene.chat.messages[-1].role == "user" and parent.length <= scene.last
+    selection = _select_all(scene) if compresses_new or recalls else None
+    view, chosen = parent, {}
+    if selection and compresses_new:
+        selected = selection.served.view
+        shortened = {message: pieces for message, pieces in selected.shortened.items() if message >= parent.length}
+        view = view.plus(View(shortened, regions=tuple(r for r in selected.regions if r.message in shortened)))
+    if selection and recalls:
+        chosen = {region.message: _freshly_selected(region, selection.served.view) for region in parent.regions}
+    served = scene.serve(recall.with_block(scene, view, chosen, labelled=False))
+
+    if not scene.fits(served) or (selection and _has_outgrown(scene, served, selection.served)):
+        return fresh(scene, "rebuild", selection)
+    report = {
+        "mode": "continue-compressed" if compresses_new else "continue",
+        "recalled_tokens": sum(entry["tokens"] for entry in recall.describe(scene, view, chosen)),
+        "fresh_tokens": len(selection.served.prompt) if selection else None,
+    }
+    return Outcome(served, True, {"view": report})
+
+
+def _tool_session(scene: Scene, parent: View | None) -> Outcome:
+    """Its history is kept as it is. Only a pasted user message may be compressed."""
+    if scene.settings.agent_paste:
+        pasted = [turn for turn in scene.droppable if turn.message == scene.last and turn.role == "user"]
+        if _droppable(scene, pasted) >= scene.threshold and (not parent or parent.length <= scene.last):
+            return _append_selected(scene, parent or View(), pasted, "new_content")
+        if parent:
+            appending = scene.with_settings(arrive=False, compress_new_tokens=sys.maxsize, fallback_spread=None)
+            outcome = _continue(appending, parent)
+            if outcome.report["view"]["mode"] == "continue":
+                return outcome
+    return _raw_if_it_fits(scene, {"pflash_fallback": {"reason": "keep_history"}})
+
+
+def _append_selected(scene: Scene, parent: View, turns: list[Turn], mode: str) -> Outcome:
+    ratio = keep_ratio(scene.settings, _droppable(scene, turns))
+    served = scene.serve(parent.plus(select(scene, turns, ratio, join=False).served.view))
+    if not scene.fits(served):
+        return _raw_if_it_fits(scene, {})
+    return Outcome(served, scene.settings.chat_view, {"keep_ratio": ratio, "view": {"mode": mode}})
+
+
+def _freshly_selected(region: Region, fresh_view: View) -> list[int]:
+    """The omitted units that overlap what a fresh selection keeps."""
+    same = next((other for other in fresh_view.regions if other.message == region.message), None)
+    if same is None:
+        return region.omitted
+    kept_before = np.interp(region.cuts, same.cuts, np.append(0, np.cumsum(np.diff(same.cuts) * same.held)))
+    return [unit for unit in region.omitted if kept_before[unit + 1] > kept_before[unit]]
+
+
+def _has_outgrown(scene: Scene, served: Served, fresh_served: Served) -> bool:
+    ratio, length = scene.settings.rebuild_ratio, len(served.prompt)
+    return ratio > 0 and length > ratio * len(fresh_served.prompt) and length >= scene.settings.rebuild_tokens
+
+
+def _droppable(scene: Scene, turns: list[Turn], start: int = 0) -> int:
+    return sum(scene.droppable_tokens(scene.raw, turn, start) for turn in turns)
+
+
+def _raw(scene: Scene, report: dict[str, Any]) -> Outcome:
+    return Outcome(scene.serve(View()), False, report)
+
+
+def _raw_if_it_fits(scene: Scene, report: dict[str, Any]) -> Outcome:
+    return _raw(scene, report) if scene.room.fits(len(scene.raw)) else fresh(scene, "rebuild")

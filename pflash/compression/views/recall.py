@@ -1,0 +1,132 @@
+"""Brings omitted units back, in a block that the newest message carries."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pflash.compression.views.layout import Layout
+from pflash.compression.views.paging import SEAM_TOKENS
+from pflash.compression.views.scene import Scene
+from pflash.compression.views.view import Excerpt, Piece, Region, View
+from pflash.prompt.prompt import Span
+
+Chosen = dict[int, list[int]]  # units, by their region's message
+
+_OPENING = "[Recalled from earlier in this conversation]\n"
+_CLOSING = "[End of recalled text]"
+_ARGUMENT_BYTES = 120
+_ROUGH_UNITS = 8
+
+
+@dataclass(frozen=True)
+class _Missing:
+    region: Region
+    unit: int
+    tokens: int
+    density: float
+    deficit: float
+
+
+def choose(scene: Scene, earlier: list[Region], paged_now: list[Region]) -> tuple[Chosen, dict[str, Any]]:
+    """The units that the question misses most, until too little is missing. Also returns the gate's report."""
+    gate = scene.settings.recall_gate
+    unpinned = scene.mass[~scene.pinned]
+    dropped_now = sum(scene.unit_mass(region.message, region.cuts)[0][region.omitted].sum() for region in paged_now)
+    total = float(unpinned.sum() - dropped_now)
+    if not 0 < total < math.inf:
+        return {}, {"decision": "no_mass", "theta": gate}
+
+    missing = _missing_units(scene, earlier, floor=scene.settings.recall_floor * float(unpinned.mean()))
+    deficit = before = sum(item.deficit for item in missing) / total
+    purse = _Purse(scene, earlier)
+    # Scores that need a floor are rough: the right unit is usually among their first few, but often not the first.
+    least = _ROUGH_UNITS if scene.settings.recall_floor and before >= (gate or 0) else 0
+    for rank, item in enumerate(sorted(missing, key=lambda item: -item.density)):
+        if gate is not None and deficit < gate and rank >= least:
+            break
+        if purse.take(item):
+            deficit -= item.deficit / total
+    decision = "off" if gate is None else "closed" if before < gate else "open"
+    return purse.chosen, {"decision": decision, "theta": gate, "deficit_before": before, "deficit_after": deficit}
+
+
+def _missing_units(scene: Scene, regions: list[Region], floor: float) -> list[_Missing]:
+    missing = []
+    for region in regions:
+        mass, lengths = scene.unit_mass(region.message, region.cuts)
+        tokens = scene.unit_tokens(region.message, region.cuts)
+        densities, deficits = mass / np.maximum(lengths, 1), np.maximum(0, mass - floor * lengths)
+        columns = tokens.tolist(), densities.tolist(), deficits.tolist()
+        missing += [_Missing(region, unit, *(column[unit] for column in columns)) for unit in region.omitted]
+    return missing
+
+
+class _Purse:
+    """Each region spends its own cap, paying for one label per run. The largest cap pays for the wrapper too."""
+
+    def __init__(self, scene: Scene, regions: list[Region]) -> None:
+        self.chosen: Chosen = {}
+        self._scene = scene
+        self._left = {region.message: region.cap for region in regions}
+        self._left[max(self._left, key=self._left.__getitem__)] -= scene.count(f"\n\n{_OPENING}{_CLOSING}\n\n")
+        self._label_tokens: dict[int, int] = {}
+
+    def take(self, item: _Missing) -> bool:
+        message = item.region.message
+        if message not in self._label_tokens:
+            number = _layout(self._scene, item.region).highest_number
+            forms = (f"lines {number}-{number}", f"part of line {number}")
+            longest = max(self._scene.count("\n" + _label(self._scene, message, what)) for what in forms)
+            self._label_tokens[message] = longest + SEAM_TOKENS
+        taken = self.chosen.get(message, [])
+        cost = item.tokens + (1 - (item.unit - 1 in taken) - (item.unit + 1 in taken)) * self._label_tokens[message]
+        # A short region's cap may be below one unit, and its text must not be out of reach for that.
+        if cost > self._left[message] and taken:
+            return False
+        self._left[message] -= cost
+        self.chosen[message] = [*taken, item.unit]
+        return True
+
+
+def with_block(scene: Scene, view: View, chosen: Chosen, labelled: bool = True) -> View:
+    """Quotes the chosen units in the last message, and holds them."""
+    pieces: list[Piece] = []
+    for region in view.regions:
+        if units := chosen.get(region.message):
+            layout = _layout(scene, region)
+            for run in region.runs(units):
+                pieces += [_label(scene, region.message, layout.describe(run))] if labelled else []
+                pieces += [Excerpt(region.message, *run, layout.escaped), _line_end(layout, run)]
+    if not pieces:
+        return view
+    is_question = scene.chat.messages[scene.last].role == "user"
+    block = (_OPENING, *pieces, _CLOSING + "\n\n") if is_question else ("\n\n" + _OPENING, *pieces, _CLOSING)
+    regions = tuple(region.holding(chosen.get(region.message, ())) for region in view.regions)
+    return replace(view, recalled=view.recalled | {scene.last: block}, regions=regions)
+
+
+def describe(scene: Scene, view: View, chosen: Chosen) -> list[dict[str, int]]:
+    regions = [(region, units) for region in view.regions if (units := chosen.get(region.message))]
+    return [
+        {"message": r.message, "units": len(units), "tokens": int(scene.unit_tokens(r.message, r.cuts)[units].sum())}
+        for r, units in regions
+    ]
+
+
+def _layout(scene: Scene, region: Region) -> Layout:
+    return Layout(scene.chat.messages[region.message].data, region.layout)
+
+
+def _line_end(layout: Layout, run: Span) -> str:
+    return "" if layout.starts_line(run.end) else "\n"
+
+
+def _label(scene: Scene, message: int, lines: str) -> str:
+    role = scene.chat.messages[message].role
+    source = "the sources" if role == "system" else f"an earlier {role} message"
+    if call := scene.tools.answered.get(message):
+        arguments = call.compact_arguments.encode(errors="replace")[:_ARGUMENT_BYTES].decode(errors="ignore")
+        source = f"{call.name} {arguments}"
+    return f"[From {source}{f', {lines}' if scene.settings.line_numbers else ''}]\n"

@@ -1,0 +1,156 @@
+"""One request as the view policies see it. What is costly, above all the drafter's pass, happens on first use."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from pflash.compression.scoring.inquiry import Task
+from pflash.compression.scoring.query import Query, query_for
+from pflash.compression.selection.budget import keep_ratio
+from pflash.compression.selection.scores import Mass, Scores
+from pflash.compression.selection.segments import Segmenter
+from pflash.compression.selection.strict import Decision
+from pflash.compression.views.layout import Positions
+from pflash.compression.views.lazy import lazy
+from pflash.compression.views.room import Room, threshold
+from pflash.compression.views.tool_history import ToolHistory
+from pflash.compression.views.view import View
+from pflash.config.settings import Settings
+from pflash.models.tokenizer import Tokens
+from pflash.prompt.chat import Chat
+from pflash.prompt.pins import Mask, droppable_turns, pinned_tokens, with_pins
+from pflash.prompt.prompt import Prompt, Turn
+from pflash.prompt.renderer import Renderer
+
+
+@dataclass(frozen=True)
+class Models:
+    """All that a view needs of the target and the drafter."""
+
+    renderer: Renderer
+    for_drafter: Callable[[Prompt], Prompt]
+    score: Callable[[Task], Scores]
+    restorable: Callable[[Tokens], int]  # how long a prefix the target's caches hold
+
+
+@dataclass(frozen=True)
+class Served:
+    view: View
+    chat: Chat
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Outcome:
+    served: Served
+    remember: bool  # whether later turns continue from this view
+    report: dict[str, Any] = field(default_factory=dict)
+
+
+class Scene:
+    def __init__(self, chat: Chat, raw: Prompt, settings: Settings, room: Room, models: Models) -> None:
+        self.chat, self.raw, self.settings, self.room, self.models = chat, raw, settings, room, models
+        self.threshold = max(1, threshold(settings, room.context))
+        self.turns = raw.turns
+        self.tools = ToolHistory(chat)
+        self.last = len(chat.messages) - 1
+        self.latest_selection: Decision | None = None  # over the whole prompt; for the trace
+
+    def with_settings(self, **changes: Any) -> "Scene":
+        return Scene(self.chat, self.raw, replace(self.settings, **changes), self.room, self.models)
+
+    def serve(self, view: View) -> Served:
+        if not view.shortened and not view.recalled:
+            return Served(view, self.chat, self.raw)
+        chat = view.apply(self.chat)
+        return Served(view, chat, self.models.renderer.prompt(chat))
+
+    def fits(self, served: Served) -> bool:
+        return self.room.fits(len(served.prompt))
+
+    def count(self, text: str) -> int:
+        return len(self.models.renderer.tokenizer.encode(text)[0])
+
+    def trailing_run(self) -> range:
+        """The user messages, or the tool results, that the chat ends with."""
+        roles = [message.role for message in self.chat.messages]
+        first = len(roles)
+        while first and roles[first - 1] == roles[-1] and roles[-1] in ("user", "tool"):
+            first -= 1
+        return range(first, len(roles))
+
+    @lazy
+    def droppable(self) -> list[Turn]:
+        return droppable_turns(self.prompt, self.settings)
+
+    def droppable_tokens(self, served: Prompt, turn: Turn, start: int = 0) -> int:
+        """In target tokens, from `start` on. `served` has the turn's message whole."""
+        located = [other for other in served.rendering.turns if other.message == turn.message]
+        return int(np.count_nonzero(~pinned_tokens(served, located)[start:]))
+
+    @lazy
+    def prompt(self) -> Prompt:
+        """The raw prompt in drafter tokens."""
+        return self.models.for_drafter(self.raw)
+
+    @lazy
+    def query(self) -> Query:
+        return query_for(self.chat, self.prompt, self.settings)
+
+    @lazy
+    def task(self) -> Task:
+        pinned = pinned_tokens(self.prompt, self.droppable, self.query.pins)
+        return Task(self.prompt, self.query, pinned, self.settings, keep_ratio(self.settings, len(self.raw)))
+
+    @lazy
+    def scores(self) -> Scores:
+        return self.models.score(self.task)
+
+    @property
+    def mass(self) -> Mass:
+        return self.scores.mass
+
+    # Without probes, these need no drafter pass.
+
+    @lazy
+    def pinned(self) -> Mask:
+        return with_pins(self.task.pinned, self.scores.pins if self.settings.query_probe else ())
+
+    @property
+    def is_vague(self) -> bool:
+        return self.settings.stage2_file is not None and self.scores.is_vague
+
+    @lazy
+    def segmenter(self) -> Segmenter:
+        return self.task.segmenter(self.scores.boundaries if self.settings.segment_probe_file else None)
+
+    @lazy
+    def segment_cuts(self) -> Positions:
+        """In bytes of the prompt."""
+        return self.prompt.offsets[self.segmenter.cuts(self.pinned)]
+
+    def omitted_but_asked_for(self, view: View) -> dict[int, list[int]]:
+        """By region, the omitted units that hold text which the client named in pflash_query or pflash_required."""
+        spans = [span for text in self.chat.required for span in self.raw.occurrences(text)]
+        spans += self.raw.occurrences(self.chat.query)[-1:] if self.chat.query else []
+        found: dict[int, list[int]] = {}
+        for region in view.regions if spans else ():
+            rows = self.raw.positions(region.message, region.cuts)
+            touched = [unit for unit in region.omitted if any(b < rows[unit + 1] and e > rows[unit] for b, e in spans)]
+            found |= {region.message: touched} if touched else {}
+        return found
+
+    def unit_tokens(self, message: int, cuts: Sequence[int] | Positions) -> Positions:
+        return np.diff(self.raw.positions(message, cuts))
+
+    def unit_mass(self, message: int, cuts: Sequence[int] | Positions) -> tuple[Mass, Positions]:
+        return mass_by_unit(self.prompt, self.mass, message, cuts)
+
+
+def mass_by_unit(prompt: Prompt, mass: Mass, message: int, cuts: Sequence[int] | Positions) -> tuple[Mass, Positions]:
+    """With each unit's length in drafter tokens."""
+    rows = prompt.positions(message, cuts)
+    totals = np.append(0, np.cumsum(mass[rows[0] : rows[-1]]))
+    return np.diff(totals[rows - rows[0]]), np.diff(rows)

@@ -1,0 +1,142 @@
+"""The unified view: each turn appends to what was served before, paging long new messages and recalling old units."""
+
+import logging
+from dataclasses import asdict, replace
+from typing import Any
+
+from pflash.compression.views import chat_view, recall
+from pflash.compression.views.admission import Admission, admit
+from pflash.compression.views.broad import asks_about_everything
+from pflash.compression.views.paging import Ranking, by_density, evenly, page
+from pflash.compression.views.repaging import repage, repage_gently
+from pflash.compression.views.rereads import with_shown_lines_held
+from pflash.compression.views.scene import Outcome, Scene, Served
+from pflash.compression.views.view import View
+from pflash.errors import CompressionError
+
+log = logging.getLogger(__name__)
+
+
+def serve(scene: Scene, parent: View | None, reset: str | None = None) -> Outcome:
+    return _Turn(scene, parent, reset).outcome()
+
+
+class _Turn:
+    def __init__(self, scene: Scene, parent: View | None, reset: str | None) -> None:
+        self._scene, self._settings, self._parent = scene, scene.settings, parent
+        self._since = parent.length if parent else 0
+        self._continued = scene.serve(parent or View())
+        self._is_broad = self._settings.broad_questions and asks_about_everything(scene.chat)
+        self._rank: Ranking = evenly if self._is_broad else by_density
+        self._confirmed = self._confirmed_reads()
+        self._asked_for = scene.omitted_but_asked_for(self._continued.view)
+        self._report: dict[str, Any] = {
+            "decision": "raw",
+            "reason": None,
+            "reset": reset,
+            "admission": [],
+            "recall": [],
+        }
+
+    def outcome(self) -> Outcome:
+        scene = self._scene
+        if self._since > scene.last and self._asked_for:
+            return serve(scene, None, reset="new_pin")
+        if self._since > scene.last and scene.fits(self._continued):
+            return self._finish(self._continued, "repeat")
+        try:
+            admission = admit(scene, self._continued, self._since)
+            if not self._parent and admission.unpageable_tokens >= scene.threshold:
+                return self._hand_back()
+            if self._is_broad and (answer := self._show_everything(admission)):
+                return answer
+            return self._within_context(self._extended(admission))
+        except CompressionError as error:
+            if self._settings.fail_closed or not scene.fits(self._continued):
+                raise
+            log.warning("%s; serving the new messages whole", error)
+            self._report["reason"] = "unscored"
+            report = self._finish(self._continued).report | {"pflash_fallback": {"reason": error.reason}}
+            return Outcome(self._continued, False, report)
+
+    def _extended(self, admission: Admission) -> Served:
+        scene, view = self._scene, self._continued.view
+        for group, cap in admission.groups:
+            view = view.plus(page(scene, group, cap, self._rank))
+        kept = {region.message: sum(region.held) for region in view.regions}
+        for verdict in admission.verdicts:
+            verdict.kept_units = kept.get(verdict.message, verdict.units)
+            if verdict.decision == "region" and verdict.message not in kept:
+                verdict.decision = "nothing_dropped"
+        self._report["admission"] = [asdict(verdict) for verdict in admission.verdicts]
+
+        if view.regions:
+            view = with_shown_lines_held(scene, view, self._since)
+        chosen = self._units_to_recall(view) if self._since <= scene.last else {}
+        self._report["recall"] = recall.describe(scene, view, chosen)
+        return scene.serve(recall.with_block(scene, view, chosen))
+
+    def _units_to_recall(self, view: View) -> recall.Chosen:
+        scene, settings = self._scene, self._settings
+        earlier = [region for region in view.regions if region.message < self._since and region.omitted]
+        earlier = [region for region in earlier if not (settings.safe_edits and scene.tools.is_stale(region.message))]
+        chosen = {region.message: region.omitted for region in earlier if region.message in self._confirmed}
+        role = scene.chat.messages[-1].role
+        scored = [region for region in earlier if region.message not in chosen]
+        if scored and settings.recall and (role == "user" or (role == "tool" and settings.tool_loop_recall)):
+            paged_now = [region for region in view.regions if region.message >= self._since]
+            missed, self._report["recall_gate"] = recall.choose(scene, scored, paged_now)
+            chosen |= missed
+        for region in view.regions:
+            if named := set(self._asked_for.get(region.message, ())).intersection(region.omitted):
+                chosen[region.message] = sorted(named.union(chosen.get(region.message, ())))
+        return chosen
+
+    def _confirmed_reads(self) -> set[int]:
+        """The reads that a new result calls unchanged: the agent asked for them again, and takes them to be whole."""
+        tools = self._scene.tools
+        new = range(self._since, self._scene.last + 1) if self._settings.safe_edits else ()
+        return {read for message in new for read in tools.confirmed_reads(message) if not tools.is_stale(read)}
+
+    def _within_context(self, served: Served) -> Outcome:
+        scene = self._scene
+        if scene.fits(served):
+            is_cramped = served.view.regions and len(served.prompt) > scene.room.comfortable_prompt_tokens
+            if is_cramped and self._settings.repage and (roomier := repage_gently(scene, self._rank, self._confirmed)):
+                return self._after_reset(roomier, "context")
+            return self._finish(served)
+        if self._settings.repage or not self._parent:
+            return self._after_reset(repage(scene, self._rank, self._confirmed), "context")
+        return serve(scene, None, reset="context")
+
+    def _show_everything(self, admission: Admission) -> Outcome | None:
+        scene = self._scene
+        is_missing_text = any(region.omitted for region in self._continued.view.regions)
+        ratio_is_explicit = self._settings.ratio_is_explicit or not self._settings.self_configured
+        if not is_missing_text and (not admission.groups or ratio_is_explicit):
+            return None
+        if len(scene.raw) <= scene.room.comfortable_prompt_tokens:
+            return self._after_reset(scene.serve(View()), "broad_question")
+        return self._after_reset(repage(scene, evenly, set()), "broad_question")
+
+    def _hand_back(self) -> Outcome:
+        """The chat view serves this turn, and what it served is adopted."""
+        outcome = chat_view.serve(self._scene, None)
+        served = outcome.served
+        if not self._settings.page_history:
+            served = replace(served, view=replace(served.view, regions=()))
+        self._report["reason"] = "reset_uncached" if self._report["reset"] else "uncached"
+        return Outcome(served, True, outcome.report | self._finish(served, "handback").report)
+
+    def _after_reset(self, served: Served, why: str) -> Outcome:
+        self._report |= {"reason": why, "reset": why if self._parent else self._report["reset"], "recall": []}
+        outcome = self._finish(served, "region" if served.view.regions else "raw")
+        return Outcome(served, True, outcome.report | {"lowered_to_fit": bool(served.view.regions)})
+
+    def _finish(self, served: Served, decision: str | None = None) -> Outcome:
+        if decision is None:
+            paged = any(region.message >= self._since for region in served.view.regions)
+            steps = ["region"] * paged + ["recall"] * bool(self._report["recall"])
+            decision = "_".join(steps) or ("continue" if self._parent else "raw")
+        self._report |= {"decision": decision, "regions": len(served.view.regions)}
+        return Outcome(served, decision not in ("raw", "repeat"), {"unified": self._report})

@@ -1,0 +1,118 @@
+"""Selects segments across messages under one budget, and joins them. Only a gap in code is marked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pflash.compression.selection.blocks import find_blocks
+from pflash.compression.selection.budget import VAGUE_WIDENING, kept_share
+from pflash.compression.selection.legacy import CHUNK_TOKENS, choose_legacy
+from pflash.compression.selection.segments import Cuts, grid_cuts
+from pflash.compression.selection.strict import Decision, Selector
+from pflash.compression.views.layout import Layout
+from pflash.compression.views.scene import Scene, Served
+from pflash.compression.views.view import Excerpt, Piece, Pieces, Region, View
+from pflash.errors import CompressionError
+from pflash.prompt.pins import Mask, pinned_tokens
+from pflash.prompt.prompt import Span, Turn
+
+_ATTEMPTS = 8
+_CODE_MARKER = "[code omitted]\n"
+
+
+@dataclass(frozen=True)
+class Selection:
+    served: Served
+    keep_ratio: float
+    lowered_to_fit: bool = False
+    spread: float = 0
+
+
+def select(scene: Scene, turns: list[Turn], ratio: float, join: bool, limit: int | None = None) -> Selection:
+    """Only `turns` are shortened. The result exceeds `limit` target tokens only if nothing but pins is left."""
+    prompt, raw_tokens = scene.prompt, len(scene.raw)
+    pinned = pinned_tokens(prompt, turns, scene.query.pins)
+    if scene.settings.mode is None and limit is None:
+        kept = pinned | choose_legacy(prompt.tokens, scene.mass, ratio, scene.settings)
+        return Selection(
+            scene.serve(_view_of(scene, turns, grid_cuts(len(prompt), CHUNK_TOKENS), kept, ratio, join)), ratio
+        )
+
+    share = kept_share(pinned, ratio, scene.settings) * (VAGUE_WIDENING if scene.is_vague else 1)
+    lowered = False
+    if limit is not None and math.floor(share * raw_tokens) > limit:
+        lowered, ratio = True, max(0, limit) / raw_tokens
+        share = ratio
+    if share >= 1:
+        return Selection(scene.serve(View()), ratio)
+
+    selector = Selector(scene.segmenter, scene.scores, pinned)
+    candidates = selector.candidates
+    budget, ceiling = math.floor(share * len(prompt)), math.floor(share * raw_tokens)
+    for _ in range(_ATTEMPTS):
+        choice = selector.choose(budget)
+        scene.latest_selection = Decision(selector, choice, budget, ratio)
+        served = scene.serve(_view_of(scene, turns, candidates.cuts, choice.kept, ratio, join))
+        kept_tokens = int(choice.kept.sum())
+        if len(served.prompt) <= ceiling or kept_tokens == candidates.mandatory_tokens:
+            return Selection(served, ratio, lowered, candidates.spread(choice.selected, scene.mass[0]))
+        # Measured from what was kept, not from the budget, so that every attempt drops something.
+        budget = min(kept_tokens - 1, math.floor(kept_tokens * (ceiling - 1) / len(served.prompt)))
+    raise CompressionError("ceiling_exceeded", f"the kept text stayed above {ceiling} target tokens")
+
+
+def _view_of(scene: Scene, turns: list[Turn], cuts: Cuts, kept_tokens: Mask, ratio: float, join: bool) -> View:
+    begins = np.union1d(cuts[:-1], np.flatnonzero(np.diff(kept_tokens)) + 1)
+    starts, kept = scene.prompt.offsets[begins], kept_tokens[begins]
+    shortened, regions = {}, []
+    for turn in turns:
+        layout = Layout(scene.chat.messages[turn.message].data)
+        shift = turn.message_offset - turn.content.begin
+        first, end = np.searchsorted(starts, turn.content.begin, "right") - 1, np.searchsorted(starts, turn.content.end)
+        # From each unit's first byte to whether it is kept. Of two units that start at one byte, the first is empty.
+        units = {0: True}
+        for start, is_kept in zip(starts[first:end].tolist(), kept[first:end].tolist(), strict=True):
+            units[layout.safe_cut(max(start, turn.content.begin) + shift)] = is_kept
+        if turn.content.end + shift < len(layout.text):
+            units[turn.content.end + shift] = True
+        if not all(units.values()):
+            cap = math.floor(ratio * scene.raw.token_span(turn.content).size)
+            region = Region(turn.message, "plain", (*units, len(layout.text)), tuple(units.values()), cap)
+            runs = region.runs(unit for unit, held in enumerate(region.held) if held)
+            code = _code_blocks(layout.text) if scene.settings.self_configured else []
+            shortened[turn.message] = joined(turn.message, layout.text, runs, join, code)
+            regions.append(region)
+    return View(shortened, regions=tuple(regions))
+
+
+def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool, code: Sequence[Span] = ()) -> Pieces:
+    """A gap that leaves part of a block of `code` is marked."""
+    pieces: list[Piece] = []
+    for before, run in zip([None, *runs], [*runs, None], strict=True):
+        gap = Span(before.end if before else 0, run.begin if run else len(text))
+        if any(_splits(text, gap, block) for block in code if block.begin < gap.end and gap.begin < block.end):
+            pieces.append(_CODE_MARKER if text[gap.begin - 1 : gap.begin] in (b"", b"\n") else "\n" + _CODE_MARKER)
+        elif before and run:
+            left, right = text[before.begin : before.end][-2:], text[run.begin : run.end][:2]
+            if paragraph_join:
+                newlines = len(left + right) - len(left.rstrip(b"\n")) - len(right.lstrip(b"\n"))
+                pieces.append("\n" * max(0, 2 - newlines))
+            elif not (left[-1:].isspace() or right[:1].isspace()):
+                # Two words must not grow together, so one byte of the whitespace at the gap's edges stays.
+                edges = (at for at in (before.end, run.begin - 1) if text[at : at + 1].isspace())
+                pieces += [Excerpt(message, at, at + 1) for at in edges][:1]
+        pieces += [Excerpt(message, *run)] if run else []
+    return tuple(pieces)
+
+
+@lru_cache(maxsize=1)  # each attempt at the ceiling asks again
+def _code_blocks(text: bytes) -> list[Span]:
+    return find_blocks(text, with_paragraphs=False).code
+
+
+def _splits(text: bytes, gap: Span, block: Span) -> bool:
+    left_out = text[max(gap.begin, block.begin) : min(gap.end, block.end)]
+    return bool(left_out.strip() and (text[block.begin : gap.begin] + text[gap.end : block.end]).strip())

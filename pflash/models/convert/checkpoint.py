@@ -1,0 +1,130 @@
+"""What a Hugging Face checkpoint's JSON files say: its shape, vocabulary, template and sampling."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pflash.errors import ModelError
+from pflash.models.convert.checkpoint_vocabulary import read_vocabulary
+from pflash.models.gguf_file import unsupported
+from pflash.models.rope import Floats, llama3_divisors, yarn_gain
+from pflash.models.shape import ROPE_DIVISORS, DeltaShape, ModelShape, RopeScaling, hybrid_blocks
+
+_ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_SAMPLING = {"temperature": ("temp", float), "top_p": ("top_p", float), "top_k": ("top_k", int)}
+
+
+def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any], dict[str, Floats]]:
+    """Returns the shape, the rest of the GGUF metadata, and the tensors that follow from the configuration."""
+    outer = _read_json(folder / "config.json")
+    config = outer | outer.get("text_config", {})
+    try:
+        rope = config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
+        shape, tensors = _with_rope_scaling(_shape(config, rope), rope)
+        return shape, _metadata(folder, config, shape), tensors
+    except KeyError as error:
+        raise ModelError(f"{folder}: its configuration or tokenizer has no {error}") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise ModelError(f"{folder}: {error}") from None
+
+
+def _read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not path.is_file():
+        if required:
+            raise ModelError(f"{path} not found")
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+def _shape(config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
+    architecture = _ARCHITECTURES.get(config["model_type"])
+    if architecture is None:
+        raise ValueError(unsupported(f"architecture {config['model_type']!r}", _ARCHITECTURES))
+    if (
+        config.get("use_sliding_window")
+        or config.get("quantization_config")
+        or config.get("hidden_act", "silu") != "silu"
+    ):
+        raise ValueError("sliding windows, quantised checkpoints and activations other than SiLU are not supported")
+
+    blocks, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    recurrent, delta = (False,) * blocks, None
+    if architecture == "qwen35":
+        listed = tuple(kind == "linear_attention" for kind in config.get("layer_types") or ())
+        recurrent = listed or hybrid_blocks(blocks, config.get("full_attention_interval", 4))
+        names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+        delta = DeltaShape(*(config[f"linear_{name}"] for name in names))
+    return ModelShape(
+        architecture=architecture,
+        vocabulary=config["vocab_size"],
+        width=config["hidden_size"],
+        ffn_width=config["intermediate_size"],
+        recurrent=recurrent,
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_size=head_size,
+        rotary_size=int(head_size * rope.get("partial_rotary_factor", 0.25 if delta else 1)),
+        rope_base=rope.get("rope_theta", 10000.0),
+        epsilon=config["rms_norm_eps"],
+        context=config["max_position_embeddings"],
+        tied=config.get("tie_word_embeddings", False),
+        delta=delta,
+    )
+
+
+def _with_rope_scaling(shape: ModelShape, rope: dict[str, Any]) -> tuple[ModelShape, dict[str, Floats]]:
+    def positive(key: str, default: float | None = None) -> float:
+        value = default if rope.get(key) is None else rope[key]
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"the RoPE scaling's {key} must be a positive number, not {value!r}")
+        return value
+
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind == "default":
+        return shape, {}
+    if kind == "linear":
+        return replace(shape, rope_scaling=RopeScaling(kind, positive("factor"))), {}
+    original = int(positive("original_max_position_embeddings", shape.context))
+    if kind == "llama3" and shape.architecture == "llama":
+        bounds = positive("low_freq_factor"), positive("high_freq_factor")
+        divisors = llama3_divisors(shape, positive("factor"), original, *bounds)
+        return replace(shape, has_rope_divisors=True), {ROPE_DIVISORS: divisors}
+    if kind != "yarn" or not rope.get("truncate", True):
+        supported = ["linear", "yarn (with truncate)", "llama3 (for llama)"]
+        raise ValueError(unsupported(f"RoPE scaling {kind!r}", supported))
+    factor = positive("factor", shape.context / original)
+    gain = yarn_gain(factor)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = yarn_gain(factor, positive("mscale")) / yarn_gain(factor, positive("mscale_all_dim"))
+    turns = positive("beta_fast", 32), positive("beta_slow", 1)
+    scaling = RopeScaling(kind, factor, positive("attention_factor", gain), original, *turns)
+    # Those who turn YaRN on in a published configuration usually leave its context as it was.
+    return replace(shape, rope_scaling=scaling, context=max(shape.context, int(factor * original))), {}
+
+
+def _metadata(folder: Path, config: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
+    options = _read_json(folder / "tokenizer_config.json", required=False)
+    metadata = read_vocabulary(_read_json(folder / "tokenizer.json"), options, config, shape.vocabulary).metadata()
+
+    template = options.get("chat_template")
+    if (folder / "chat_template.jinja").is_file():
+        template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    elif isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    if template:
+        metadata["tokenizer.chat_template"] = template
+
+    generation = _read_json(folder / "generation_config.json", required=False)
+    for name, (key, kind) in _SAMPLING.items():
+        if generation.get(name) is not None:
+            metadata[f"general.sampling.{key}"] = kind(generation[name])
+    return metadata

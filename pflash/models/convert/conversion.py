@@ -1,0 +1,122 @@
+"""From a safetensors checkpoint to a GGUF that llama.cpp also loads."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType, LlamaFileType
+from gguf.quants import quantize
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from pflash.errors import ModelError
+from pflash.models.convert.checkpoint import read_checkpoint
+from pflash.models.convert.writing import write_model
+from pflash.models.shape import DeltaShape, ModelShape, tensor_shapes
+
+CONVERSION_TYPES = ("f16", "bf16", "q8_0", "q4_0")
+
+Floats = NDArray[np.float32]
+
+_SOURCE_NAMES = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    "attn_output": "self_attn.o_proj",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+
+
+def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
+    import ml_dtypes  # noqa: F401  (lets safetensors read bfloat16; it can take over a second to load)
+
+    shape, metadata, computed = read_checkpoint(folder)
+    places = _find_tensors(folder)
+    wanted = {_source_name(tensor) for tensor in tensor_shapes(shape) if tensor not in computed}
+    if missing := wanted - places.keys():
+        raise ModelError(f"{folder}: the checkpoint has no tensor {min(missing)}")
+    if unknown := {key for key in places.keys() - wanted if key.startswith("layers.") and "rotary_emb" not in key}:
+        raise ModelError(f"{folder}: unsupported variant of {shape.architecture}: it has a tensor {min(unknown)}")
+
+    def source(tensor: str, size: tuple[int, ...], kind: GGMLQuantizationType) -> NDArray[Any]:
+        if tensor in computed:
+            return computed[tensor]
+        path, key = places[_source_name(tensor)]
+        with safe_open(path, "numpy") as file:
+            values = file.get_tensor(key).astype(np.float32)
+        if [n for n in values.shape if n != 1] != [n for n in size if n != 1]:
+            raise ModelError(f"{path}: tensor {key} has shape {values.shape}, but config.json implies {size}")
+        return quantize(_to_gguf_convention(_split_name(tensor)[1], values.reshape(size), shape), kind)
+
+    kind = GGMLQuantizationType[type_name.upper()]
+    general = {"general.name": name, "general.file_type": int(LlamaFileType[f"MOSTLY_{kind.name}"])}
+    write_model(output, shape, general | metadata, kind, source)
+
+
+def _find_tensors(folder: Path) -> dict[str, tuple[Path, str]]:
+    places: dict[str, tuple[Path, str]] = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            with safe_open(path, "numpy") as file:
+                keys = file.keys()
+        except SafetensorError as error:
+            raise ModelError(f"{path} is truncated or damaged: {error}") from None
+        places |= {re.sub(r"^(model\.|language_model\.)+", "", key): (path, key) for key in keys}
+    if not places:
+        raise ModelError(f"{folder} has no model*.safetensors files")
+    return places
+
+
+def _split_name(tensor: str) -> tuple[str, str, str]:
+    """blk.3.attn_q.weight gives ("layers.3.", "attn_q", ".weight")."""
+    prefix, rest = "", tensor
+    if tensor.startswith("blk."):
+        _, block, rest = tensor.split(".", 2)
+        prefix = f"layers.{block}."
+    role, dot, suffix = rest.partition(".")
+    return prefix, role, dot + suffix
+
+
+def _source_name(tensor: str) -> str:
+    prefix, role, suffix = _split_name(tensor)
+    return prefix + _SOURCE_NAMES[role] + ("" if role == "ssm_dt" else suffix)
+
+
+def _to_gguf_convention(role: str, values: Floats, shape: ModelShape) -> Floats:
+    if shape.architecture == "llama" and role in ("attn_q", "attn_k"):
+        # RoPE turns adjacent rows here, and the two halves of a head in the checkpoint.
+        return values.reshape(-1, 2, shape.head_size // 2, shape.width).swapaxes(1, 2).reshape(values.shape)
+    if shape.delta is None:
+        return values
+    if role.endswith("norm"):
+        return values if role == "ssm_norm" else values + np.float32(1)
+    if role in ("attn_qkv", "ssm_conv1d"):
+        first_value = shape.delta.channels - shape.delta.value_width
+        return np.concatenate([values[:first_value], _tile_value_heads(values[first_value:], shape.delta)])
+    if role == "ssm_out":
+        return np.ascontiguousarray(_tile_value_heads(values.T, shape.delta).T)
+    if role in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt", "ssm_a"):
+        return _tile_value_heads(-np.exp(values) if role == "ssm_a" else values, shape.delta)
+    return values
+
+
+def _tile_value_heads(values: Floats, delta: DeltaShape) -> Floats:
+    """A checkpoint lists a key head's value heads together; GGUF cycles through the key heads."""
+    return (
+        values.reshape(delta.key_heads, delta.value_heads // delta.key_heads, -1).swapaxes(0, 1).reshape(values.shape)
+    )

@@ -1,0 +1,1 @@
+"""Devices, locks, cancellation and files on disk."""

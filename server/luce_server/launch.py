@@ -1,0 +1,107 @@
+"""The models of a launch, their devices and their memory plan. Nothing is loaded yet."""
+
+from dataclasses import dataclass, replace
+
+from pflash.compression.assets.loading import Assets, load_assets
+from pflash.compression.assets.own_heads import default_drafter
+from pflash.compression.scoring.native_head import real_attention
+from pflash.config.settings import Settings
+from pflash.engine.speculation.draft_model import check_vocabulary
+from pflash.errors import ModelError, SettingsError
+from pflash.models.hub import locate_model
+from pflash.models.model_file import ModelFile
+from pflash.planning.plan import Plan
+from pflash.planning.planner import OPENED_BYTES, DrafterNeeds, Placed, choose_speculator, make_plan
+from pflash.runtime.devices import Device, full_name, open_device
+from pflash.runtime.self_test import is_proven, prove
+
+_PROBE_VALUES = 4  # per token
+
+
+@dataclass(frozen=True)
+class Launch:
+    settings: Settings
+    model: ModelFile  # whose tokens are counted
+    target: ModelFile | None  # unless an upstream generates
+    drafter: ModelFile | None
+    assets: Assets | None
+    draft: ModelFile | None
+
+    @classmethod
+    def of(cls, name: str | None, settings: Settings) -> "Launch":
+        """In front of an upstream, `name` is optional, and only its tokenizer and template are used."""
+        named = ModelFile(locate_model(name, settings.cache_dir)) if name else None
+        drafter = _open_drafter(named, settings) if settings.enabled else None
+        if not (model := named or (drafter if settings.upstream else None)):
+            raise SettingsError("name a MODEL, or a server with --prefill-upstream-base")
+        target, draft = None if settings.upstream else model, None
+        if target and choose_speculator(target, settings) == "draft":
+            draft = ModelFile(locate_model(settings.draft, settings.cache_dir)) if settings.draft else drafter
+            if draft is None:
+                raise SettingsError("--speculator draft needs --draft MODEL, or --pflash on to use its drafter")
+            check_vocabulary(draft, target)
+        return cls(settings, model, target, drafter, load_assets(drafter, settings) if drafter else None, draft)
+
+    @property
+    def device_names(self) -> dict[str, str]:
+        """By role."""
+        settings = self.settings
+        names = {"target": settings.device}
+        if self.drafter:
+            names["drafter"] = settings.drafter_device or settings.draft_device or settings.device
+        if self.draft:
+            names["draft"] = settings.draft_device or settings.device
+        return {role: full_name(name) for role, name in names.items()}
+
+    def plan(self, devices: dict[str, Device] | None = None) -> Plan:
+        """Without devices, it is for ones that have as much memory as --device-memory-limit says."""
+        names, limit = self.device_names, self.settings.memory_limit
+        if devices is None:
+            capacities = dict.fromkeys(names.values(), limit or 0)
+        else:
+            free = {names[role]: d.backend.free_bytes + OPENED_BYTES * d.is_gpu for role, d in devices.items()}
+            capacities = {name: min(size, limit or size) for name, size in free.items()}
+        return make_plan(Placed(self.target, self._drafter_needs(), self.draft, names, capacities), self.settings)
+
+    def open_devices(self) -> dict[str, Device]:
+        """By role. Beside the target, the drafter has a back end of its own, so that neither can take the other's
+        memory, and the same lock, so that they take turns."""
+        settings, names = self.settings, self.device_names
+        devices = {"target": open_device(settings.device, settings.threads, settings.gpu_kernels)}
+        for role, name in list(names.items())[1:]:
+            beside = next((device for other, device in devices.items() if names[other] == name), None)
+            if role == "draft" and name == names["target"]:
+                devices[role] = devices["target"]
+            else:
+                opened = open_device(name, settings.threads, settings.gpu_kernels)
+                devices[role] = replace(opened, lock=beside.lock) if beside else opened
+        return devices
+
+    def prove_cards(self, devices: dict[str, Device]) -> None:
+        settings = self.settings
+        for role, device in devices.items():
+            if device.is_gpu and not is_proven(device.backend.description, settings):
+                spare = open_device(self.device_names[role], kernels=settings.gpu_kernels)  # its scratch goes with it
+                prove(spare, settings)
+
+    def _drafter_needs(self) -> DrafterNeeds | None:
+        if not (self.drafter and self.assets):
+            return None
+        shape, assets, scorer = self.drafter.shape, self.assets, self.settings.scorer_in_use
+        specs = [assets.head] * (scorer != "legacy") + [real_attention(self.drafter)] * (scorer != "head")
+        group = shape.heads // shape.kv_heads
+        floats = sum(len({head // group for head in heads}) for spec in specs for heads in spec.taps.values())
+        floats *= shape.head_size
+        if assets.request_probe or self.settings.identifier_query == "heur":
+            floats += len(assets.head.taps) * shape.width
+        stops, reads_whole = tuple(max(spec.taps) for spec in specs), not all(spec.in_windows for spec in specs)
+        return DrafterNeeds(self.drafter, stops, 4 * (floats + _PROBE_VALUES), reads_whole)
+
+
+def _open_drafter(target: ModelFile | None, settings: Settings) -> ModelFile:
+    if settings.drafter:
+        return ModelFile(locate_model(settings.drafter, settings.cache_dir))
+    try:
+        return ModelFile(locate_model(default_drafter(target), settings.cache_dir))
+    except ModelError as error:
+        raise ModelError(f"{error}. That is the default drafter; name another with --prefill-drafter") from None
