@@ -28,7 +28,9 @@ AGENT_CHAT = [
 ]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_coder", "llama3_1"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_8_v2", "qwen3_coder", "llama3_1"]
+)
 def test_published_templates_render_as_in_transformers(name):
     template, tokens = real_template(name), {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
     (wanted,), _ = render_jinja_template(
