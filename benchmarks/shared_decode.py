@@ -13,6 +13,7 @@ import aiohttp
 import numpy as np
 
 from luce_server.app import listening
+from luce_server.assembly import open_service
 from luce_server.service import Service
 from pflash import _native
 from pflash.config.resolve import resolve_settings
@@ -79,7 +80,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=27000)
     arguments = parser.parse_args()
     settings = resolve_settings({"port": "0", "skip_park": "1", "speculator": "off"}, drafter=arguments.drafter)
-    service = Service(arguments.target, settings)
+    service = open_service(arguments.target, settings)
     print(service.target.description)
     for depth in (0, arguments.depth):
         time_checks(service.target.engine._decoder, depth)

@@ -10,7 +10,7 @@ import inspect
 import statistics
 
 from luce_server.app import listening
-from luce_server.service import Service
+from luce_server.assembly import open_service
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import resolve_settings
 from pflash_tools.client import ask
@@ -25,7 +25,7 @@ _REQUESTS = {
 async def compare(arguments: argparse.Namespace) -> None:
     flags = given_flags(arguments) | {"port": "0"}
     plain = {name: text for name, text in flags.items() if name != "draft"} | {"speculator": "off"}
-    without, with_it = (Service(arguments.model, resolve_settings(given)) for given in (plain, flags))
+    without, with_it = (open_service(arguments.model, resolve_settings(given)) for given in (plain, flags))
     async with listening(without) as plain_url, listening(with_it) as url:
         for name, request in _REQUESTS.items():
             ratios = []

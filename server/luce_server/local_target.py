@@ -1,23 +1,30 @@
 """Generates a reply with our own engine."""
 
+import asyncio
 import logging
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
 from luce_server.launch import Launch
 from luce_server.local_reply import LocalReply
+from luce_server.monitor import Activity
+from luce_server.target import Answer, room_in
+from luce_server.workers import Workers
 from pflash.compression.pipeline import Prepared
 from pflash.compression.views.room import Room
 from pflash.engine.engine import Engine
 from pflash.engine.sampling import Sampling
 from pflash.engine.speculation.draft_model import DraftModel
 from pflash.errors import RequestError
+from pflash.models.tokenizer import Tokens
 from pflash.planning.plan import Plan
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
@@ -41,10 +48,19 @@ class LocalTarget:
         self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
         draft = DraftModel(launch.draft, devices["draft"], model, device, plan.choices.chunk) if launch.draft else None
         self.engine, self.context = Engine(model, device, plan, settings, disk, draft), plan.context
-        self.restorable = self.engine.cache.restorable
+        self._device, self._workers = device, Workers(plan.choices.parallel, "request", self.engine.tidy)
         self.description = f"{model.file.path.name} on {device.backend.description}"
         if self._dialect.call_format is None:
             log.warning("the chat template's format of tool calls is not supported; calls will come back as text")
+
+    async def start(self) -> None:
+        pass
+
+    async def accept(self, request: Request) -> Answer:
+        if bad := [token for token in request.sampling.get("logit_bias", ()) if token >= self._vocabulary_size]:
+            raise RequestError(f"logit_bias names token {bad[0]}, but the model has {self._vocabulary_size} tokens")
+        constraint = await asyncio.to_thread(self._grammars.constraint, request.shape, request.tools)
+        return lambda *given: self._workers.results(partial(self._answer, request, constraint, *given))
 
     def chat_of(self, request: Request) -> Chat:
         """With the template's switches for reasoning. The client's own variables have the last word."""
@@ -58,15 +74,31 @@ class LocalTarget:
             chat, tools=None if hides_tools else chat.tools, template_options=options | dict(chat.template_options)
         )
 
-    def check(self, request: Request) -> Constraint | None:
-        """Refuses what it can before any model work, and returns what `answer` needs."""
-        if bad := [token for token in request.sampling.get("logit_bias", ()) if token >= self._vocabulary_size]:
-            raise RequestError(f"logit_bias names token {bad[0]}, but the model has {self._vocabulary_size} tokens")
-        return self._grammars.constraint(request.shape, request.tools)
+    def room_for(self, request: Request) -> Room:
+        return room_in(self.context, request)
 
-    def answer(
-        self, request: Request, prepared: Prepared, constraint: Constraint | None, cancellation: Cancellation
+    def restorable(self, tokens: Tokens) -> int:
+        return self.engine.cache.restorable(tokens)
+
+    def facts(self) -> dict[str, Any]:
+        return {"prefix_cache": {"snapshots": len(self.engine.cache)}, "capabilities": asdict(self._dialect)}
+
+    def forget(self) -> None:
+        with self._device.lock:
+            self.engine.cache.clear()
+
+    async def close(self) -> None:
+        await self._workers.close()
+
+    def _answer(
+        self,
+        request: Request,
+        constraint: Constraint | None,
+        prepared: Prepared,
+        activity: Activity,
+        cancellation: Cancellation,
     ) -> Iterator[Event]:
+        activity.enter("prefill")
         prompt = prepared.served.prompt
         reply_start = self._tokenizer.encode(request.reply_start)[0]
         tokens, raw_tokens = np.concatenate([prompt.tokens, reply_start]), prepared.raw_tokens + len(reply_start)

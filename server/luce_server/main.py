@@ -7,6 +7,7 @@ import signal
 import sys
 
 from luce_server.app import drain, listening
+from luce_server.assembly import open_service
 from luce_server.lacking_flags import refuse_lacking_flags
 from luce_server.service import Service
 from pflash.config.command_line import add_flags, describe_values, describe_variables, given_flags, run_command
@@ -41,7 +42,7 @@ def main() -> int:
             for name, description in describe_devices():
                 print(f"{name:<8}{description}")
         else:
-            asyncio.run(_serve_until_signalled(Service(arguments.model, settings)))
+            asyncio.run(_serve_until_signalled(open_service(arguments.model, settings)))
 
     return run_command(parser.prog, serve)
 

@@ -23,7 +23,7 @@ _CLIENT_LEFT = 499
 
 
 class Activity:
-    """One request. Its stages are queue, compress, prefill and decode."""
+    """One request. Its stages are compress, prefill and decode, and queue wherever it waits for one."""
 
     def __init__(self, request_id: str, route: str, keeps_text: bool) -> None:
         self.id, self.route, self.status = request_id, route, _CLIENT_LEFT
@@ -40,14 +40,17 @@ class Activity:
     @property
     def seconds(self) -> dict[str, float]:
         marks = self._stages if self.stage == "done" else [*self._stages, ("", time.perf_counter())]
-        return {stage: end - begin for (stage, begin), (_, end) in pairwise(marks)}
+        spent: dict[str, float] = {}
+        for (stage, begin), (_, end) in pairwise(marks):
+            spent[stage] = spent.get(stage, 0) + end - begin
+        return spent
 
     def enter(self, stage: str) -> None:
         if self.stage not in (stage, "done"):
             self._stages.append((stage, time.perf_counter()))
 
     def prepared(self, prepared: Prepared) -> None:
-        self.enter("prefill")
+        self.enter("queue")
         self.tokens, self.report = (
             {"prompt": prepared.raw_tokens, "served": len(prepared.served.prompt)},
             prepared.report,

@@ -13,7 +13,6 @@ import prometheus_client
 from aiohttp import web
 
 from luce_server.failures import Failure
-from luce_server.local_target import LocalTarget
 from luce_server.service import Service
 from pflash.compression.inspection import PAGE_START, inspection_section
 from pflash.compression.views.room import threshold
@@ -41,13 +40,13 @@ async def metrics(service: Service, _: web.Request) -> web.Response:
 
 
 async def properties(service: Service, _: web.Request) -> web.Response:
-    settings, totals = service.settings, service.monitor.totals
+    settings, totals, of_target = service.settings, service.monitor.totals, service.target.facts()
     cache = {
         "hits": totals["cache_hits"],
         "misses": totals["replies"] - totals["cache_hits"],
         "tokens": totals["cached"],
-    }
-    facts = {
+    } | of_target.get("prefix_cache", {})
+    facts = of_target | {
         "version": metadata.version("pflash"),
         "model": settings.model_name,
         "target": service.target.description,
@@ -63,9 +62,6 @@ async def properties(service: Service, _: web.Request) -> web.Response:
         "prefix_cache": cache,
         "settings": {entry.names[0]: getattr(settings, field) for field, entry in TABLE.items()},
     }
-    if isinstance(service.target, LocalTarget):
-        cache["snapshots"] = len(service.target.engine.cache)
-        facts["capabilities"] = asdict(service.renderer.template.dialect)
     return web.Response(text=json.dumps(facts, default=str), content_type="application/json")  # str() hides a key
 
 

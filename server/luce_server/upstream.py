@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import re
+import sys
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -14,8 +16,11 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
 from luce_server.failures import OVERFLOW, Failure
+from luce_server.monitor import Activity
+from luce_server.target import Answer, room_in
 from luce_server.upstream_forms import UpstreamReply, request_body
 from pflash.compression.pipeline import Prepared
+from pflash.compression.views.room import Room
 from pflash.config.settings import Settings
 from pflash.errors import ContextOverflowError
 from pflash.models.tokenizer import Tokens, shared_length
@@ -56,7 +61,21 @@ class Upstream:
         """Template variables are meant for the upstream's template, not for the one that we count with."""
         return replace(request.chat, template_options={})
 
-    async def discover(self) -> None:
+    def room_for(self, request: Request) -> Room:
+        """Without compression our count is an estimate, and nothing depends on it."""
+        return room_in(self.context, request) if request.compress else Room(sys.maxsize, None)
+
+    def facts(self) -> dict[str, Any]:
+        return {}
+
+    def forget(self) -> None:
+        self._forwarded.clear()
+
+    async def accept(self, request: Request) -> Answer:
+        await self.start()
+        return partial(self._answer, request)
+
+    async def start(self) -> None:
         """Asks for its models until it has answered once."""
         if self._is_known:
             return
@@ -72,7 +91,8 @@ class Upstream:
         if self._is_known and not (self._settings.max_context or self._listed_context):
             log.warning("the upstream does not state its context; give --max-ctx, or prompts are not made to fit it")
 
-    async def answer(self, request: Request, prepared: Prepared) -> AsyncGenerator[Event, None]:
+    async def _answer(self, request: Request, prepared: Prepared, activity: Activity) -> AsyncGenerator[Event, None]:
+        activity.enter("prefill")
         room = self.context - len(prepared.served.prompt)
         body = request_body(request, prepared.served.chat, self._model(request.model), room, self._settings)
         reply = UpstreamReply(request, prepared, Stopwatch(request.received))

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from luce_server.assembly import open_service
 from luce_server.exchange import Request
-from luce_server.service import Service
 from pflash.config.resolve import resolve_settings
 from pflash.prompt.chat import parse_chat
 from support.assets import AssetWriter
@@ -55,7 +55,7 @@ def test_the_address_and_the_threads(synthetic):
 
 
 def service_for(synthetic, **flags):
-    return Service(str(synthetic("tiny-llama")), resolve_settings(flags))
+    return open_service(str(synthetic("tiny-llama")), resolve_settings(flags))
 
 
 def answer(service, text):

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, contextmanager
 import numpy as np
 
 from luce_server.app import listening
-from luce_server.service import Service
+from luce_server.assembly import open_service
 from pflash.config.resolve import resolve_settings
 from support.servers import Endpoint
 
@@ -91,7 +91,7 @@ def scripted_server(model, compresses=False, **flags):
     settings = resolve_settings(
         {field: str(value) for field, value in given.items()}, drafter=str(model) if compresses else None
     )
-    server = Scripted(Service(str(model), settings))
+    server = Scripted(open_service(str(model), settings))
     with in_background(listening(server.service)) as server.url:
         try:
             yield server

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from luce_server.app import listening
-from luce_server.service import Service
+from luce_server.assembly import open_service
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import parse_value, resolve_settings
 from pflash.config.settings import TABLE
@@ -64,7 +64,7 @@ async def _measure_model(arguments: argparse.Namespace) -> tuple[str, list[Row]]
         raise PflashError("bench times cold caches, so it does not take --kv-cache-dir")
     never_wider = settings.user_set | {"fallback_spread", "adaptive_budget"}
     settings = replace(settings, fallback_spread=None, adaptive_budget=False, user_set=never_wider)
-    service = Service(arguments.target, settings)
+    service = open_service(arguments.target, settings)
     async with listening(service) as url:
         return await _measure_cases(OwnServer(service, url, arguments.warm), arguments)
 

@@ -5,7 +5,7 @@ import sys
 from pydoc_data.topics import topics
 
 from luce_server.app import listening
-from luce_server.service import Service
+from luce_server.assembly import open_service
 from pflash.config.command_line import run_command
 from pflash.config.resolve import resolve_settings
 from pflash_tools.client import TimedReply, ask
@@ -17,7 +17,7 @@ QUESTION = "Which exception is raised when a name is not found at all?"
 
 
 async def answer(pflash: str, message: str) -> TimedReply:
-    service = Service(TARGET, resolve_settings({"enabled": pflash, "skip_park": "1", "port": "0"}))
+    service = open_service(TARGET, resolve_settings({"enabled": pflash, "skip_park": "1", "port": "0"}))
     async with listening(service) as url:
         await ask(url, "Hello", max_tokens=1)  # maps the weights in
         return await ask(url, message, max_tokens=48)

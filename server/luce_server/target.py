@@ -1,0 +1,46 @@
+"""What the request path asks of whatever writes the replies: our own engine, or an upstream server."""
+
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Protocol
+
+from luce_server.exchange import Event, Request
+from luce_server.monitor import Activity
+from pflash.compression.pipeline import Prepared
+from pflash.compression.views.room import Room
+from pflash.models.tokenizer import Tokens
+from pflash.prompt.chat import Chat
+
+# Replies to one request, once its prompt is prepared. Closing the generator stops the work.
+Answer = Callable[[Prepared, Activity], AsyncGenerator[Event, None]]
+
+
+class Target(Protocol):
+    description: str
+
+    @property
+    def context(self) -> int: ...
+
+    async def start(self) -> None: ...
+
+    async def accept(self, request: Request) -> Answer:
+        """Refuses what it can before any work is spent on the prompt."""
+
+    def chat_of(self, request: Request) -> Chat:
+        """As our template is to render it."""
+
+    def room_for(self, request: Request) -> Room: ...
+
+    def restorable(self, tokens: Tokens) -> int:
+        """How many of these, from the first on, it need not read again."""
+
+    def facts(self) -> dict[str, Any]:
+        """What it adds to /props."""
+
+    def forget(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+def room_in(context: int, request: Request) -> Room:
+    reserved = request.max_tokens
+    return Room(context, min(reserved, context // 4) if reserved and request.may_end_at_context else reserved)

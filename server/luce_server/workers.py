@@ -1,0 +1,57 @@
+"""Threads for the work that would block the event loop."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from pflash.runtime.cancellation import Cancellation, CancelledError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Workers:
+    def __init__(self, count: int, name: str, afterwards: Callable[[], None] = lambda: None) -> None:
+        self._threads, self._afterwards = ThreadPoolExecutor(count, name), afterwards
+        # Work waits here, not in the threads' queue, so that it is freed at once if its client leaves.
+        self._free = asyncio.Semaphore(count)
+
+    async def result(self, work: Callable[[Cancellation], T]) -> T:
+        (result,) = [result async for result in self.results(lambda cancellation: [work(cancellation)])]
+        return result
+
+    async def results(self, work: Callable[[Cancellation], Iterable[T]]) -> AsyncGenerator[T, None]:
+        """Closing the generator cancels the work."""
+        loop, cancellation = asyncio.get_running_loop(), Cancellation()
+        queue: asyncio.Queue[T | Exception | None] = asyncio.Queue()
+
+        def run() -> None:
+            outcome = None
+            try:
+                for result in work(cancellation):
+                    loop.call_soon_threadsafe(queue.put_nowait, result)
+            except CancelledError:
+                log.info("a client left, and its request was stopped")
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # they hold the request's device memory
+                outcome = error
+            loop.call_soon_threadsafe(queue.put_nowait, outcome)
+            self._afterwards()
+
+        await self._free.acquire()
+        # Released when the work ends, however slowly the client reads.
+        loop.run_in_executor(self._threads, run).add_done_callback(lambda _: self._free.release())
+        try:
+            while (result := await queue.get()) is not None:
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+        finally:
+            cancellation.set()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
