@@ -3,7 +3,6 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
-from gguf import GGMLQuantizationType
 from hypothesis import settings
 
 from pflash import _native
@@ -11,6 +10,7 @@ from pflash.config.resolve import resolve_settings
 from pflash.errors import ModelError
 from pflash.models.hub import locate_model
 from pflash.models.shape import DeltaShape
+from pflash.models.tensor_types import TYPE_NAMED
 from pflash.runtime.devices import Device, open_device, physical_cores
 from pflash_tools.synth import PRESETS, synthesize
 from support.assets import AssetWriter
@@ -71,7 +71,7 @@ def synthetic(tmp_path_factory):
     @cache
     def make(preset, type_name="f16"):
         path = folder / f"{preset}.{type_name}.gguf"
-        synthesize(PRESETS[preset], path, GGMLQuantizationType[type_name.upper()])
+        synthesize(PRESETS[preset], path, TYPE_NAMED[type_name.upper()])
         return path
 
     return make
@@ -103,7 +103,7 @@ def slim_drafter(tmp_path_factory):
         delta=DeltaShape(1, 1),
     )
     path = tmp_path_factory.mktemp("slim") / "drafter.gguf"
-    synthesize(shape, path, GGMLQuantizationType.F16)
+    synthesize(shape, path, TYPE_NAMED["F16"])
     return path
 
 

@@ -33,8 +33,8 @@ struct OwnedTensor {
   Array<uint8_t> bytes;
   Tensor view;
 
-  OwnedTensor(Array<uint8_t> data, int type, int rows, int columns)
-      : bytes(std::move(data)), view{bytes.data(), static_cast<TensorType>(type), rows, columns} {
+  OwnedTensor(Array<uint8_t> data, int type, int rows, int columns, float scale)
+      : bytes(std::move(data)), view{bytes.data(), static_cast<TensorType>(type), rows, columns, scale} {
     require(rows > 0 && columns > 0 && static_cast<size_t>(bytes.size()) == rows * row_bytes(view.type, columns),
             "a tensor's bytes do not match its shape");
     const int alignment = with_format(view.type, [](auto format) { return decltype(format)::kAlignment; });
@@ -121,7 +121,7 @@ Array<float> logits_array(const Pass& pass) {
 
 void bind_model(py::module_& module) {
   py::class_<OwnedTensor>(module, "Tensor")
-      .def(py::init<Array<uint8_t>, int, int, int>(), "data"_a, "type"_a, "rows"_a, "columns"_a);
+      .def(py::init<Array<uint8_t>, int, int, int, float>(), "data"_a, "type"_a, "rows"_a, "columns"_a, "scale"_a = 1);
   py::class_<AttentionShape>(module, "AttentionShape")
       .def(py::init<int, int, int, int, bool, bool, float>(), "heads"_a, "kv_heads"_a, "head_size"_a, "rotary_size"_a,
            "adjacent_pairs"_a, "gated"_a, "rotary_gain"_a = 1);

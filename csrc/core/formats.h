@@ -33,12 +33,16 @@ enum class TensorType {
   IQ2_XXS = 16,
   IQ2_XS = 17,
   IQ3_XXS = 18,
+  IQ1_S = 19,
   IQ4_NL = 20,
   IQ3_S = 21,
   IQ2_S = 22,
   IQ4_XS = 23,
+  IQ1_M = 29,
   BF16 = 30,
   MXFP4 = 39,
+  NVFP4 = 40,
+  F8_E4M3 = 43,
   E4M3 = 1000,  // ours alone, made at load
 };
 
@@ -52,7 +56,7 @@ struct GroupScales {
   int second_shift = 0;  // takes over for values 16-31, in a format with kSplitOffset
 };
 
-// What the nibbles of the IQ4 types stand for, and those of MXFP4 (E2M1 numbers, doubled).
+// What the nibbles of the IQ4 types stand for, and those of the FP4 types (E2M1 numbers, doubled).
 alignas(16) constexpr int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                                1,    13,   25,  38,  53,  69,  89,  113};
 alignas(16) constexpr int8_t kFp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
@@ -68,6 +72,7 @@ struct Float {
 struct F32 : Float<float> {};
 struct F16 : Float<uint16_t> {};
 struct BF16 : Float<uint16_t> {};
+struct F8_E4M3 : Float<uint8_t> {};
 
 // 8-bit floats times a scale. Each block has a copy of the scale that it shares with its neighbours.
 struct E4M3 {
@@ -159,7 +164,30 @@ struct ExponentHeader {
   }
 };
 
-// A 4-bit number n, kept among the codes, gives a factor of 2n + 1.
+// An unsigned E4M3 number for each half of two groups. Each is a whole number of 2^-9, and NaN stands for 0.
+struct ByteFloatHeader {
+  uint32_t bytes;
+  PFLASH_SHARED static int steps(uint32_t code) {
+    const int exponent = code >> 3 & 15, mantissa = code & 7;
+    return (code & 0xff) == 0x7f ? 0 : exponent ? (8 + mantissa) << (exponent - 1) : mantissa;
+  }
+  PFLASH_SHARED GroupScales group(int index) const {
+    constexpr uint16_t kHalfStep = 0x1400;  // 2^-10, because the levels are doubled
+    return {kHalfStep, steps(bytes >> 16 * index), steps(bytes >> (16 * index + 8)), 0, 0};
+  }
+};
+
+// Each word has four 3-bit numbers n, which give factors of 2n + 1, and above them a quarter of the scale's bits.
+struct Iq1Header {
+  uint16_t words[4];
+  PFLASH_SHARED GroupScales group(int index) const {
+    const int scale = words[0] >> 12 | (words[1] >> 8 & 0xf0) | (words[2] >> 4 & 0xf00) | (words[3] & 0xf000);
+    const int bits = words[index / 2] >> index % 2 * 6;
+    return {static_cast<uint16_t>(scale), 2 * (bits & 7) + 1, 2 * (bits >> 3 & 7) + 1, 0, 0};
+  }
+};
+
+// A number n of three or four bits, kept among the codes, gives a factor of 2n + 1.
 template <int CodeBytes, int Divisor, bool SplitScale>
 struct FromCodebook : Quantised<ScaleHeader<0>, 8, CodeBytes, false> {
   static constexpr bool kCodebook = true, kSplitScale = SplitScale;
@@ -182,6 +210,11 @@ struct Q5_K : Quantised<KHeader, 8, 160, true> {};
 struct Q6_K : Quantised<Q6Header, 8, 192, false, false> {
   static constexpr bool kSplitScale = true;
 };
+struct IQ1_S : FromCodebook<48, 8, false> {};
+struct IQ1_M : Quantised<Iq1Header, 8, 48, false, false> {
+  static constexpr bool kCodebook = true, kSplitScale = true;
+  static constexpr float kUnit = 1.0f / 8;
+};
 struct IQ2_XXS : FromCodebook<64, 8, false> {};
 struct IQ2_XS : FromCodebook<72, 8, true> {};
 struct IQ2_S : FromCodebook<80, 8, true> {};
@@ -192,6 +225,9 @@ struct IQ4_XS : Quantised<Iq4Header, 8, 128, false> {};
 struct MXFP4 : Quantised<ExponentHeader, 1, 16, false> {
   static constexpr bool kWideScale = true;
 };
+struct NVFP4 : Quantised<ByteFloatHeader, 2, 32, false> {
+  static constexpr bool kSplitScale = true;
+};
 
 }  // namespace format
 
@@ -200,10 +236,19 @@ constexpr bool kIsOneOf = (std::is_same_v<Format, Candidates> || ...);
 
 // Whether a nibble picks its code from 16 levels, and those levels.
 template <class Format>
-constexpr bool kHasLevels = kIsOneOf<Format, format::IQ4_NL, format::IQ4_XS, format::MXFP4>;
+constexpr bool kHasLevels = kIsOneOf<Format, format::IQ4_NL, format::IQ4_XS, format::MXFP4, format::NVFP4>;
+template <class Format>
+constexpr bool kIsFp4 = kIsOneOf<Format, format::MXFP4, format::NVFP4>;
 template <class Format>
 constexpr const int8_t* levels_of() {
-  return kIsOneOf<Format, format::MXFP4> ? kFp4Levels : kIq4Levels;
+  return kIsFp4<Format> ? kFp4Levels : kIq4Levels;
+}
+
+// Of a group that is 16 bytes of nibbles. A run of bytes has its first columns below and as many more above.
+template <class Format>
+PFLASH_SHARED int nibble_at(const uint8_t* bytes, int column) {
+  constexpr int kRun = kIsOneOf<Format, format::NVFP4> ? 8 : 16;
+  return bytes[column / (2 * kRun) * kRun + column % kRun] >> column / kRun % 2 * 4 & 15;
 }
 
 // Item `index` of an array that starts `at` bytes into a block's codes. In a GPU's code planes it is aligned.
@@ -225,8 +270,9 @@ PFLASH_SHARED GroupScales group_scales(const typename Format::Header& header, co
   if constexpr (kIsOneOf<Format, Q2_K>) {
     const int bits = code_field<Format, uint16_t>(codes, 0, group);
     return {header.scale, bits & 15, bits >> 8 & 15, header.minimum, -(bits >> 4 & 15), -(bits >> 12)};
-  } else if constexpr (Format::kCodebook) {
+  } else if constexpr (Format::kCodebook && !kIsOneOf<Format, IQ1_M>) {
     int bits;  // the first half's nibble, then the second half's
+    if constexpr (kIsOneOf<Format, IQ1_S>) bits = codes[32 + 2 * group + 1] >> 4 & 7;
     if constexpr (kIsOneOf<Format, IQ2_XXS>) bits = codes[8 * group + 7] >> 4;
     if constexpr (kIsOneOf<Format, IQ2_XS, IQ2_S>) bits = codes[Format::kCodeBytes - 8 + group];
     if constexpr (kIsOneOf<Format, IQ3_XXS>) bits = codes[64 + 4 * group + 3] >> 4;
@@ -246,6 +292,7 @@ auto with_format(TensorType type, Visitor&& visit) {
     case TensorType::F32: return visit(format::F32{});
     case TensorType::F16: return visit(format::F16{});
     case TensorType::BF16: return visit(format::BF16{});
+    case TensorType::F8_E4M3: return visit(format::F8_E4M3{});
     case TensorType::E4M3: return visit(format::E4M3{});
     case TensorType::Q8_0: return visit(format::Q8_0{});
     case TensorType::Q4_0: return visit(format::Q4_0{});
@@ -257,6 +304,8 @@ auto with_format(TensorType type, Visitor&& visit) {
     case TensorType::Q4_K: return visit(format::Q4_K{});
     case TensorType::Q5_K: return visit(format::Q5_K{});
     case TensorType::Q6_K: return visit(format::Q6_K{});
+    case TensorType::IQ1_S: return visit(format::IQ1_S{});
+    case TensorType::IQ1_M: return visit(format::IQ1_M{});
     case TensorType::IQ2_XXS: return visit(format::IQ2_XXS{});
     case TensorType::IQ2_XS: return visit(format::IQ2_XS{});
     case TensorType::IQ2_S: return visit(format::IQ2_S{});
@@ -265,6 +314,7 @@ auto with_format(TensorType type, Visitor&& visit) {
     case TensorType::IQ4_NL: return visit(format::IQ4_NL{});
     case TensorType::IQ4_XS: return visit(format::IQ4_XS{});
     case TensorType::MXFP4: return visit(format::MXFP4{});
+    case TensorType::NVFP4: return visit(format::NVFP4{});
       // clang-format on
   }
   throw Error("unsupported tensor type " + std::to_string(static_cast<int>(type)));

@@ -14,7 +14,7 @@ int code_at(const typename Format::Header& header, const uint8_t* codes, int gro
     return static_cast<int8_t>(codes[i]);
   } else if constexpr (Format::kCodebook) {
     const SignedGroup found = look_up_group<Format>(codebook::kAll, codes, group);
-    const int magnitude = found.magnitudes[i / 8] >> i % 8 * 8 & 0xff;
+    const int magnitude = static_cast<int8_t>(found.magnitudes[i / 8] >> i % 8 * 8);
     return found.signs >> i & 1 ? -magnitude : magnitude;
   } else if constexpr (kIsOneOf<Format, Q2_K>) {
     return codes[16 + group / 4 * 32 + i] >> group % 4 * 2 & 3;
@@ -30,7 +30,7 @@ int code_at(const typename Format::Header& header, const uint8_t* codes, int gro
     const int high = codes[128 + half * 32 + i] >> quarter * 2 & 3;
     return (low | high << 4) - 32;
   } else {
-    const int nibble = codes[group * 16 + i % 16] >> i / 16 * 4 & 15;
+    const int nibble = nibble_at<Format>(codes + group * 16, i);
     if constexpr (kHasLevels<Format>) return levels_of<Format>()[nibble];
     if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) return nibble | (header.fifth_bits() >> i & 1) << 4;
     return nibble;
@@ -60,6 +60,7 @@ void dequantize_block(const uint8_t* block, float* out) {
     if constexpr (kIsOneOf<Format, format::F32>) *out = value;
     if constexpr (kIsOneOf<Format, format::F16>) *out = half_to_float(value);
     if constexpr (kIsOneOf<Format, format::BF16>) *out = bf16_to_float(value);
+    if constexpr (kIsOneOf<Format, format::F8_E4M3>) *out = e4m3_to_float(value);
   }
 }
 
@@ -73,6 +74,7 @@ void dequantize_row(const Tensor& tensor, int row, float* out) {
       dequantize_block<Format>(block, out + column);
     }
   });
+  if (tensor.scale != 1) std::for_each(out, out + tensor.columns, [&](float& value) { value *= tensor.scale; });
 }
 
 }  // namespace pflash

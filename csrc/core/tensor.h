@@ -10,6 +10,7 @@ struct Tensor {
   const uint8_t* data;
   TensorType type;
   int rows, columns;
+  float scale = 1;  // multiplies every value
 
   const uint8_t* row(int index) const { return data + index * row_bytes(type, columns); }
 };

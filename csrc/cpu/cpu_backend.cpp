@@ -119,7 +119,7 @@ void CpuBackend::multiply(const Matrix& weights, MatmulTask whole) {
   for (const Tensor& part : parts_of(weights)) {
     for (int row = 0; row < part.rows; row += step) {
       MatmulTask& task = tasks.emplace_back(whole);
-      task.weights = {part.row(row), part.type, std::min(step, part.rows - row), part.columns};
+      task.weights = {part.row(row), part.type, std::min(step, part.rows - row), part.columns, part.scale};
       task.out = slice(whole.out, 0, whole.out.count, first_output + row, task.weights.rows);
     }
     first_output += part.rows;

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(Block::kThreads) gemv_kernel(GemvTask task) {
   } else {
     add_float_dots<Format>(task, rows, tokens, sums);
   }
-  Block::finish(sums, task.out, task.write);
+  Block::finish(sums, task.weights.scale, task.out, task.write);
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ struct GemvBlock {
   }
 
   template <int Tokens>
-  __device__ static void finish(const float (&sums)[Tokens][kLaneRows], Rows out, Write write) {
+  __device__ static void finish(const float (&sums)[Tokens][kLaneRows], float scale, Rows out, Write write) {
     __shared__ float partials[kWarps][Tokens][kRows];
 #pragma unroll
     for (int i = 0; i < Tokens * kLaneRows; ++i) {
@@ -39,6 +39,7 @@ struct GemvBlock {
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) sum += partials[warp][index / kRows][index % kRows];
+      sum *= scale;
       if (out.type == TensorType::F16) {
         out.row<half>(token)[row] = __float2half(sum);
       } else {

@@ -22,7 +22,7 @@ constexpr size_t kWidenedBytes = 320 << 20;  // KV heads that need more as F16 a
 constexpr size_t kGranule = 2 << 20;         // drivers round large allocations up to this
 constexpr size_t kMaxRecordings = 128;
 
-// Neighbouring parts of one type are joined, so that decode multiplies them in one launch.
+// Neighbouring parts of one type and scale are joined, so that decode multiplies them in one launch.
 struct DeviceMatrix final : Matrix {
   DeviceMatrix(const std::vector<Tensor>& parts, const Fp8Use& fp8, std::function<void(DeviceMatrix&)> upload)
       : Matrix(parts, fp8), upload(std::move(upload)) {}
@@ -227,8 +227,10 @@ class GpuBackend final : public Backend {
   void upload_runs(const std::vector<Tensor>& parts, DeviceMatrix& matrix) {
     for (auto part = parts.begin(); part != parts.end();) {
       DeviceTensor run{matrix.stored_type(*part), 0, part->columns, nullptr, nullptr};
-      const auto end =
-          std::find_if(part, parts.end(), [&](auto& other) { return matrix.stored_type(other) != run.type; });
+      if (part->type == run.type) run.scale = part->scale;  // rounding to E4M3 takes it in
+      const auto end = std::find_if(part, parts.end(), [&](auto& other) {
+        return matrix.stored_type(other) != run.type || other.scale != part->scale;
+      });
       for (auto member = part; member != end; ++member) run.rows += member->rows;
       run.codes = matrix.storage.emplace_back(allocate(run.rows * row_bytes(run.type, run.columns))).get();
       run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);

@@ -9,11 +9,12 @@ namespace pflash::gpu {
 constexpr size_t kLeastSharedBytes = 64 << 10;  // per block, on any card; some kernels are faster with more
 
 // Weights on the device. They take as many bytes as in the file, but codes and block headers lie in separate planes,
-// so that codes can be read 16 bytes at a time. F32, F16 and BF16 have no headers.
+// so that codes can be read 16 bytes at a time. The plain float types have no headers.
 struct DeviceTensor {
   TensorType type;
   int rows, columns;
   uint8_t *codes, *headers;
+  float scale = 1;  // multiplies every value
 };
 
 // 8-bit activations for decode.

@@ -46,13 +46,13 @@ __device__ inline uint32_t lower_bytes(uint32_t bytes) {
 }
 
 // On the device, a format with levels has its nibbles in the order of their columns, and their two high bits swapped.
-// Levels that are 8 apart then have the same sign, as `look_up_bytes` needs; MXFP4's only once they are raised.
+// Levels that are 8 apart then have the same sign, as `look_up_bytes` needs; FP4's only once they are raised.
 __host__ __device__ constexpr int swap_high_bits(int nibble) {
   return (nibble & 3) | (nibble & 4) << 1 | (nibble & 8) >> 1;
 }
 
 template <class Format>
-constexpr int kLevelRise = kIsOneOf<Format, format::MXFP4> ? 12 : 0;
+constexpr int kLevelRise = kIsFp4<Format> ? 12 : 0;
 
 template <class Format>
 constexpr uint32_t level_word(int index) {
@@ -114,6 +114,7 @@ struct FetchedGroup {
   }
 };
 
+// Without the tensor's scale, which a product can apply once, to its sums.
 template <class Format>
 __device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) {
   using namespace format;
@@ -191,12 +192,16 @@ __device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) 
   return out;
 }
 
+// With the tensor's scale.
 template <class Format>
 __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t index) {
   FetchedGroup<Format> fetched;
   fetched.locate(tensor, index);
   fetched.fetch();
-  return unpack_group(fetched);
+  WeightGroup group = unpack_group(fetched);
+  group.first *= tensor.scale, group.second *= tensor.scale;
+  group.offset *= tensor.scale, group.second_offset *= tensor.scale;
+  return group;
 }
 
 // Of the low byte. With a zero put above its exponent, a code is the F16 of 1/256 of its value.
@@ -204,7 +209,7 @@ __device__ inline float unpack_e4m3(uint32_t code) {
   return half_bits_to_float((code & 0x80) << 8 | (code & 0x7f) << 7) * 256;
 }
 
-// Eight values of a float type. `index` counts values from the start of the tensor.
+// Eight values of a float type, without the tensor's scale. `index` counts values from the start of the tensor.
 template <class Format>
 __device__ inline void load_eight(const DeviceTensor& tensor, size_t index, float (&out)[8]) {
   const auto words = load_words<2 * Format::kBytes>(tensor.codes + index * Format::kBytes);
@@ -221,11 +226,18 @@ __device__ inline void load_eight(const DeviceTensor& tensor, size_t index, floa
 }
 
 template <>
-__device__ inline void load_eight<format::E4M3>(const DeviceTensor& tensor, size_t index, float (&out)[8]) {
+__device__ inline void load_eight<format::F8_E4M3>(const DeviceTensor& tensor, size_t index, float (&out)[8]) {
   const auto codes = *reinterpret_cast<const Words<2>*>(tensor.codes + index);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) out[i] = unpack_e4m3(codes.values[i / 4] >> i % 4 * 8);
+}
+
+template <>
+__device__ inline void load_eight<format::E4M3>(const DeviceTensor& tensor, size_t index, float (&out)[8]) {
+  load_eight<format::F8_E4M3>(tensor, index, out);
   const float scale = reinterpret_cast<const float*>(tensor.headers)[index / format::E4M3::kValues];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) out[i] = unpack_e4m3(codes.values[i / 4] >> i % 4 * 8) * scale;
+  for (int i = 0; i < 8; ++i) out[i] *= scale;
 }
 
 template <class Format>
@@ -242,6 +254,8 @@ __device__ inline void dequantize_group(const DeviceTensor& tensor, uint32_t ind
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_eight<Format>(tensor, size_t{index} * kGroup + 8 * i, out[i]);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) out[i / 8][i % 8] *= tensor.scale;
   }
 }
 

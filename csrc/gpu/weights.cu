@@ -16,7 +16,7 @@ __device__ inline Piece<Format> reordered_nibbles(const uint8_t* codes, int at) 
   uint32_t piece = 0;
   for (int i = 0; i < 2 * sizeof(Piece<Format>); ++i) {
     const int column = at % 16 * 2 + i;
-    piece |= swap_high_bits(codes[at / 16 * 16 + column % 16] >> column / 16 * 4 & 15) << 4 * i;
+    piece |= swap_high_bits(nibble_at<Format>(codes + at / 16 * 16, column)) << 4 * i;
   }
   return piece;
 }

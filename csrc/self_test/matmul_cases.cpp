@@ -7,10 +7,11 @@ namespace {
 
 using Type = TensorType;
 using Step = Operand::Step;
-constexpr Type kTypes[] = {Type::F32,     Type::F16,   Type::BF16, Type::Q8_0,    Type::Q4_0,   Type::Q4_1,
-                           Type::Q5_0,    Type::Q5_1,  Type::Q4_K, Type::Q5_K,    Type::Q6_K,   Type::IQ4_NL,
-                           Type::IQ4_XS,  Type::Q2_K,  Type::Q3_K, Type::IQ2_XXS, Type::IQ2_XS, Type::IQ2_S,
-                           Type::IQ3_XXS, Type::IQ3_S, Type::MXFP4};
+constexpr Type kTypes[] = {Type::F32,     Type::F16,    Type::BF16,   Type::Q8_0,    Type::Q4_0,
+                           Type::Q4_1,    Type::Q5_0,   Type::Q5_1,   Type::Q4_K,    Type::Q5_K,
+                           Type::Q6_K,    Type::IQ4_NL, Type::IQ4_XS, Type::Q2_K,    Type::Q3_K,
+                           Type::IQ2_XXS, Type::IQ2_XS, Type::IQ2_S,  Type::IQ3_XXS, Type::IQ3_S,
+                           Type::MXFP4,   Type::IQ1_S,  Type::IQ1_M,  Type::NVFP4,   Type::F8_E4M3};
 
 constexpr int kRows = 77;
 constexpr double kFloatTolerance = 1e-3, kEightBitTolerance = 2e-2;
@@ -19,7 +20,9 @@ constexpr double kFloatTolerance = 1e-3, kEightBitTolerance = 2e-2;
 template <class Format>
 void randomize_block(std::mt19937& random, uint8_t* block) {
   const auto fill = [&](int at, int count) { std::generate_n(block + at, count, [&] { return uint8_t(random()); }); };
-  if constexpr (Format::kQuantised) {
+  if constexpr (kIsOneOf<Format, format::NVFP4, format::F8_E4M3>) {  // the tensor's scale brings these down
+    fill(0, Format::kBytes);
+  } else if constexpr (Format::kQuantised) {
     const auto ordinary = [](uint16_t bits) {
       const float size = std::abs(Format::kWideScale ? bf16_to_float(bits) : half_to_float(bits));
       return size >= 0x1p-14f && size < 0x1p-10f;
@@ -38,6 +41,11 @@ void randomize_block(std::mt19937& random, uint8_t* block) {
   }
 }
 
+// Differs between the parts of a matrix, after the first two.
+float scale_of(Type type, size_t part) {
+  return (type == Type::NVFP4 || type == Type::F8_E4M3 ? 0x1p-12f : 1) * (part < 2 ? 0.75f : 0.25f * part);
+}
+
 struct RandomMatrix {
   std::vector<std::vector<uint8_t>> storage;
   std::unique_ptr<Matrix> matrix;
@@ -50,7 +58,7 @@ struct RandomMatrix {
         using Format = decltype(format);
         for (size_t at = 0; at < bytes.size(); at += Format::kBytes) randomize_block<Format>(bench.random, &bytes[at]);
       });
-      parts.push_back({bytes.data(), type, rows_each, columns});
+      parts.push_back({bytes.data(), type, rows_each, columns, scale_of(type, parts.size())});
     }
     matrix = bench.backend.load(parts, fp8);
   }
@@ -147,6 +155,8 @@ void matmul_cases(Twins& twins) {
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     twins.compare("mixed types", 4 * 35, kEightBitTolerance,
                   product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));
+    twins.compare("mixed scales", 4 * 35, kEightBitTolerance,
+                  product(std::vector<Type>(4, Type::NVFP4), 35, 192, 7, Step::RmsNorm, phase));
     twins.compare("many tokens and outputs", 300, kEightBitTolerance,
                   product({Type::Q8_0}, 300, 160, 290, Step::None, phase));
     twins.compare("an odd number of groups", 40, kEightBitTolerance,

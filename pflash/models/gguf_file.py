@@ -8,16 +8,17 @@ import math
 import mmap
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
 from pflash.errors import ModelError
+from pflash.models.tensor_types import BLOCK_SIZES, TENSOR_TYPES, TYPE_NUMBERED, TensorType, dequantize, row_bytes
 
 T = TypeVar("T")
 
@@ -33,16 +34,12 @@ def unsupported(what: str, supported: Iterable[str] = ()) -> str:
     )
 
 
-def row_bytes(kind: GGMLQuantizationType, columns: int) -> int:
-    block_values, block_bytes = GGML_QUANT_SIZES[kind]
-    return columns // block_values * block_bytes
-
-
 @dataclass(frozen=True)
 class StoredTensor:
-    type: GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # NumPy order: a matrix is (outputs, inputs)
     data: NDArray[np.uint8]  # [rows, bytes per row]
+    scale: float = 1  # multiplies every value
 
     @classmethod
     def from_floats(cls, values: NDArray[Any]) -> "StoredTensor":
@@ -50,11 +47,16 @@ class StoredTensor:
         return cls(GGMLQuantizationType.F32, floats.shape, floats.reshape(-1, floats.shape[-1]).view(np.uint8))
 
     def rows(self, begin: int, end: int) -> "StoredTensor":
-        return StoredTensor(self.type, (end - begin, self.shape[-1]), self.data[begin:end])
+        return replace(self, shape=(end - begin, self.shape[-1]), data=self.data[begin:end])
+
+    def floats(self) -> NDArray[np.float32]:
+        values = dequantize(self.data, self.type).reshape(self.shape)
+        return values if self.scale == 1 else values * np.float32(self.scale)
 
 
 class GgufFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, tensors: bool = True) -> None:
+        """Without `tensors`, only the metadata is read."""
         self.path = path
         self._position = 0
         self._bytes = self._map()
@@ -65,7 +67,7 @@ class GgufFile:
             raise self.error(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
         tensor_count, key_count = self._unpack("QQ")
         self.metadata: dict[str, Any] = {self._string(): self._value(*self._unpack("I")) for _ in range(key_count)}
-        self.tensors = self._read_tensors(tensor_count)
+        self.tensors = self._read_tensors(tensor_count) if tensors else {}
 
     @cached_property
     def identity(self) -> str:
@@ -80,6 +82,10 @@ class GgufFile:
 
     def unsupported(self, what: str, supported: Iterable[str] = ()) -> ModelError:
         return self.error(unsupported(what, supported))
+
+    def check_type(self, name: str, tensor: StoredTensor) -> None:
+        if tensor.type not in TENSOR_TYPES:
+            raise self.unsupported(f"type {tensor.type.name} in tensor {name}", [kind.name for kind in TENSOR_TYPES])
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A metadata value, which is required unless there is a default."""
@@ -154,10 +160,10 @@ class GgufFile:
         return tensors
 
     def _locate(self, name: str, shape: tuple[int, ...], type_number: int, start: int) -> StoredTensor:
-        if type_number not in GGML_QUANT_SIZES:
+        if type_number not in TYPE_NUMBERED:
             raise self.unsupported(f"type number {type_number} in tensor {name}")
-        kind = GGMLQuantizationType(type_number)
-        if 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+        kind = TYPE_NUMBERED[type_number]
+        if 0 in shape or shape[-1] % BLOCK_SIZES[kind][0]:
             raise self.error(f"damaged: tensor {name} of shape {shape} does not hold whole {kind.name} blocks")
         rows, width = math.prod(shape[:-1]), row_bytes(kind, shape[-1])
         if start + rows * width > len(self._bytes):

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 
 import numpy as np
-from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from pflash import _native
 from pflash.models.fp8 import PRECISE, Fp8
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
-from pflash.models.prediction_block import joining_weights
+from pflash.models.prediction_block import joining_weights, prediction_tensors
 from pflash.models.rope import rope_frequencies
 from pflash.models.shape import DeltaShape, ModelShape
 
@@ -64,7 +63,8 @@ def decoder_weights(model: ModelFile, stop_at: int | None, predicts: bool) -> di
             taps_first = as_floats(stored[f"blk.{block}.ssm_conv1d.weight"]).T
             weights[f"{block}.convolution"] = [StoredTensor.from_floats(taps_first)]
     if predicts:
-        weights |= joining_weights(model) | _block_weights(model.file.tensors, shape, shape.blocks, "next", _ATTENTION)
+        weights |= joining_weights(model)
+        weights |= _block_weights(prediction_tensors(model), shape, shape.blocks, "next", _ATTENTION)
     return weights
 
 
@@ -81,13 +81,13 @@ def _block_weights(
 
 def native_tensors(weights: Mapping[str, list[StoredTensor]]) -> dict[str, list[_native.Tensor]]:
     return {
-        name: [_native.Tensor(part.data, part.type, len(part.data), part.shape[-1]) for part in parts]
+        name: [_native.Tensor(part.data, part.type, len(part.data), part.shape[-1], part.scale) for part in parts]
         for name, parts in weights.items()
     }
 
 
 def as_floats(tensor: StoredTensor) -> NDArray[np.float32]:
-    return dequantize(tensor.data, tensor.type).reshape(tensor.shape)
+    return tensor.floats()
 
 
 def _rope_frequencies(model: ModelFile) -> StoredTensor:

@@ -3,39 +3,55 @@
 from dataclasses import replace
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
-from gguf.quants import dequantize
 
+from pflash.errors import ModelError
 from pflash.models.gguf_file import StoredTensor
-from pflash.models.model_file import TENSOR_TYPES, ModelFile
-from pflash.models.shape import tensor_shapes
+from pflash.models.model_file import ModelFile
+from pflash.models.shape import TensorShapes, tensor_shapes
+from pflash.models.tensor_layouts import plain_tensors
+from pflash.models.tensor_types import BLOCK_SIZES, TENSOR_TYPES
 
 
 def prediction_block_fault(model: ModelFile) -> str | None:
     """Why the file has no usable one."""
-    shape, prefix = model.shape, f"blk.{model.shape.blocks}."
-    if not any(name.startswith(prefix) for name in model.file.tensors):
+    try:
+        tensors = prediction_tensors(model)
+    except ModelError as error:
+        return str(error).removeprefix(f"{model.file.path}: ")
+    if not tensors:
         return "it has no multi-token-prediction block"
-    one_block = tensor_shapes(replace(shape, recurrent=(False,)))
-    expected = {name.removeprefix("blk.0."): size for name, size in one_block.items() if name.startswith("blk.0.")}
-    expected |= {f"nextn.{name}.weight": (shape.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
-    for name, size in (expected | {"nextn.eh_proj.weight": (shape.width, 2 * shape.width)}).items():
-        tensor = model.file.tensors.get(prefix + name)
+    for name, size in _expected(model).items():
+        tensor = tensors.get(name)
         if tensor is None:
-            return f"tensor {prefix}{name} is missing"
+            return f"tensor {name} is missing"
         if tensor.shape != size or tensor.type not in TENSOR_TYPES:
-            return f"tensor {prefix}{name} is {tensor.type.name} of shape {tensor.shape}, and should have shape {size}"
+            return f"tensor {name} is {tensor.type.name} of shape {tensor.shape}, and should have shape {size}"
     return None
+
+
+def prediction_tensors(model: ModelFile) -> dict[str, StoredTensor]:
+    prefix = f"blk.{model.shape.blocks}."
+    stored = {name: tensor for name, tensor in model.file.tensors.items() if name.startswith(prefix)}
+    return plain_tensors(model.file, stored, _expected(model))
 
 
 def joining_weights(model: ModelFile) -> dict[str, list[StoredTensor]]:
     """What the block has besides an ordinary one's weights, under the decoder's names."""
-    stored, prefix = model.file.tensors, f"blk.{model.shape.blocks}.nextn."
+    stored, prefix = prediction_tensors(model), f"blk.{model.shape.blocks}.nextn."
     norms = {"token_norm": "enorm", "hidden_norm": "hnorm", "output_norm": "shared_head_norm"}
     weights = {role: stored[f"{prefix}{name}.weight"] for role, name in norms.items()}
     joint, width = stored[f"{prefix}eh_proj.weight"], model.shape.width
-    if width % GGML_QUANT_SIZES[joint.type][0]:
-        joint = StoredTensor.from_floats(dequantize(joint.data, joint.type))
+    if width % BLOCK_SIZES[joint.type][0]:
+        joint = StoredTensor.from_floats(joint.floats())
     for role, columns in zip(("token_in", "hidden_in"), np.hsplit(joint.data, 2), strict=True):
-        weights[role] = StoredTensor(joint.type, (width, width), np.ascontiguousarray(columns))
+        weights[role] = replace(joint, shape=(width, width), data=np.ascontiguousarray(columns))
     return {f"next.{role}": [tensor] for role, tensor in weights.items()}
+
+
+def _expected(model: ModelFile) -> TensorShapes:
+    shape = model.shape
+    one_block = tensor_shapes(replace(shape, recurrent=(False,)))
+    sizes = {name.removeprefix("blk.0."): size for name, size in one_block.items() if name.startswith("blk.0.")}
+    sizes |= {f"nextn.{name}.weight": (shape.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    sizes["nextn.eh_proj.weight"] = (shape.width, 2 * shape.width)
+    return {f"blk.{shape.blocks}.{name}": size for name, size in sizes.items()}

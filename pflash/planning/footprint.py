@@ -8,9 +8,10 @@ from gguf import GGMLQuantizationType
 
 from pflash import _native
 from pflash.models.fp8 import PRECISE, Fp8, e4m3_bytes
-from pflash.models.gguf_file import StoredTensor, row_bytes
+from pflash.models.gguf_file import StoredTensor
 from pflash.models.loading import HALVES, KvTypes, decoder_weights
 from pflash.models.model_file import ModelFile
+from pflash.models.tensor_types import row_bytes
 
 MIB = 1 << 20
 _GRANULE = 2 * MIB  # of a GPU's larger allocations

@@ -7,7 +7,7 @@ import transformers
 
 from pflash.errors import ModelError
 from pflash.models.gguf_file import GgufFile, StoredTensor
-from pflash.models.model_file import TENSOR_TYPES
+from pflash.models.tensor_types import TENSOR_TYPES
 from support.decoding import all_logits, load, random_tokens, worst_row_error
 from support.gguf_editing import dequantized, rewrite
 from support.seeded_models import CONFIGS

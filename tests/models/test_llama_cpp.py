@@ -54,7 +54,10 @@ def test_we_load_what_llama_quantize_writes(seeded, cpu, tmp_path, recipe):
     assert_agrees_with_its_f32_copy(path, cpu)
 
 
-def test_a_mix_of_the_smallest_types_from_llama_quantize(cpu, tmp_path):
+@pytest.mark.parametrize(
+    "changes", [{}, {"attn_q": "IQ1_S", "attn_k": "IQ1_M", "attn_v": "NVFP4", "ffn_gate": "IQ1_M"}]
+)
+def test_a_mix_of_the_smallest_types_from_llama_quantize(cpu, tmp_path, changes):
     mix = {
         "attn_q": "IQ2_XXS",
         "attn_k": "IQ2_XS",
@@ -64,7 +67,7 @@ def test_a_mix_of_the_smallest_types_from_llama_quantize(cpu, tmp_path):
         "ffn_up": "MXFP4",
         "ffn_down": "Q3_K",
         "token_embd": "Q2_K",
-    }
+    } | changes
     source, path, importance = (tmp_path / name for name in ("f16.gguf", "mixed.gguf", "importance.gguf"))
     shape = replace(PRESETS["tiny-llama"], vocabulary=512, ffn_width=256, recurrent=(False,))
     synthesize(shape, source, gguf.GGMLQuantizationType.F16)

@@ -59,7 +59,7 @@ def test_missing_file_and_folder(tmp_path):
         ModelFile(tmp_path)
 
 
-IQ1_S = StoredTensor(gguf.GGMLQuantizationType.IQ1_S, (512, 256), np.zeros((512, 50), np.uint8))
+TQ1_0 = StoredTensor(gguf.GGMLQuantizationType.TQ1_0, (512, 256), np.zeros((512, 54), np.uint8))
 VECTOR = StoredTensor.from_floats(np.ones(255))
 
 
@@ -85,7 +85,7 @@ VECTOR = StoredTensor.from_floats(np.ones(255))
         ({"tokenizer.chat_template": "{% if"}, {}, "chat template cannot be read"),
         ({}, {"blk.2.attn_k.weight": None}, "blk.2.attn_k.weight is missing"),
         ({}, {"blk.1.ffn_norm.weight": VECTOR}, r"blk.1.ffn_norm.weight has shape \(255,\).*\(256,\)"),
-        ({}, {"blk.0.ffn_up.weight": IQ1_S}, "IQ1_S in tensor blk.0.ffn_up.weight.*--prefill-upstream-base"),
+        ({}, {"blk.0.ffn_up.weight": TQ1_0}, "TQ1_0 in tensor blk.0.ffn_up.weight.*--prefill-upstream-base"),
         ({}, {"blk.0.ffn_down.bias": VECTOR}, "it has a tensor blk.0.ffn_down.bias"),
     ],
 )

@@ -8,11 +8,11 @@ import pytest
 
 from pflash.models.convert.writing import write_model
 from pflash.models.gguf_file import StoredTensor
-from pflash.models.model_file import TENSOR_TYPES
+from pflash.models.tensor_types import TENSOR_TYPES, TYPE_NAMED
 from pflash_tools.random_weights import random_tensor
 from pflash_tools.synth import PRESETS
 from support.decoding import all_logits, load
-from support.gguf_editing import rewrite
+from support.gguf_editing import decoded_elsewhere, rewrite
 
 WIDTH, ROWS = 256, 512
 SHAPE = replace(PRESETS["tiny-qwen3"], vocabulary=ROWS, ffn_width=32, recurrent=(False,), heads=1, kv_heads=1)
@@ -38,11 +38,12 @@ def random_matrix(kind):
     return StoredTensor(kind, (ROWS, WIDTH), data)
 
 
-def columns_seen(transparent, matrix, device, folder):
+def columns_seen(transparent, matrix, device, folder, scale=None):
     """All columns by prefill, then a few from each half of each group by decode."""
     columns = [*range(WIDTH), *range(3, WIDTH, 7)]
-    decoder = load(rewrite(transparent, folder / "model.gguf", tensors={"output.weight": matrix}), device)
-    wanted = gguf.dequantize(matrix.data, matrix.type).T[columns]
+    tensors = {"output.weight": matrix, "output.scale": scale and StoredTensor.from_floats([scale])}
+    decoder = load(rewrite(transparent, folder / "model.gguf", tensors=tensors), device)
+    wanted = decoded_elsewhere(matrix).T[columns] * (scale or 1)
     return all_logits(decoder, columns, decoded=len(columns) - WIDTH), wanted
 
 
@@ -63,6 +64,27 @@ def test_those_weights_use_the_whole_codebook(name):
         return set(map(tuple, (vectors / vectors.max(axis=1, keepdims=True)).round(4).tolist()))
 
     assert directions(magnitudes) == directions(theirs.grid)
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M"])
+def test_every_vector_of_the_iq1_codebook_is_among_those_weights(name):
+    data = random_matrix(TYPE_NAMED[name]).data
+    if name == "IQ1_S":
+        low, high = data[:, 2:34], data[:, 34:].copy().view(np.uint16)[..., None] >> np.arange(0, 12, 3)
+    else:
+        low, high = data[:, :32], data[:, 32:48, None] >> np.array([0, 4])
+    assert len(np.unique(low | (high.reshape(low.shape) & 7) << 8)) == 2048
+
+
+@pytest.mark.parametrize("name", ["NVFP4", "F8_E4M3", "Q4_1"])
+def test_every_8_bit_float_and_a_scale_beside_the_tensor(transparent, device, name, tmp_path):
+    matrix = random_matrix(TYPE_NAMED[name])
+    if name == "NVFP4":
+        matrix.data.reshape(-1, 36)[:, :4] = np.arange(ROWS * 16).reshape(-1, 4) * 37 % 128
+    if name == "F8_E4M3":
+        matrix.data[:] = np.resize([code for code in range(256) if code & 127 != 127], matrix.data.shape)
+    got, wanted = columns_seen(transparent, matrix, device, tmp_path, scale=0.37)
+    np.testing.assert_allclose(got, wanted, rtol=2e-3 if device.is_gpu else 1e-5, atol=1e-6)
 
 
 def test_mxfp4_exponents_beyond_the_range_of_f16(transparent, cpu, tmp_path):

@@ -4,9 +4,10 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from pflash.models.gguf_file import GgufFile, StoredTensor, row_bytes
+from pflash.models.gguf_file import GgufFile, StoredTensor
 from pflash.models.shape import tensor_shapes
 from pflash.models.shape_metadata import shape_metadata
+from pflash.models.tensor_types import NewerType, row_bytes
 from pflash_tools.synth import CHAT_TEMPLATE, synthetic_vocabulary
 
 
@@ -16,11 +17,14 @@ def rewrite(source, target, metadata=None, tensors=None):
     keys = file.metadata | (metadata or {})
     writer = gguf.GGUFWriter(target, keys.pop("general.architecture"))
     for key, value in keys.items():
-        if value is not None:
+        if type(value) is int and 0 <= value < 2**32:  # as llama.cpp wants them
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in (file.tensors | (tensors or {})).items():
         if tensor is not None:
-            writer.add_tensor(name, np.array(tensor.data).reshape(*tensor.shape[:-1], -1), raw_dtype=tensor.type)
+            data = np.array(tensor.data).view(np.int8)  # given as uint8, its type must be one that the package knows
+            writer.add_tensor(name, data, tensor.shape, tensor.type)
     finish(writer)
     return target
 
@@ -32,10 +36,19 @@ def finish(writer):
     writer.close()
 
 
+def decoded_elsewhere(tensor):
+    """By the `gguf` package, or for the type that it lacks, by the OCP's definition."""
+    if tensor.type != NewerType.F8_E4M3:
+        return gguf.dequantize(tensor.data, tensor.type).reshape(tensor.shape)
+    exponent, mantissa = (tensor.data >> 3 & 15).astype(int), (tensor.data & 7) / 8
+    size = np.where(exponent, (1 + mantissa) * 2.0 ** (exponent - 7), mantissa * 2.0**-6)
+    return np.where(tensor.data & 128, -size, size).astype(np.float32).reshape(tensor.shape)
+
+
 def dequantized(source, target):
     """The same model in F32, as the `gguf` package decodes it."""
     stored = GgufFile(source).tensors
-    floats = {name: gguf.dequantize(tensor.data, tensor.type).reshape(tensor.shape) for name, tensor in stored.items()}
+    floats = {name: decoded_elsewhere(tensor) for name, tensor in stored.items()}
     return rewrite(source, target, tensors={name: StoredTensor.from_floats(values) for name, values in floats.items()})
 
 

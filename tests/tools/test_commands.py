@@ -7,8 +7,9 @@ import pytest
 
 import pflash
 from pflash.models.loading import as_floats
-from pflash.models.model_file import TENSOR_TYPES, ModelFile
+from pflash.models.model_file import ModelFile
 from pflash.models.shape import tensor_shapes
+from pflash.models.tensor_types import TENSOR_TYPES
 from pflash_tools.documents import read_document
 from pflash_tools.synth import PRESETS
 from support.prompts import conversation, prompt_of

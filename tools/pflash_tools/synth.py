@@ -7,11 +7,11 @@ from itertools import chain, islice, product
 from pathlib import Path
 from string import ascii_letters, ascii_lowercase
 
-from gguf import GGMLQuantizationType, TokenType
+from gguf import TokenType
 
 from pflash.models.convert.writing import write_model
-from pflash.models.model_file import TENSOR_TYPES
 from pflash.models.shape import DeltaShape, ModelShape, hybrid_blocks
+from pflash.models.tensor_types import TENSOR_TYPES, TYPE_NAMED, TensorType
 from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
 from pflash_tools.random_weights import random_tensor
 
@@ -88,12 +88,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    synthesize(
-        PRESETS[arguments.preset], arguments.output, GGMLQuantizationType[arguments.type.upper()], arguments.seed
-    )
+    synthesize(PRESETS[arguments.preset], arguments.output, TYPE_NAMED[arguments.type.upper()], arguments.seed)
 
 
-def synthesize(shape: ModelShape, path: Path, kind: GGMLQuantizationType, seed: int = 0) -> None:
+def synthesize(shape: ModelShape, path: Path, kind: TensorType, seed: int = 0) -> None:
     metadata = {"general.name": "random weights", "tokenizer.chat_template": CHAT_TEMPLATE}
     write_model(path, shape, metadata | synthetic_vocabulary(shape).metadata(), kind, partial(random_tensor, seed))
 

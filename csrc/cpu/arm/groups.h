@@ -47,6 +47,11 @@ PFLASH_INLINE Bytes split_nibbles(const uint8_t* from) {
   return {nibbles & vdupq_n_u8(15), vshrq_n_u8(nibbles, 4)};
 }
 
+PFLASH_INLINE Bytes swap_middle_quarters(Bytes bytes) {
+  return {vcombine_u8(vget_low_u8(bytes.low), vget_low_u8(bytes.high)),
+          vcombine_u8(vget_high_u8(bytes.low), vget_high_u8(bytes.high))};
+}
+
 PFLASH_INLINE Bytes look_up(const int8_t* sixteen, Bytes indices) {
   const uint8x16_t table = vreinterpretq_u8_s8(vld1q_s8(sixteen));
   return {vqtbl1q_u8(table, indices.low), vqtbl1q_u8(table, indices.high)};
@@ -89,14 +94,10 @@ PFLASH_INLINE Eight load_eight(const uint8_t* row, int column) {
 }
 
 // With a zero put above its exponent, a code is the F16 of 1/256 of its value.
-template <>
-PFLASH_INLINE Eight load_eight<format::E4M3>(const uint8_t* row, int column) {
-  using format::E4M3;
-  const uint8_t* block = row + size_t(column) / E4M3::kValues * E4M3::kBytes;
-  const int8x8_t codes = vreinterpret_s8_u8(vld1_u8(block + E4M3::kCodesAt + size_t(column) % E4M3::kValues));
+PFLASH_INLINE Eight scaled_e4m3(const uint8_t* from, float scale) {
+  const int8x8_t codes = vreinterpret_s8_u8(vld1_u8(from));
   const float16x8_t halves = vreinterpretq_f16_s16(vbicq_s16(vshll_n_s8(codes, 7), vdupq_n_s16(0x4000)));
-  const float scale = *reinterpret_cast<const float*>(block + E4M3::kHeaderAt) * 256;
-  return {vcvt_f32_f16(vget_low_f16(halves)) * scale, vcvt_high_f32_f16(halves) * scale};
+  return Eight{vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)} * (scale * 256);
 }
 
 // Word i of the four rows goes to `to + i * stride`.

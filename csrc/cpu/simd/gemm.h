@@ -16,7 +16,7 @@ PFLASH_INLINE void write_tile(const MatmulTask& task, int token, int output, con
     PFLASH_UNROLL for (int v = 0; v < Vectors; ++v) {
       float* out = task.out.row<float>(token + t) + output + v * kLanes;
       const int left = task.out.width - output - v * kLanes;
-      const Floats sum = sums[t][v];
+      const Floats sum = sums[t][v] * task.weights.scale;
       if (left >= kLanes) {
         store(out, task.write == Write::Add ? load(out) + sum : sum);
       } else {

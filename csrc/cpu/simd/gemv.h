@@ -18,7 +18,8 @@ PFLASH_INLINE void for_row_streams(const MatmulTask& task, Dot dot) {
       dot(task, rows, token, sums);
       for (int s = 0; s < kStreams && row + s * run < count; ++s) {
         float& out = task.out.row<float>(token)[row + s * run];
-        out = task.write == Write::Add ? out + sums[s] : sums[s];
+        const float sum = sums[s] * task.weights.scale;
+        out = task.write == Write::Add ? out + sum : sum;
       }
     }
   }

@@ -1,5 +1,18 @@
-// One group of a block's weights, as 32 signed codes and their scales.
+// Weights as the kernels take them: eight floats, or one group of a block as 32 signed codes and their scales.
 #pragma once
+
+template <>
+PFLASH_INLINE Eight load_eight<format::F8_E4M3>(const uint8_t* row, int column) {
+  return scaled_e4m3(row + column, 1);
+}
+
+template <>
+PFLASH_INLINE Eight load_eight<format::E4M3>(const uint8_t* row, int column) {
+  using format::E4M3;
+  const uint8_t* block = row + size_t(column) / E4M3::kValues * E4M3::kBytes;
+  return scaled_e4m3(block + E4M3::kCodesAt + size_t(column) % E4M3::kValues,
+                     *reinterpret_cast<const float*>(block + E4M3::kHeaderAt));
+}
 
 struct WeightGroup {
   Bytes codes;
@@ -37,6 +50,7 @@ PFLASH_INLINE WeightGroup unpack_group(const uint8_t* block, int group) {
     codes = subtract(codes, splat_bytes(32));
   } else {
     codes = split_nibbles(packed + group * 16);
+    if constexpr (kIsOneOf<Format, NVFP4>) codes = swap_middle_quarters(codes);
     if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) codes = codes | (spread_bits(header.fifth_bits()) & splat_bytes(16));
     if constexpr (kHasLevels<Format>) codes = look_up(levels_of<Format>(), codes);
   }

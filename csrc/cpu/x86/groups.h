@@ -38,6 +38,8 @@ PFLASH_INLINE Bytes split_nibbles(const uint8_t* from) {
   return _mm256_set_m128i(_mm_srli_epi16(nibbles, 4), nibbles) & _mm256_set1_epi8(15);
 }
 
+PFLASH_INLINE Bytes swap_middle_quarters(Bytes bytes) { return _mm256_permute4x64_epi64(bytes, 0xd8); }
+
 PFLASH_INLINE Bytes look_up(const int8_t* sixteen, Bytes indices) {
   const __m128i table = _mm_load_si128(reinterpret_cast<const __m128i*>(sixteen));
   return _mm256_shuffle_epi8(_mm256_set_m128i(table, table), indices);
@@ -74,14 +76,10 @@ PFLASH_INLINE Eight load_eight(const uint8_t* row, int column) {
 }
 
 // With a zero put above its exponent, a code is the F16 of 1/256 of its value.
-template <>
-PFLASH_INLINE Eight load_eight<format::E4M3>(const uint8_t* row, int column) {
-  using format::E4M3;
-  const uint8_t* block = row + size_t(column) / E4M3::kValues * E4M3::kBytes;
-  const __m128i codes =
-      _mm_loadl_epi64(reinterpret_cast<const __m128i*>(block + E4M3::kCodesAt + size_t(column) % E4M3::kValues));
+PFLASH_INLINE Eight scaled_e4m3(const uint8_t* from, float scale) {
+  const __m128i codes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
   const __m128i halves = _mm_andnot_si128(_mm_set1_epi16(0x4000), _mm_slli_epi16(_mm_cvtepi8_epi16(codes), 7));
-  return _mm256_cvtph_ps(halves) * (*reinterpret_cast<const float*>(block + E4M3::kHeaderAt) * 256);
+  return _mm256_cvtph_ps(halves) * (scale * 256);
 }
 
 PFLASH_INLINE float lane_sum(Eight values) {

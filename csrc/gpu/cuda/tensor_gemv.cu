@@ -20,7 +20,7 @@ constexpr float kOrigin = 0x1.8p23f;
 
 template <class Format>
 constexpr bool is_taken() {
-  if constexpr (Format::kQuantised) return FetchedGroup<Format>::kNibbles;
+  if constexpr (Format::kQuantised) return FetchedGroup<Format>::kNibbles && !Format::kSplitScale;
   return false;
 }
 
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
       }
     }
   }
-  Block::finish(sums, out, write);
+  Block::finish(sums, tensor.scale, out, write);
 }
 
 }  // namespace

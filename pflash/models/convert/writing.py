@@ -6,28 +6,28 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
 from pflash.errors import ModelError
-from pflash.models.gguf_file import row_bytes
 from pflash.models.shape import ModelShape, tensor_shapes
 from pflash.models.shape_metadata import shape_metadata
+from pflash.models.tensor_types import BLOCK_SIZES, TensorType, row_bytes
 from pflash.runtime.devices import physical_cores
 
 # Given a tensor's name, shape and type, returns its bytes in any dtype. Called from several threads.
-TensorSource = Callable[[str, tuple[int, ...], GGMLQuantizationType], NDArray[Any]]
+TensorSource = Callable[[str, tuple[int, ...], TensorType], NDArray[Any]]
 
 _MOST_THREADS = 8
 
 
 def write_model(
-    path: Path, shape: ModelShape, metadata: Mapping[str, Any], kind: GGMLQuantizationType, source: TensorSource
+    path: Path, shape: ModelShape, metadata: Mapping[str, Any], kind: TensorType, source: TensorSource
 ) -> None:
     """`path` is replaced only once the whole file is written."""
     if not path.parent.is_dir() or path.is_dir():
@@ -41,7 +41,9 @@ def write_model(
         writer.add_key_value(key, value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))
     for name, size, stored_as in plan:
         byte_count = math.prod(size[:-1]) * row_bytes(stored_as, size[-1])
-        writer.add_tensor_info(name, size, np.dtype(np.float32), byte_count, raw_dtype=stored_as)
+        writer.add_tensor_info(
+            name, size, np.dtype(np.float32), byte_count, raw_dtype=cast(GGMLQuantizationType, stored_as)
+        )
 
     try:
         writer.write_header_to_file()
@@ -57,14 +59,14 @@ def write_model(
         partial.unlink(missing_ok=True)
 
 
-def _storage_type(name: str, size: tuple[int, ...], wanted: GGMLQuantizationType) -> GGMLQuantizationType:
+def _storage_type(name: str, size: tuple[int, ...], wanted: TensorType) -> TensorType:
     if len(size) == 1 or name.endswith("ssm_conv1d.weight"):
         return GGMLQuantizationType.F32
-    return wanted if size[-1] % GGML_QUANT_SIZES[wanted][0] == 0 else GGMLQuantizationType.F16
+    return wanted if size[-1] % BLOCK_SIZES[wanted][0] == 0 else GGMLQuantizationType.F16
 
 
 def _made_ahead(
-    source: TensorSource, plan: Iterable[tuple[str, tuple[int, ...], GGMLQuantizationType]]
+    source: TensorSource, plan: Iterable[tuple[str, tuple[int, ...], TensorType]]
 ) -> Iterator[NDArray[Any]]:
     threads = min(physical_cores(), _MOST_THREADS)
     pending: deque[Future[NDArray[Any]]] = deque()

@@ -1,0 +1,62 @@
+"""Converters store the same weights in several ways. This gives each matrix under its own name, with its scale."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+from gguf import GGMLQuantizationType
+
+from pflash.models.gguf_file import GgufFile, StoredTensor
+from pflash.models.shape import TensorShapes
+
+# Rows stacked in this order. A delta net's `attn_qkv` is a tensor of its own, and its block has no `attn_q`.
+_STACKS = {
+    "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+    "attn_qkv.bias": ("attn_q.bias", "attn_k.bias", "attn_v.bias"),
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
+}
+
+
+def plain_tensors(
+    file: GgufFile, tensors: Mapping[str, StoredTensor], expected: TensorShapes
+) -> dict[str, StoredTensor]:
+    """Whatever is not understood stays under its name, for the caller to refuse."""
+    plain = dict(tensors)
+    for name in tensors:
+        _take_in_scale(file, plain, name)
+    for name in list(plain):
+        _unstack(file, plain, name, expected)
+    return plain
+
+
+def _take_in_scale(file: GgufFile, tensors: dict[str, StoredTensor], name: str) -> None:
+    stem, _, ending = name.rpartition(".")
+    matrix = tensors.get(f"{stem}.weight")
+    if ending not in ("scale", "input_scale") or matrix is None or len(matrix.shape) != 2:
+        return
+    stored = tensors.pop(name)
+    if ending == "input_scale":  # for engines that round activations to the weights' type, which cancels it
+        return
+    if stored.type != GGMLQuantizationType.F32 or math.prod(stored.shape) != 1:
+        raise file.unsupported(f"scale {name}: it is {stored.type.name} of shape {stored.shape}, not one F32 number")
+    if not math.isfinite(scale := stored.floats().item()):
+        raise file.error(f"damaged: {name} is {scale}")
+    tensors[f"{stem}.weight"] = replace(matrix, scale=scale)
+
+
+def _unstack(file: GgufFile, tensors: dict[str, StoredTensor], name: str, expected: TensorShapes) -> None:
+    block = ".".join(name.split(".")[:2]) + "."
+    parts = [block + part for part in _STACKS.get(name.removeprefix(block), ())]
+    if not parts or not all(part in expected for part in parts):
+        return
+    if twice := tensors.keys() & parts:
+        raise file.error(f"has both {name} and {min(twice)}, which is a part of it")
+    whole, ends = tensors.pop(name), list(accumulate(expected[part][0] for part in parts))
+    if whole.shape != (shape := (ends[-1], *expected[parts[0]][1:])):
+        raise file.error(f"tensor {name} has shape {whole.shape}, but the metadata implies {shape}")
+    file.check_type(name, whole)
+    for part, begin, end in zip(parts, [0, *ends], ends, strict=False):
+        is_matrix = len(shape) == 2
+        tensors[part] = whole.rows(begin, end) if is_matrix else StoredTensor.from_floats(whole.floats()[begin:end])
