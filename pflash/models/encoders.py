@@ -12,14 +12,17 @@ from pflash.models.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS, SENTENCEPIE
 SPACE = "▁"  # as SentencePiece writes it
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
+_AFTER_LETTER = r"(?<=[A-Za-z])[ \n]"
+# Every pre-tokenizer also ends a word after a number, and between a Chinese character and a comma or full stop.
+_BYTE_LEVEL_WORD_END = re.compile(_AFTER_LETTER + r"|(?<=[0-9])[\n -/:-~]|(?<=[\u4e00-\u9fa5])[\n\u3002\uff0c]")
 
 
 @dataclass(frozen=True)
 class Encoder:
     bpe: "tokenizers.Tokenizer"
     byte_counts: list[int]  # of the plain tokens
+    word_end: re.Pattern[str]  # finds a character before which text can be cut without changing a token
     composes: bool = False  # applies Unicode NFC
-    ends_words: bool = True  # no token runs from a letter into a space or a line end
 
 
 def build_encoder(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
@@ -64,7 +67,8 @@ def _sentencepiece(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
     bpe = tokenizers.Tokenizer(model)
     bpe.normalizer = tokenizers.normalizers.Replace(" ", SPACE)
     byte_counts = [len(plain_bytes(vocabulary, token)) for token in range(len(vocabulary.tokens))]
-    return Encoder(bpe, byte_counts, ends_words=not re.search(f"[A-Za-z][{SPACE}\n]", "\0".join(plain)))
+    joins_words = re.search(f"[A-Za-z][{SPACE}\n]", "\0".join(plain))
+    return Encoder(bpe, byte_counts, re.compile("(?!)" if joins_words else _AFTER_LETTER))
 
 
 def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
@@ -83,4 +87,4 @@ def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
     bpe.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if rules.composes:
         bpe.normalizer = tokenizers.normalizers.NFC()
-    return Encoder(bpe, [len(text) for text in vocabulary.tokens], rules.composes)
+    return Encoder(bpe, [len(text) for text in vocabulary.tokens], _BYTE_LEVEL_WORD_END, rules.composes)

@@ -1,29 +1,59 @@
 """Text to token ids with byte offsets, and back. Text is always plain: the caller says where reserved tokens stand."""
 
+import os
 import re
+import sys
 import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 from cachetools import LRUCache
 from gguf import TokenType
 from numpy.typing import NDArray
 
+from pflash.errors import ContextOverflowError
 from pflash.models.encoders import build_encoder, plain_bytes
 from pflash.models.vocabulary import Vocabulary
+from pflash.runtime.cancellation import Cancellation
 
 Tokens = NDArray[np.int32]
 Offsets = NDArray[np.int64]  # token i covers the bytes from offsets[i] to offsets[i + 1]
 
 _END_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 
-# Nearly every vocabulary ends a word here, so long text can be cut and encoded on all cores.
-_WORD_END = re.compile(r"(?<=[A-Za-z])[ \n]")
-_PIECE_CHARACTERS = 4096
+# Text is encoded in pieces: the library needs hundreds of bytes for each character, and cannot be interrupted.
+_PIECE_CHARACTERS, _WINDOW_CHARACTERS = 4096, 16384  # the least and the most
+_MARGIN_CHARACTERS, _TRIES = 1024, 8
+_BLANK_TO_LINE_END = re.compile(r"[^\S\r\n]*[\r\n]")
+_BATCH_CHARACTERS = 8 * _PIECE_CHARACTERS * min(16, os.cpu_count() or 1)
+_ALL_CORES = threading.Lock()
+_ALWAYS_COUNTED = 1 << 18  # characters or tokens, so that most prompts that are too long are told their length
+_SAMPLE_COUNTS, _SAMPLE_CHARACTERS = (16, 128), 500
 _REMEMBERED_TOKENS = 1 << 21
 _Encoded = tuple[Tokens, NDArray[np.int64]]  # with each token's length in bytes
+_Piece = str | _Encoded
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """When to give up encoding a text. One that is finished may still have more than `tokens`."""
+
+    tokens: int = sys.maxsize
+    cancellation: Cancellation = field(default_factory=Cancellation)
+
+    def check(self, count: int) -> None:
+        self.cancellation.check()
+        if count > max(self.tokens, _ALWAYS_COUNTED):
+            raise self.overflow(count)
+
+    def overflow(self, count: int) -> ContextOverflowError:
+        message = f"The prompt is over the limit of {self.tokens} tokens: it has about {count}, or more."
+        return ContextOverflowError(message, count, self.tokens)
+
+
+UNBOUNDED = Bounds()
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
@@ -50,46 +80,53 @@ class Tokenizer:
         self._encoder = build_encoder(vocabulary, plain)
         self._byte_counts = np.array(self._encoder.byte_counts, np.int64)
         # Every turn of a conversation brings the earlier ones again.
-        self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda encoded: len(encoded[0]) + 32)
+        self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda it: len(it[0]) + int(it[1].sum()) // 16 + 32)
         self._recent_lock = threading.Lock()
 
-    def encode(self, text: str) -> tuple[Tokens, Offsets]:
+    def encode(self, text: str, bounds: Bounds = UNBOUNDED) -> tuple[Tokens, Offsets]:
         """The tokens that spell exactly this text, as they would in the middle of a prompt or a reply."""
-        return self.encode_parts([text], continues=True)
+        return self.encode_parts([text], True, bounds)
 
-    def encode_parts(self, parts: Sequence[str | int], continues: bool = False) -> tuple[Tokens, Offsets]:
+    def encode_parts(
+        self, parts: Sequence[str | int], continues: bool = False, bounds: Bounds = UNBOUNDED
+    ) -> tuple[Tokens, Offsets]:
         """Encodes plain texts and reserved token ids, one after another.
 
         A vocabulary may want a space before text that follows a reserved token, or that opens the prompt, as the first
         part does unless it `continues` one. That space covers no bytes.
         """
-        pieces: list[str | int] = []
-        spaced = set()
-        for part in parts:
-            if isinstance(part, str) and part:
-                if self.vocabulary.adds_space and not continues:
-                    spaced.add(len(pieces))
-                    part = " " + part
-                pieces += _cut(part) if self._encoder.ends_words else [part]
-                continues = True
-            elif not isinstance(part, str):
-                pieces.append(part)
-                continues = False
-        encoded = self._encode_pieces({piece for piece in pieces if isinstance(piece, str)})
-        all_tokens, all_lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
-        for index, piece in enumerate(pieces):
-            if isinstance(piece, str):
-                tokens, lengths = encoded[piece]
-                if index in spaced:
-                    lengths = np.concatenate([lengths[:1] - 1, lengths[1:]])
-            else:
-                tokens, lengths = np.array([piece], np.int32), np.array([len(self.vocabulary.tokens[piece].encode())])
-            if len(tokens):
-                all_tokens.append(tokens)
-                all_lengths.append(lengths)
-            elif isinstance(piece, str):
-                all_lengths[-1] = np.append(all_lengths[-1][:-1], all_lengths[-1][-1] + len(piece.encode()))
+        self.refuse_far_too_long([part for part in parts if isinstance(part, str)], bounds)
+        all_tokens, all_lengths, count = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)], 0
+        for batch in _batches(self._pieces(parts, continues)):
+            bounds.check(count)
+            encoded = self._encode_pieces({piece for piece, _ in batch if isinstance(piece, str)})
+            for piece, is_spaced in batch:
+                tokens, lengths = encoded[piece] if isinstance(piece, str) else piece
+                if len(tokens):
+                    all_tokens.append(tokens)
+                    all_lengths.append(np.concatenate([lengths[:1] - 1, lengths[1:]]) if is_spaced else lengths)
+                    count += len(tokens)
+                else:
+                    all_lengths[-1] = np.append(all_lengths[-1][:-1], all_lengths[-1][-1] + lengths.sum())
         return np.concatenate(all_tokens), np.cumsum(np.concatenate(all_lengths))
+
+    def refuse_far_too_long(self, texts: Sequence[str], bounds: Bounds) -> None:
+        """Judges by samples from all over the texts, and only if they leave no doubt."""
+        starts = np.cumsum([0, *map(len, texts)])
+        if (size := int(starts[-1])) <= max(_ALWAYS_COUNTED, bounds.tokens // 4):
+            return
+        for count in _SAMPLE_COUNTS:
+            places = (np.arange(count) + np.random.default_rng(0).random(count)) * size // count
+            samples = []
+            for place, index in zip(places, np.searchsorted(starts, places, "right") - 1, strict=True):
+                begin = int(place - starts[index]) // _SAMPLE_CHARACTERS * _SAMPLE_CHARACTERS
+                samples.append(texts[index][begin : begin + _SAMPLE_CHARACTERS])
+            # One token of each is put down to its cut.
+            totals = (np.array([len(tokens) for tokens in self._run(samples)]) - 1) * size / [*map(len, samples)]
+            if totals.mean() <= 1.1 * bounds.tokens:
+                return
+        if totals.mean() - 4 * totals.std() / len(totals) ** 0.5 > 1.1 * bounds.tokens:
+            raise bounds.overflow(int(totals.mean()))
 
     def token_bytes(self, token: int) -> bytes:
         """What a generated token adds to the reply. Control tokens and padding add nothing."""
@@ -102,32 +139,87 @@ class Tokenizer:
         with self._recent_lock:
             self._recent.clear()
 
+    def _pieces(self, parts: Sequence[str | int], continues: bool) -> Iterator[tuple[_Piece, bool]]:
+        """Each with whether it starts with an added space."""
+        for part in parts:
+            if not isinstance(part, str):
+                yield (np.array([part], np.int32), np.array([len(self.vocabulary.tokens[part].encode())])), False
+                continues = False
+            elif part:
+                is_spaced, continues = self.vocabulary.adds_space and not continues, True
+                for index, piece in enumerate(self._cut(" " * is_spaced + part)):
+                    yield piece, is_spaced and index == 0
+
+    def _cut(self, text: str) -> Iterator[_Piece]:
+        start = 0
+        while True:
+            if end := self._encoder.word_end.search(text, start + _PIECE_CHARACTERS, start + _WINDOW_CHARACTERS):
+                yield text[start : end.start()]
+                start = end.start()
+            elif len(text) - start > _WINDOW_CHARACTERS:
+                settled, start = self._settled(text, start)
+                yield settled
+            else:
+                yield text[start:]
+                return
+
+    def _settled(self, text: str, start: int) -> tuple[_Encoded, int]:
+        """Where no word ends, a window is encoded, and its tokens are kept up to a margin, beyond which what follows
+        may still change them. Returns those, and where to go on: at a token from which the margin comes out the same.
+        """
+        window = text[start : (end := start + _WINDOW_CHARACTERS)]
+        if {"\r", "\n"} & set(window[len(window.rstrip()) :]) and _BLANK_TO_LINE_END.match(text, end):
+            window += "\n"  # line ends and the blanks between them are one word, however far apart
+        tokens, lengths = self._encode_pieces({window})[window]
+        data, starts = np.frombuffer(window.encode(), np.uint8), np.cumsum(lengths)[:-1]
+        is_option = (lengths[:-1] > 0) & (starts <= len(window[:-_MARGIN_CHARACTERS].encode()))
+        is_option[is_option] = data[starts[is_option]] & 0xC0 != 0x80
+        for kept in np.flatnonzero(is_option)[: -_TRIES - 1 : -1] + 1:
+            margin = data[starts[kept - 1] :].tobytes().decode()
+            if len(margin) < len(window) // 2 and np.array_equal(
+                self._encode_pieces({margin})[margin][0], tokens[kept:]
+            ):
+                return (tokens[:kept], lengths[:kept]), start + len(window) - len(margin)
+        return self._encode_pieces({text[start:end]})[text[start:end]], end  # no cut here is exact
+
     def _encode_pieces(self, pieces: set[str]) -> dict[str, _Encoded]:
         with self._recent_lock:
             encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
         new = [piece for piece in pieces if piece not in encoded]
-        for piece, encoding in zip(new, self._encoder.bpe.encode_batch_fast(new), strict=True):
-            tokens = np.array(encoding.ids, np.int32)
+        for piece, tokens in zip(new, self._run(new), strict=True):
             encoded[piece] = tokens, self._source_lengths(piece, tokens)
-            with self._recent_lock, suppress(ValueError):  # too long to remember
+            with self._recent_lock:
                 self._recent[piece] = encoded[piece]
         return encoded
 
+    def _run(self, texts: list[str]) -> list[Tokens]:
+        """Long texts take turns on the library's threads. Short ones never queue there."""
+        if sum(map(len, texts)) < _PIECE_CHARACTERS:
+            encodings = [self._encoder.bpe.encode(text) for text in texts]
+        else:
+            with _ALL_CORES:
+                encodings = self._encoder.bpe.encode_batch_fast(texts)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
     def _source_lengths(self, text: str, tokens: Tokens) -> NDArray[np.int64]:
+        """Without tokens, the one length is the text's."""
         source = np.frombuffer(text.encode(), np.uint8)
         lengths = self._byte_counts[tokens]
         if lengths.sum() == len(source) and (not self._encoder.composes or unicodedata.is_normalized("NFC", text)):
             return lengths
         # Composed characters, or bytes that have no token: only the library's slower character offsets can tell.
         character_starts = np.flatnonzero(source & 0xC0 != 0x80)
-        spans = self._encoder.bpe.encode(text).offsets
+        spans = self._encoder.bpe.encode_batch([text])[0].offsets  # unlike `encode`, it lets other threads run
         starts = np.maximum.accumulate(character_starts[[start for start, _ in spans]])
         return np.diff(starts[1:], prepend=0, append=len(source))
 
 
-def _cut(text: str) -> Iterator[str]:
-    start = 0
-    while end := _WORD_END.search(text, start + _PIECE_CHARACTERS):
-        yield text[start : end.start()]
-        start = end.start()
-    yield text[start:]
+def _batches(pieces: Iterator[tuple[_Piece, bool]]) -> Iterator[list[tuple[_Piece, bool]]]:
+    batch, size = [], 0
+    for piece, is_spaced in pieces:
+        batch.append((piece, is_spaced))
+        size += 32 + (len(piece) if isinstance(piece, str) else int(piece[1].sum()))
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pflash.models.tokenizer import Offsets, Tokenizer, Tokens
+from pflash.models.tokenizer import UNBOUNDED, Bounds, Offsets, Tokenizer, Tokens
 
 
 class Span(NamedTuple):
@@ -48,8 +48,9 @@ class Prompt:
     offsets: Offsets
 
     @classmethod
-    def encode(cls, rendering: Rendering, tokenizer: Tokenizer) -> "Prompt":
+    def encode(cls, rendering: Rendering, tokenizer: Tokenizer, bounds: Bounds = UNBOUNDED) -> "Prompt":
         """A reserved string that this tokenizer lacks, as a drafter's may, is read as plain text."""
+        bounds.check(len(rendering.reserved))
         parts: list[str | int] = []
         position = 0
         for begin, end in rendering.reserved:
@@ -57,7 +58,7 @@ class Prompt:
             if token is not None:
                 parts += [rendering.text[position:begin].decode(), token]
                 position = end
-        return cls(rendering, *tokenizer.encode_parts([*parts, rendering.text[position:].decode()]))
+        return cls(rendering, *tokenizer.encode_parts([*parts, rendering.text[position:].decode()], False, bounds))
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from typing import Any
 
 from pflash.errors import RequestError
-from pflash.models.tokenizer import Tokenizer
+from pflash.models.tokenizer import UNBOUNDED, Bounds, Tokenizer
 from pflash.prompt.chat import Chat, Message
 from pflash.prompt.prompt import Prompt, Rendering, Span, Turn
 from pflash.prompt.template import ChatTemplate
@@ -53,14 +53,19 @@ class Renderer:
         self._reserved = _any_of(tokenizer.reserved)
         self._controls = _any_of(tokenizer.controls)
 
-    def prompt(self, chat: Chat) -> Prompt:
-        return Prompt.encode(self.render(chat), self.tokenizer)
+    def prompt(self, chat: Chat, bounds: Bounds = UNBOUNDED) -> Prompt:
+        # Rendering copies the text several times. Templates may leave out what the assistant wrote, but nothing else.
+        self.tokenizer.refuse_far_too_long([it.text for it in chat.messages if it.role != "assistant"], bounds)
+        return Prompt.encode(self.render(chat), self.tokenizer, bounds)
 
-    def verbatim(self, text: str) -> Prompt:
+    def verbatim(self, text: str, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Without the template. The client has applied its own, so reserved strings are tokens."""
         data = (self.template.opening + text.removeprefix(self.template.opening)).encode()
-        reserved = (Span(*match.span()) for match in re.finditer(self._reserved.pattern.encode(), data))
-        return Prompt.encode(Rendering(data, tuple(reserved), ()), self.tokenizer)
+        pattern = re.compile(self._reserved.pattern.encode())
+        if sum(1 for _ in islice(pattern.finditer(data), bounds.tokens)) == bounds.tokens:  # before each takes memory
+            raise bounds.overflow(bounds.tokens + 1)
+        reserved = tuple(Span(*match.span()) for match in pattern.finditer(data))
+        return Prompt.encode(Rendering(data, reserved, ()), self.tokenizer, bounds)
 
     def render(self, chat: Chat) -> Rendering:
         fields = [message.for_template() for message in chat.messages]
