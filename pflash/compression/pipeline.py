@@ -115,7 +115,7 @@ class Pipeline:
     ) -> Prepared:
         started, meter = time.perf_counter(), _Meter(scorer, self._restorable, cancellation)
         chat, raw, keys = given.chat, given.served.prompt, history_keys(given.chat, settings)
-        if settings.front_ends and (moved := with_material_put_back(chat, keys, self._store.pastes())) is not chat:
+        if (moved := with_material_put_back(chat, keys, self._store.pastes())) is not chat:
             chat, raw, keys = moved, self._renderer.prompt(moved), history_keys(moved, settings)
 
         def for_drafter(prompt: Prompt) -> Prompt:

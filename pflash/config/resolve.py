@@ -17,8 +17,18 @@ log = logging.getLogger(__name__)
 
 _BUILD_VARIABLES = {"PFLASH_BACKEND"}
 _EMPTY_MEANS_NONE = {"region_tools", "fallback_spread"}
-_REMOVED = {
-    "PFLASH_COLD_HISTORY": "PFLASH_ADMISSION and PFLASH_PAGE_HISTORY decide what happens to an uncached history",
+_RETIRED = {
+    "PFLASH_PAGE_ANY_TEXT": "page_any_text",
+    "PFLASH_GAP_LINE_NUMBERS": "line_numbers",
+    "PFLASH_PAGE_HISTORY": "page_history",
+    "PFLASH_TOOL_LOOP_RECALL": "tool_loop_recall",
+    "PFLASH_SAFE_EDITS": "safe_edits",
+    "PFLASH_BROAD_QUESTIONS": "broad_questions",
+    "PFLASH_DOCUMENT_FRONT_ENDS": "front_ends",
+    "PFLASH_REPAGE": "repage",
+}
+_REMOVED = dict.fromkeys(_RETIRED, "what it switched is always on") | {
+    "PFLASH_COLD_HISTORY": "PFLASH_ADMISSION decides what the chat view does with an uncached history",
     "PFLASH_AGENT_HISTORY": "the unified view pages tool results; see PFLASH_REGION_TOOLS and PFLASH_AGENT_PASTE",
 }
 
@@ -37,7 +47,7 @@ class Given:
 def resolve_settings(
     flags: Mapping[str, str], *, drafter: str | None = None, environment: Mapping[str, str] = os.environ
 ) -> Settings:
-    """`flags` maps field names to text. `drafter` turns compression on and, unlike the flag, stays self-configured."""
+    """`flags` maps field names to text. `drafter` also turns compression on."""
     return resolve_with_sources(flags, drafter, environment)[0]
 
 
@@ -46,7 +56,7 @@ def resolve_with_sources(
 ) -> tuple[Settings, dict[str, Given]]:
     """Also returns every value that is not the built-in one, and where it came from."""
     given = given_values(flags, environment)
-    user_set, self_configured = frozenset(given), "drafter" not in given
+    user_set = frozenset(given)
 
     def derive(field: str, text: str) -> None:
         given.setdefault(field, Given.parsed(field, text, "derived"))
@@ -63,18 +73,15 @@ def resolve_with_sources(
 
     enabled = "enabled" in given and given["enabled"].value
     if enabled:
-        derive("profile", "release" if self_configured or "head_file" in given else "builtin")
+        derive("profile", "release")
         if given["profile"].value == "release":
             _fill_from_release_profile(given)
-        elif "profile" not in user_set:
-            log.info(
-                "using the built-in defaults; --pflash-profile release keeps more of the prompt, and answers better"
-            )
     elif "drafter" in given and "enabled" not in given:
         log.warning("--prefill-drafter has no effect without --pflash on")
 
     values = {field: item.value for field, item in given.items()}
-    settings = Settings(**values, self_configured=self_configured, user_set=user_set)
+    retired = tuple((field, environment[name] == "1") for name, field in _RETIRED.items() if environment.get(name))
+    settings = Settings(**values, user_set=user_set, retired=retired)
     check_serving(settings)
     if enabled:
         cross_check(settings)

@@ -249,13 +249,13 @@ class Settings:
         "--pflash-profile",
         choice("builtin", "release"),
         None,
-        "Which defaults apply. Default: builtin with --prefill-drafter, else release.",
+        "Which column of defaults applies. Default: release.",
     )
     threshold: int = _entry(
         "--prefill-threshold",
         integer(0),
         "32000",
-        "Compress from this many droppable tokens on. Self-configured, the default is at most context / 4.",
+        "Compress from this many droppable tokens on. The release value is lowered to a quarter of the context.",
         release="16384",
     )
     keep_ratio: float = _entry(
@@ -272,7 +272,7 @@ class Settings:
         "--prefill-skip-park",
         BOOLEAN,
         "0",
-        "Keep the target on the GPU while scoring. Self-configured, it also stays whenever both models fit.",
+        "Never take the target off the GPU for scoring. Without this, it leaves only if both models do not fit.",
     )
     fail_closed: bool = _entry(
         "PFLASH_FAIL_CLOSED", BOOLEAN, "0", "Answer a failed compression with an error, not from the raw prompt."
@@ -297,7 +297,7 @@ class Settings:
         "PFLASH_SELECT_SEGMENTS",
         choice("auto", "fixed", "probe"),
         "auto",
-        "auto uses the segment probe if it finds boundaries; else a grid or, self-configured, the text's own ends.",
+        "auto uses the segment probe if it finds boundaries; else the text's own ends (built-in: a grid, as fixed).",
         release="probe",
     )
     top_p: float = _entry("PFLASH_SELECT_TOP_P", RATIO, "0.95", "The share of the optional scores at which top_p ends.")
@@ -378,9 +378,7 @@ class Settings:
         "PFLASH_SELECT_QUERY_TAIL_TOKENS", integer(2, 512), "256", "The cap on the prose after."
     )
 
-    head_file: Path | None = _entry(
-        "PFLASH_SCORING_HEAD_GGUF", PATH, None, "A trained scoring head. It selects the release profile."
-    )
+    head_file: Path | None = _entry("PFLASH_SCORING_HEAD_GGUF", PATH, None, "A trained scoring head.")
     segment_probe_file: Path | None = _entry(
         "PFLASH_SEGMENT_PROBE_GGUF", PATH, None, "A probe that finds where segments start."
     )
@@ -456,7 +454,7 @@ class Settings:
         "PFLASH_FALLBACK_SPREAD",
         or_off(NUMBER, "", "0"),
         "off",
-        "Serve the raw prompt if a whole-prompt selection's scores are at least this spread out. Self-configured: off.",
+        "Serve the raw prompt if a whole-prompt selection's scores are at least this spread out. Heads may choose.",
         release="0.11",
     )
     adaptive_budget: bool = _entry(
@@ -483,38 +481,7 @@ class Settings:
         "PFLASH_RECALL_FLOOR",
         NUMBER,
         "0",
-        "Only mass above this many times the mean density counts as missing. Self-configured: 1.25.",
-    )
-    page_any_text: bool = _entry(
-        "PFLASH_PAGE_ANY_TEXT", BOOLEAN, "1", "Cut inside long lines, and page every long string of a JSON result."
-    )
-    line_numbers: bool = _entry(
-        "PFLASH_GAP_LINE_NUMBERS", BOOLEAN, "1", "A gap's marker names its lines. 0 only counts them."
-    )
-    page_history: bool = _entry(
-        "PFLASH_PAGE_HISTORY", BOOLEAN, "1", "Page an uncached history, and mid-sized messages that are long together."
-    )
-    tool_loop_recall: bool = _entry("PFLASH_TOOL_LOOP_RECALL", BOOLEAN, "1", "Recall after tool results too.")
-    safe_edits: bool = _entry(
-        "PFLASH_SAFE_EDITS",
-        BOOLEAN,
-        "1",
-        "Serve fresh file reads whole to an agent that can write, and never recall a file that has changed.",
-    )
-    broad_questions: bool = _entry(
-        "PFLASH_BROAD_QUESTIONS",
-        BOOLEAN,
-        "1",
-        "A question about everything gets the whole text, or even coverage of it.",
-    )
-    front_ends: bool = _entry(
-        "PFLASH_DOCUMENT_FRONT_ENDS",
-        BOOLEAN,
-        "1",
-        "Page the sources in a system message, and recognise material that moves to the newest message.",
-    )
-    repage: bool = _entry(
-        "PFLASH_REPAGE", BOOLEAN, "1", "Page a view again when it outgrows the context. 0 discards its regions."
+        "Only mass above this many times the mean density counts as missing. Without a head file: 1.25.",
     )
 
     admission: str = _entry(
@@ -570,8 +537,8 @@ class Settings:
     )
 
     # Worked out while resolving.
-    self_configured: bool = False  # pflash chose the drafter and its defaults
     user_set: frozenset[str] = frozenset()  # field names
+    retired: tuple[tuple[str, bool], ...] = ()  # switches that were given and no longer exist; see `view_fingerprint`
 
     @property
     def scorer_in_use(self) -> str:
@@ -592,8 +559,14 @@ SHAPING_VIEWS = list(TABLE)[list(TABLE).index("enabled") :]
 
 
 def view_fingerprint(settings: Settings) -> str:
-    """Names only what the user chose, so that it stays the same when a later release adds settings."""
+    """Names only what the user chose, so that it stays the same when a later release adds settings.
+
+    Saved views are filed under it, so it still has what 0.1.0 put in and what no longer shapes a view: whether the
+    drafter was named, and the retired switches.
+    """
     chosen = {
         name: getattr(settings, name) for name in SHAPING_VIEWS if name in settings.user_set - _NO_EFFECT_ON_VIEWS
     }
-    return json.dumps([settings.self_configured, chosen], sort_keys=True, default=str)
+    return json.dumps(
+        ["drafter" not in settings.user_set, chosen | dict(settings.retired)], sort_keys=True, default=str
+    )

@@ -143,7 +143,7 @@ class _Planner:
 
         chunk = settings.chunk or default_chunk(self._is_gpu)
         best = Choices(kv("f16"), chunk, settings.parallel or 4, self._speculator, 9, True, True, False)
-        yield (choices := parked(best, may_park and not settings.self_configured))
+        yield (choices := parked(best, may_park and settings.profile == "builtin"))
         yield (choices := replace(choices, cached_states=3))
         yield (choices := replace(choices, chunk=settings.chunk or min(chunk, 4096)))
         yield (choices := replace(choices, parallel=settings.parallel or 2))

@@ -29,7 +29,7 @@ def droppable_turns(prompt: Prompt, settings: Settings, last_resort: bool = Fals
 
     def is_droppable(turn: Turn) -> bool:
         if turn.role == "system":
-            return settings.front_ends and bool(source_bodies(prompt.text_of(turn.content)))
+            return bool(source_bodies(prompt.text_of(turn.content)))
         if turn.role == "tool" or last_resort:
             return True
         return turn.role != "developer" and prompt.token_span(turn.content).size > settings.skeleton_tokens

@@ -1,6 +1,5 @@
 """Loads what a launch names, and puts the service together from it."""
 
-import json
 import logging
 
 from luce_server.launch import Launch
@@ -11,13 +10,14 @@ from luce_server.upstream import Upstream
 from pflash.compression.drafting import Drafting
 from pflash.compression.pipeline import Pipeline
 from pflash.compression.placement import PlacedScorer
+from pflash.compression.saved_views import view_shelf
 from pflash.compression.views.store import ViewStore
-from pflash.config.settings import Settings, view_fingerprint
+from pflash.config.settings import Settings
 from pflash.planning.plan import Plan
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash.runtime.devices import Device
-from pflash.runtime.disk import Disk, Shelf
+from pflash.runtime.disk import Disk
 from pflash.runtime.fair_lock import FairLock
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,7 @@ def open_service(model: str | None, settings: Settings) -> Service:
             PlacedScorer(drafting.scorer, devices["drafter"], plan.choices, settings, preparing),
             drafting.trace,
         )
-        identity = [launch.model.file.identity, *drafting.identity, renderer.template.source]
-        shelf = Shelf(disk, "view", json.dumps([*identity, view_fingerprint(settings)])) if disk else None
+        shelf = view_shelf(disk, launch.model, launch.drafter, renderer.template, settings) if disk else None
 
     target: Target
     if settings.upstream:

@@ -12,7 +12,7 @@ from pflash.models.gguf_file import StoredTensor
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation
 from support.gguf_editing import rewrite
-from support.prompts import conversation, renderer, self_configured, with_drafter
+from support.prompts import built_in, by_default, conversation, renderer
 from support.scoring import scorer_for
 from support.texts import SAMPLES, is_subsequence, numbered_lines
 
@@ -32,7 +32,7 @@ def prepare(pipeline, messages, chosen, room=ROOMY, tools=None):
     return pipeline.prepare(parse_chat(messages, tools), chosen, room, Cancellation())
 
 
-def keeping(ratio, profile=self_configured, **environment):
+def keeping(ratio, profile=by_default, **environment):
     whole_prompt = {
         "PFLASH_SELECT_MODE": "budget_only",
         "PFLASH_UNIFIED_VIEW": "0",
@@ -49,7 +49,7 @@ def keeping(ratio, profile=self_configured, **environment):
     ),
     ratio=st.floats(0.01, 0.5),
     size=st.integers(5, 90),
-    profile=st.sampled_from([self_configured, with_drafter]),
+    profile=st.sampled_from([by_default, built_in]),
     question_first=st.booleans(),
 )
 def test_what_must_survive_does_and_the_rest_is_verbatim(pipeline, material, ratio, size, profile, question_first):
@@ -78,7 +78,7 @@ def test_the_ratio_is_met_in_target_tokens(pipeline, ratio):
 @pytest.mark.setting("threshold")
 def test_the_threshold_counts_droppable_tokens(pipeline):
     messages = conversation("system", numbered_lines(200), "user", "1" * 1000 + "\n\n?")
-    below, at = (prepare(pipeline, messages, self_configured({"threshold": count})) for count in ("1004", "1003"))
+    below, at = (prepare(pipeline, messages, by_default({"threshold": count})) for count in ("1004", "1003"))
     assert len(below.served.prompt) == below.raw_tokens
     assert at.report["compressed_tokens"] == len(at.served.prompt) < at.raw_tokens
 
@@ -97,7 +97,7 @@ def test_short_turns_are_kept_whole_up_to_the_skeleton_length(pipeline):
 
 @pytest.mark.parametrize("reply_tokens", [None, 300])
 def test_a_prompt_that_does_not_fit_is_compressed_until_it_does(pipeline, reply_tokens):
-    chosen = self_configured({"threshold": "99999", "keep_ratio": "0.9"})
+    chosen = by_default({"threshold": "99999", "keep_ratio": "0.9"})
     prepared = prepare(pipeline, DOCUMENT_CHAT, chosen, Room(1200, reply_tokens))
     assert 500 < len(prepared.served.prompt) <= 1200 - (reply_tokens or 150)
     assert prepared.report["lowered_to_fit"]
@@ -112,7 +112,7 @@ def test_a_prompt_that_does_not_fit_is_compressed_until_it_does(pipeline, reply_
 )
 def test_what_compression_cannot_make_fit(pipeline, messages, flags, message):
     with pytest.raises(ContextOverflowError, match=f"maximum context length is 1200 tokens.*{message}"):
-        prepare(pipeline, messages, self_configured(flags), Room(1200, None))
+        prepare(pipeline, messages, by_default(flags), Room(1200, None))
 
 
 def test_a_scoring_failure_serves_the_raw_prompt_unless_it_must_not(synthetic, cpu, tmp_path):
@@ -131,6 +131,4 @@ def test_a_scoring_failure_serves_the_raw_prompt_unless_it_must_not(synthetic, c
 
 def test_a_prompt_far_over_the_raw_limit_is_refused_by_its_beginning(pipeline):
     with pytest.raises(ContextOverflowError, match=r"an estimate.*--max-raw-tokens"):
-        prepare(
-            pipeline, conversation("user", "1 " * 10**6), self_configured({"max_raw_tokens": "2000"}), Room(1200, None)
-        )
+        prepare(pipeline, conversation("user", "1 " * 10**6), by_default({"max_raw_tokens": "2000"}), Room(1200, None))

@@ -13,7 +13,7 @@ from pflash.errors import ModelError
 from pflash.models.model_file import ModelFile
 from pflash_tools.corpus.library import library_sets
 from support.commands import run_in_process
-from support.prompts import conversation, self_configured, with_drafter
+from support.prompts import built_in, by_default, conversation
 
 pytestmark = pytest.mark.hub
 
@@ -114,7 +114,7 @@ def test_the_budget_widens_for_questions_about_everything_unless_it_is_given(com
 
 @pytest.mark.parametrize("type_name", ["f16", "q4_0"])
 def test_the_assets_bind_to_every_conversion(smollm, paragraphs, type_name):
-    assets = load_assets(ModelFile(smollm("135M", type_name)), self_configured())
+    assets = load_assets(ModelFile(smollm("135M", type_name)), by_default())
     assert assets.head.ranker and assets.segment_probe and assets.request_probe
     parts = [*paragraphs[:5], "where does okafor's cat sleep", *paragraphs[5:12]]
     assert "cat likes to sleep" in served(Compressor(smollm("135M", type_name)), parts, 0.2)
@@ -123,11 +123,12 @@ def test_the_assets_bind_to_every_conversion(smollm, paragraphs, type_name):
 def test_the_assets_are_small_and_give_way(smollm, tmp_path):
     assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 4e6
     drafter = ModelFile(smollm("135M"))
-    assert load_assets(drafter, with_drafter()).hashes == ()
-    assert load_assets(drafter, self_configured(PFLASH_SELECT_CHUNK_SIZE="64")).segment_probe is None
-    assert load_assets(drafter, self_configured(PFLASH_SELECT_QUERY_PARSER="latest_user")).request_probe is None
+    assert load_assets(drafter, built_in(PFLASH_SELECT_MODE="budget_only")).hashes == ()
+    assert len(load_assets(drafter, by_default({"drafter": str(smollm("135M"))})).hashes) == 3
+    assert load_assets(drafter, by_default(PFLASH_SELECT_CHUNK_SIZE="64")).segment_probe is None
+    assert load_assets(drafter, by_default(PFLASH_SELECT_QUERY_PARSER="latest_user")).request_probe is None
 
     drafter.tensors["blk.15.attn_norm.weight"] = drafter.tensors["blk.3.attn_norm.weight"]  # another model of its shape
-    assert load_assets(drafter, self_configured()).hashes == ()
+    assert load_assets(drafter, by_default()).hashes == ()
     with pytest.raises(ModelError, match="another model with the shape"):
-        load_assets(drafter, self_configured(PFLASH_SCORING_HEAD_GGUF=str(FOLDER / "head.gguf")))
+        load_assets(drafter, by_default(PFLASH_SCORING_HEAD_GGUF=str(FOLDER / "head.gguf")))

@@ -8,19 +8,20 @@ import pytest
 
 from pflash.config.settings import TABLE
 from pflash.errors import SettingsError
-from support.prompts import with_drafter
+from support.prompts import built_in, by_default
 from support.servers import run_module
 
 HEAD, SEGMENT, REQUEST, STAGE2 = (
     {f"PFLASH_{name}_GGUF": "file"} for name in ("SCORING_HEAD", "SEGMENT_PROBE", "REQUEST_PROBE", "REQUEST_STAGE2")
 )
+BUILTIN = {"profile": "builtin"}
 ALL = HEAD | SEGMENT | REQUEST
 
 
 @pytest.mark.parametrize(
     ("environment", "wanted"),
     [
-        ({}, (None, "auto", False, 0, 0)),
+        ({}, ("budget_only", "auto", False, 0, 0)),
         (HEAD, ("budget_only", "auto", False, 0, 0)),
         (HEAD | SEGMENT, ("budget_only", "probe", False, 0, 0)),
         (HEAD | REQUEST, ("budget_only", "auto", True, 0, 0)),
@@ -32,16 +33,16 @@ ALL = HEAD | SEGMENT | REQUEST
     ],
 )
 def test_what_the_profile_turns_on(environment, wanted):
-    found = with_drafter(**environment)
+    found = by_default(**environment)
     assert (found.mode, found.segments, found.query_probe, found.query_candidates, found.query_pin) == wanted
 
 
 @pytest.mark.parametrize(
     ("environment", "flags", "message"),
     [
-        (HEAD, {"profile": "builtin"}, "PFLASH_SCORING_HEAD_GGUF needs PFLASH_SELECT_MODE"),
-        ({"PFLASH_SELECT_QUERY_HEAD": "1"}, {}, "PFLASH_SELECT_QUERY_HEAD needs PFLASH_SELECT_MODE"),
-        (REQUEST | {"PFLASH_SELECT_QUERY_PROBE": "1"}, {}, "QUERY_PROBE needs PFLASH_SELECT_MODE and the head"),
+        (HEAD, BUILTIN, "PFLASH_SCORING_HEAD_GGUF needs PFLASH_SELECT_MODE"),
+        ({"PFLASH_SELECT_QUERY_HEAD": "1"}, BUILTIN, "PFLASH_SELECT_QUERY_HEAD needs PFLASH_SELECT_MODE"),
+        (REQUEST | {"PFLASH_SELECT_QUERY_PROBE": "1"}, BUILTIN, "QUERY_PROBE needs PFLASH_SELECT_MODE and the head"),
         (HEAD | {"PFLASH_SELECT_QUERY_PROBE": "1"}, {}, "needs PFLASH_REQUEST_PROBE_GGUF"),
         (HEAD | {"PFLASH_SELECT_SEGMENTS": "probe"}, {}, "needs PFLASH_SEGMENT_PROBE_GGUF"),
         ({"PFLASH_SELECT_MODE": "top_k"}, {}, "needs PFLASH_SELECT_TOPK"),
@@ -68,11 +69,11 @@ def test_what_the_profile_turns_on(environment, wanted):
 )
 def test_a_bad_combination_is_named(environment, flags, message):
     with pytest.raises(SettingsError, match=message):
-        with_drafter(flags, **environment)
+        by_default(flags, **environment)
 
 
 def test_what_is_idle_or_removed_is_reported(caplog):
-    with_drafter(PFLASH_SELECT_TOP_P="0.5", PFLASH_COLD_HISTORY="1", PFLASH_AGENT_HISTORY="1")
+    built_in(PFLASH_SELECT_TOP_P="0.5", PFLASH_COLD_HISTORY="1", PFLASH_AGENT_HISTORY="1")
     assert "PFLASH_SELECT_TOP_P has no effect without PFLASH_SELECT_MODE=top_p" in caplog.text
     assert "PFLASH_COLD_HISTORY no longer exists: PFLASH_ADMISSION" in caplog.text
     assert "PFLASH_AGENT_HISTORY no longer exists: the unified view" in caplog.text

@@ -28,11 +28,11 @@ def test_without_a_drafter_the_release_profile_applies():
 
 
 @pytest.mark.setting("profile")
-def test_with_a_drafter_the_built_in_defaults_apply_unless_the_profile_is_named():
-    builtin = resolve("--pflash on --prefill-drafter d.gguf")
+def test_the_built_in_defaults_apply_only_if_the_profile_is_named():
+    builtin = resolve("--pflash on --pflash-profile builtin")
     assert (threshold(builtin, 8192), builtin.keep_ratio, builtin.curve, builtin.query_tokens) == (32000, 0.05, None, 8)
-    release = resolve("--pflash on --prefill-drafter d.gguf --pflash-profile release")
-    assert (threshold(release, 8192), release.curve[-1]) == (16384, (120000, 0.225))
+    release = resolve("--pflash on --prefill-drafter d.gguf")
+    assert (threshold(release, 8192), release.curve[-1]) == (2048, (120000, 0.225))
 
 
 def test_the_profile_fills_only_what_was_left_unset():

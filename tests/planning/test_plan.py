@@ -56,10 +56,11 @@ def test_a_smaller_card_gets_leaner_values(plan_for):
         assert 0.995 * size * GIB < plan.devices["cuda:0"].peak <= size * GIB
 
 
-def test_self_configured_it_parks_only_if_it_must(plan_for, real_shapes):
+def test_it_parks_only_if_it_must(plan_for, real_shapes):
     assert [plan_for(size, skip_park=None).choices.parks for size in (24, 17)] == [False, True]
-    named = plan_for(80, compresses=False, skip_park=None, enabled="on", drafter=real_shapes[1]).choices
-    assert (named.parks, named.drafter_stays, named.sessions_stay) == (True, False, False)
+    assert not plan_for(80, compresses=False, skip_park=None, enabled="on", drafter=real_shapes[1]).choices.parks
+    builtin = plan_for(80, skip_park=None, profile="builtin").choices
+    assert (builtin.parks, builtin.drafter_stays, builtin.sessions_stay) == (True, False, False)
 
 
 @pytest.mark.setting("drafter_device", "draft_device")

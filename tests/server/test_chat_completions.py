@@ -144,6 +144,8 @@ def test_compression_is_reported(request, synthetic, device_name):
         "on",
         "--prefill-drafter",
         synthetic("tiny-qwen35", "q8_0"),
+        "--pflash-profile",
+        "builtin",
         "--prefill-threshold",
         1000,
         "--target-device",

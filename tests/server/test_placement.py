@@ -107,7 +107,7 @@ def test_requests_that_are_compressed_at_once_get_the_replies_that_they_get_alon
 @pytest.mark.gpu
 def test_a_target_that_could_not_come_back_does_so_for_the_next_request(synthetic, gpu):
     path = synthetic("tiny-qwen35")
-    with scripted_server(path, enabled="on", drafter=path, threshold=1000, device=_native.GPU_BACKEND) as server:
+    with scripted_server(path, True, profile="builtin", threshold=1000, device=_native.GPU_BACKEND) as server:
         wanted, backend = server.ask("Hello.").choices[0].message, server.service.device.backend
         backend.set_limit(0)
         status, body = server.send("/v1/chat/completions", {"messages": FIRST, "max_tokens": 4})

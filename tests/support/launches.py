@@ -13,7 +13,7 @@ from pflash.models.loading import as_floats
 from pflash.models.model_file import ModelFile
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation
-from support.prompts import conversation, renderer, with_drafter
+from support.prompts import by_default, conversation, renderer
 from support.talks import document
 
 TURNS = (
@@ -44,7 +44,7 @@ class Launch:
             "PFLASH_SELECT_QUERY_TOKENS": "8",
         }
         given |= {"PFLASH_CHAT_SKELETON_TOKENS": "20"}
-        self.settings = with_drafter({"threshold": "0", "keep_ratio": "0.4"} | (flags or {}), **given | environment)
+        self.settings = by_default({"threshold": "0", "keep_ratio": "0.4"} | (flags or {}), **given | environment)
         drafting = Drafting.open(ModelFile(self.drafter), renderer(), self.device, self.settings)
         self._pipeline = Pipeline(renderer(), drafting.scorer, trace=drafting.trace)
         return self

@@ -42,9 +42,9 @@ def text_at(prompt, token_span):
     return prompt.text_of(prompt.byte_span(token_span)).decode()
 
 
-def self_configured(flags=None, **environment):
+def by_default(flags=None, **environment):
     return resolve_settings({"enabled": "on"} | (flags or {}), environment=environment)
 
 
-def with_drafter(flags=None, **environment):
-    return self_configured({"drafter": "drafter.gguf"} | (flags or {}), **environment)
+def built_in(flags=None, **environment):
+    return by_default({"profile": "builtin"} | (flags or {}), **environment)

@@ -6,11 +6,11 @@ from pflash.compression.scoring.scorer import Scorer
 from pflash.models.model_file import ModelFile
 from pflash.prompt.prompt import Prompt, Rendering
 from pflash.runtime.cancellation import Cancellation
-from support.prompts import self_configured
+from support.prompts import by_default
 
 
 def scorer_for(path, device, settings=None, spec=None):
-    drafter, settings = ModelFile(path), settings or self_configured(PFLASH_DRAFTER_SESSIONS="0")
+    drafter, settings = ModelFile(path), settings or by_default(PFLASH_DRAFTER_SESSIONS="0")
     return Scorer(drafter, device, Assets(spec) if spec else load_assets(drafter, settings), settings)
 
 
@@ -20,5 +20,5 @@ def bare_prompt(tokens, turns=()):
 
 
 def scores_of(scorer, prompt, query, settings=None, cancellation=None):
-    task = Task(prompt, query, np.zeros(len(prompt), bool), settings or self_configured(), 0.5)
+    task = Task(prompt, query, np.zeros(len(prompt), bool), settings or by_default(), 0.5)
     return scorer.score(task, cancellation or Cancellation())

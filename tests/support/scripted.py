@@ -86,7 +86,7 @@ class Scripted(Endpoint):
 
 @contextmanager
 def scripted_server(model, compresses=False, **flags):
-    """If it compresses, it is self-configured, and the model is its own drafter."""
+    """If it compresses, the model is its own drafter."""
     given = {"port": 0, "threads": 1, "max_context": 8192} | flags
     settings = resolve_settings(
         {field: str(value) for field, value in given.items()}, drafter=str(model) if compresses else None

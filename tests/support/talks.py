@@ -14,7 +14,7 @@ from pflash.errors import CompressionError
 from pflash.models.tokenizer import shared_length
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation
-from support.prompts import renderer, self_configured
+from support.prompts import by_default, renderer
 
 NOTE = re.compile(r"\[Shortened by the server[^\]]*\]\n")
 MARKER = re.compile(r"\[([^\[\]]*) omitted\]\n")
@@ -56,7 +56,7 @@ class WishScorer:
 
 
 class Talk:
-    def __init__(self, context=10**6, flags=None, tools=None, profile=self_configured, store=None, **environment):
+    def __init__(self, context=10**6, flags=None, tools=None, profile=by_default, store=None, **environment):
         flags = {"threshold": "1000", "keep_ratio": "0.2"} | (flags or {})
         flags = {name: value for name, value in flags.items() if value is not None}
         self.settings = profile(flags, **{"PFLASH_SELECT_CHUNK_SIZE": "64"} | environment)

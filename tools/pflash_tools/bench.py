@@ -26,9 +26,7 @@ _WITH_SPREAD = ("ttft_s", "decode_tok_s", "total_tok_s")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help="a GGUF path, hf:owner/repo[:type], or a server's base URL")
-    parser.add_argument(
-        "--drafter", dest="bench_drafter", metavar="MODEL", help="compress with this drafter, self-configured"
-    )
+    parser.add_argument("--drafter", dest="bench_drafter", metavar="MODEL", help="compress with this drafter")
     parser.add_argument("--model", dest="bench_model", metavar="NAME", help="with a URL; default: the only one listed")
     parser.add_argument("--tokens", type=_counts, required=True, metavar="N[,N]", help="the prompt lengths")
     parser.add_argument("--streams", type=_counts, default=[1], metavar="N[,N]", help="requests at once; default: 1")

@@ -14,7 +14,7 @@ from pflash.config.json_files import describe_problems
 from pflash.config.resolve import given_values
 from pflash.errors import PflashError, RequestError
 from pflash_tools.json_lines import read_json_lines
-from pflash_tools.replaying import replay
+from pflash_tools.replaying import recorded_text, replay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,8 +67,7 @@ def _compare(recording: Recording, trace: Path, changes: dict[str, Any]) -> dict
     served = replay(recording, trace, changes).served.prompt
     ids, differing = served.tokens.tolist(), []
     if ids != recording.served_ids:
-        before = replay(recording, trace, {}).served.prompt
-        old, new = (prompt.rendering.text.decode().split("\n") for prompt in (before, served))
+        old, new = (text.split("\n") for text in (recorded_text(recording, trace), served.rendering.text.decode()))
         differing = [line for line in list(difflib.unified_diff(old, new, n=0, lineterm=""))[2:] if line[0] != "@"]
     counts = {"recorded_tokens": len(recording.served_ids), "served_tokens": len(ids)}
     return {"identical": ids == recording.served_ids, **counts, "diff": differing, "served_ids": ids}

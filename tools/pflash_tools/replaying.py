@@ -64,6 +64,14 @@ def replay(recording: Recording, trace: Path, changes: Mapping[str, Any]) -> Pre
     return pipeline.prepare(recording.chat.chat(), _changed(recording.settings, changes), room, Cancellation())
 
 
+def recorded_text(recording: Recording, trace: Path) -> str:
+    """What was served then. The release that wrote the trace may have had other rules."""
+    tokenizer = _load_spelling(spellings_folder(trace) / recording.spelling)[0].tokenizer
+    names = tokenizer.vocabulary.tokens
+    known = (token for token in recording.served_ids if 0 <= token < len(names))
+    return b"".join(tokenizer.token_bytes(token) or names[token].encode() for token in known).decode(errors="replace")
+
+
 def _changed(recorded: Settings, changes: Mapping[str, Any]) -> Settings:
     changes = {name: value for name, value in changes.items() if name in SHAPING_VIEWS and name != "drafter"}
     if "keep_ratio" in changes and "curve" not in changes:

@@ -16,7 +16,7 @@ _OTHER_QUERY = {"request_probe_file", "query_probe", "query_parser", "query_head
 def bundled_settings(drafter: ModelFile, settings: Settings) -> dict[str, Any]:
     """By field, what puts them to use. The probes go with the bundled head only."""
     folder = _FOLDERS.get(drafter_signature(drafter))
-    if not folder or not settings.self_configured or settings.head_file or settings.scorer_in_use == "legacy":
+    if not folder or settings.profile == "builtin" or settings.head_file or settings.scorer_in_use == "legacy":
         return {}
     if not AssetFile(folder / HEAD.file_name, HEAD, drafter, None).fits_weights():
         return {}

@@ -35,9 +35,8 @@ def default_drafter(target: ModelFile | None) -> str:
 
 def own_head(drafter: ModelFile, settings: Settings) -> HeadSpec:
     spec = _choose(drafter, warns=settings.scorer_in_use != "legacy")
-    if not settings.self_configured:
-        return replace(spec, preferred={})
-    return replace(spec, lexical_weight=_LEXICAL_WEIGHT, preferred=_UNTRAINED | dict(spec.preferred))
+    preferred = _UNTRAINED if settings.profile == "builtin" else _UNTRAINED | dict(spec.preferred)
+    return replace(spec, lexical_weight=_LEXICAL_WEIGHT, preferred=preferred)
 
 
 def _choose(drafter: ModelFile, warns: bool) -> HeadSpec:

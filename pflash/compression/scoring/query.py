@@ -41,7 +41,7 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
     head, tail = _prose_windows(prompt, latest, settings)
     endings = tail or [_turn_ending(prompt, latest, settings)]
     edges = _short_edge_paragraphs(prompt, latest, settings)
-    if settings.self_configured and settings.query_head:
+    if settings.query_head:
         head = _likely_requests(prompt, head or _opening_paragraph(prompt, latest, edges, endings[-1]), endings[-1])
     windows = [QueryWindow(rows, 1) for rows in (endings[-1], *endings[:-1], *head)]
     is_answered = latest != prompt.rendering.turns[-1]
@@ -62,7 +62,7 @@ def query_for(chat: Chat, prompt: Prompt, settings: Settings) -> Query:
         query = _legacy_query(prompt, settings)
     else:
         query = find_query(prompt, settings)
-        if settings.uses_unified_view and settings.tool_loop_recall:
+        if settings.uses_unified_view:
             query = _with_latest_step(query, prompt)
 
     is_open = query.open_suffix and settings.scorer_in_use != "legacy"
@@ -74,10 +74,8 @@ def query_for(chat: Chat, prompt: Prompt, settings: Settings) -> Query:
 def _named_query(prompt: Prompt, named: Span, settings: Settings) -> Query:
     main = Span(max(named.begin, named.end - settings.query_tokens), named.end)
     questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
-    is_answered = bool(questions) and questions[-1] != prompt.rendering.turns[-1]
-    in_latest = bool(questions) and named.begin >= prompt.token_span(questions[-1].content).begin
     windows = (QueryWindow(main, 1), *_history_windows(prompt, questions, False, settings))
-    return Query(windows, (named,), settings.self_configured or (is_answered and in_latest), (named,))
+    return Query(windows, (named,), True, (named,))
 
 
 def _legacy_query(prompt: Prompt, settings: Settings) -> Query:
@@ -107,7 +105,7 @@ def _tokens_of(prompt: Prompt, turn: Turn, part: Span) -> Span:
 def _turn_ending(prompt: Prompt, turn: Turn, settings: Settings) -> Span:
     content = prompt.token_span(turn.content)
     ending = Span(max(content.begin, content.end - settings.query_tokens), content.end)
-    if not settings.self_configured or ending == content:
+    if ending == content:
         return ending
     # A short question after a long document: the document's last lines would outvote it.
     begin = prompt.byte_span(ending).begin

@@ -32,7 +32,7 @@ def segment_tokens(settings: Settings, length: int) -> int:
 
 
 def cuts_follow_text(settings: Settings) -> bool:
-    return settings.self_configured and settings.segments == "auto"
+    return settings.segments == "auto" and settings.profile != "builtin"
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,13 @@ class Recording(pydantic.BaseModel):
     scores: RecordedScores
     served_ids: list[int]
 
+    @pydantic.field_validator("settings", mode="before")
+    @classmethod
+    def _as_they_were_meant(cls, recorded: Any) -> Any:
+        """With a named drafter, 0.1.0 had the built-in profile's rules for the threshold and for segments."""
+        is_named = isinstance(recorded, dict) and recorded.get("self_configured") is False
+        return recorded | {"profile": "builtin"} if is_named else recorded
+
 
 def _packed(values: NDArray[Any], layout: str) -> str:
     return base64.b64encode(values.astype(layout).tobytes()).decode()

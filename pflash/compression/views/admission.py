@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from pflash.compression.selection.budget import VAGUE_WIDENING, keep_ratio
 from pflash.compression.views.broad import adapted_ratio
 from pflash.compression.views.paging import overhead
@@ -14,7 +12,6 @@ from pflash.compression.views.units import Units
 from pflash.prompt.prompt import Turn
 
 _MID_SIZED_TOKENS = 512
-_FEWEST_LINES = 5
 
 
 @dataclass
@@ -32,24 +29,19 @@ class Verdict:
 class Admission:
     verdicts: list[Verdict] = field(default_factory=list)
     groups: list[tuple[list[Units], int]] = field(default_factory=list)  # messages, and the cap that they share
-    unpageable_tokens: int = 0  # uncached, and out of the unified view's reach under these settings
 
 
 def admit(scene: Scene, continued: Served, since: int) -> Admission:
     """`continued` is the earlier view with the new messages, those from `since` on, whole."""
-    admission, settings = Admission(), scene.settings
+    admission, least = Admission(), min(scene.threshold, _MID_SIZED_TOKENS)
     new = [turn for turn in scene.droppable if turn.message >= since]
     cached = scene.models.restorable(continued.prompt.tokens) if new else 0
     trailing = scene.trailing_run()
     mid_sized: list[tuple[Turn, Verdict, int]] = []
     for turn in new:
         uncached = scene.droppable_tokens(continued.prompt, turn, cached)
-        if not (settings.page_history or turn.message in trailing or turn.role == "system"):
-            admission.unpageable_tokens += uncached
-            continue
         verdict = Verdict(turn.message, turn.role, "small", scene.droppable_tokens(continued.prompt, turn))
         admission.verdicts.append(verdict)
-        least = min(scene.threshold, _MID_SIZED_TOKENS) if settings.page_history else scene.threshold
         if reason := refusal(scene, turn) or ("fresh_read" if is_fresh_read(scene, turn.message) else None):
             verdict.decision = reason
         elif uncached < least:
@@ -78,7 +70,7 @@ def refusal(scene: Scene, turn: Turn) -> str | None:
 def is_fresh_read(scene: Scene, message: int) -> bool:
     """An agent that rewrites a file of which it saw a third destroys the rest."""
     call = scene.tools.answered.get(message)
-    if not (scene.settings.safe_edits and scene.settings.self_configured and call and call.reads):
+    if not (call and call.reads):
         return False
     return scene.tools.can_write and all(later.role != "assistant" for later in scene.chat.messages[message:])
 
@@ -92,25 +84,17 @@ def cap_for(scene: Scene, group: list[Units]) -> int:
 
 def _add_group(scene: Scene, admission: Admission, members: list[tuple[Turn, Verdict, int]]) -> None:
     group = []
-    for turn, verdict, uncached in members:
+    for turn, verdict, _ in members:
         units = Units.of(scene, turn)
         verdict.cap, verdict.units = cap_for(scene, [units]), len(units.tokens)
         verdict.decision = _obstacle(scene, units, verdict.cap, is_alone=len(members) == 1) or "region"
         if verdict.decision == "region":
             group.append(units)
-        elif verdict.decision in ("no_lines", "long_line"):
-            admission.unpageable_tokens += uncached
     if group:
         admission.groups.append((group, max(cap_for(scene, group), overhead(scene, group))))
 
 
 def _obstacle(scene: Scene, units: Units, cap: int, is_alone: bool) -> str | None:
-    if not scene.settings.page_any_text:
-        if len(units.layout.line_starts) < _FEWEST_LINES:
-            return "no_lines"
-        edges = np.ravel([units.layout.line_starts, units.layout.line_ends], order="F")
-        if scene.unit_tokens(units.message, edges)[::2].max() > cap:
-            return "long_line"
     if not units.optional_tokens:
         return "all_pinned"
     if cap >= units.optional_tokens:

@@ -39,7 +39,7 @@ def adapted_ratio(scene: Scene, ratio: float, messages: Iterable[int]) -> float:
     settings, turns = scene.settings, scene.prompt.turns
     if not settings.adaptive_budget or settings.ratio_is_explicit or scene.chat.messages[-1].role != "user":
         return ratio
-    if settings.broad_questions and asks_about_everything(scene.chat):
+    if asks_about_everything(scene.chat):
         return 1
     material = ~pinned_tokens(scene.prompt, (turns[message] for message in messages)) & ~scene.pinned
     return widened(ratio, scene.mass[material])

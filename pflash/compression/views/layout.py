@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pflash.prompt.pins import source_bodies
 from pflash.prompt.prompt import Span
 
-LayoutKind = Literal["plain", "sources", "one_string", "strings"]
+LayoutKind = Literal["plain", "sources", "one_string", "strings"]  # only views saved by 0.1.0 have one_string
 Positions = NDArray[np.int64]
 
 _JSON_STRING = re.compile(rb'"([^"\\]*(?:\\.[^"\\]*)*)"(\s*:)?')
@@ -38,16 +38,11 @@ class Layout:
         self._starts = starts  # single lookups are far quicker in a list
 
     @classmethod
-    def best(cls, role: str, text: bytes, any_text: bool) -> "Layout":
+    def best(cls, role: str, text: bytes) -> "Layout":
         if role == "system":
             return cls(text, "sources")
-        plain = cls(text)
-        if not _is_json(text):
-            return plain
-        if any_text:
-            strings = cls(text, "strings")
-            return strings if 2 * sum(body.size for body in strings.bodies) >= len(text) else plain
-        return max(plain, cls(text, "one_string"), key=lambda layout: len(layout.line_starts))
+        is_mostly_strings = _is_json(text) and 2 * sum(body.size for body in _bodies(text, "strings")) >= len(text)
+        return cls(text, "strings" if is_mostly_strings else "plain")
 
     def line_at(self, positions: Positions) -> Positions:
         return np.maximum(np.searchsorted(self.line_starts, positions, "right") - 1, 0)
@@ -73,12 +68,12 @@ class Layout:
     def starts_line(self, position: int) -> bool:
         return bisect_left(self._starts, position) < bisect_right(self._starts, position)
 
-    def lines(self, without_numbers: bool) -> list[bytes]:
-        """As plain text, without CR."""
+    def lines(self) -> list[bytes]:
+        """As plain text, without CR and without the numbers that the tool printed."""
         lines = [self.text[start:end] for start, end in zip(self.line_starts, self.line_ends, strict=True)]
         if self.escaped:
             lines = [line.encode(errors="replace") for line in json.loads(b'["' + b'","'.join(lines) + b'"]')]
-        if without_numbers and self._is_numbered:
+        if self._is_numbered:
             lines = [line[number.end() :] if (number := _LINE_NUMBER.match(line)) else line for line in lines]
         return [line.replace(b"\r", b"") for line in lines]
 

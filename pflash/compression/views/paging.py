@@ -64,9 +64,7 @@ def _assemble(scene: Scene, units: Units, region: Region) -> Pieces:
     lines = [layout.lines_of(gap) for gap in gaps]
     remaining = len(layout.line_starts) - len(set().union(*lines))
     insertions = [(Span(units.lead_end, units.lead_end), _note(scene, units, remaining))]
-    for gap, touched in zip(gaps, lines, strict=True):
-        what = layout.describe(gap) if scene.settings.line_numbers else f"{len(touched)} lines"
-        insertions.append((gap, _marker(what)))
+    insertions += [(gap, _marker(layout.describe(gap))) for gap in gaps]
 
     pieces: list[Piece] = []
     position = 0
@@ -81,8 +79,7 @@ def _assemble(scene: Scene, units: Units, region: Region) -> Pieces:
 def _note(scene: Scene, units: Units, remaining: int) -> str:
     advice = ""
     if scene.chat.messages[units.message].role == "tool":
-        ranged = ", or read only the range of lines that you need" if scene.settings.line_numbers else ""
-        advice = f" Repeat the call to get the rest{ranged}."
+        advice = " Repeat the call to get the rest, or read only the range of lines that you need."
     counts = f"{remaining}/{len(units.layout.line_starts)} lines are whole"
     return f"[Shortened by the server; gaps are marked and {counts}.{advice}]\n"
 

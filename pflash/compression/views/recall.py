@@ -129,4 +129,4 @@ def _label(scene: Scene, message: int, lines: str) -> str:
     if call := scene.tools.answered.get(message):
         arguments = call.compact_arguments.encode(errors="replace")[:_ARGUMENT_BYTES].decode(errors="ignore")
         source = f"{call.name} {arguments}"
-    return f"[From {source}{f', {lines}' if scene.settings.line_numbers else ''}]\n"
+    return f"[From {source}, {lines}]\n"

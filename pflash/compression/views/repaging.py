@@ -60,5 +60,5 @@ def _page_together(scene: Scene, group: list[Units], rank: Ranking) -> Served:
     cap = int(_FILL * (scene.room.comfortable_prompt_tokens - fixed))
     if rank is not evenly:
         cap = min(cap, cap_for(scene, group))
-    stale = [units.message for units in group if scene.settings.safe_edits and scene.tools.is_stale(units.message)]
+    stale = [units.message for units in group if scene.tools.is_stale(units.message)]
     return scene.serve(page(scene, group, max(cap, least), rank, emptied=stale))

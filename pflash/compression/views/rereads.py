@@ -38,15 +38,15 @@ def _could_match(scene: Scene, message: int, lines: list[bytes]) -> bool:
 
 def _new_lines(scene: Scene, index: int) -> list[bytes]:
     message = scene.chat.messages[index]
-    layout = Layout.best("tool", message.data, scene.settings.page_any_text)
-    return [line for line in layout.lines(scene.settings.safe_edits) if line.strip()]
+    layout = Layout.best("tool", message.data)
+    return [line for line in layout.lines() if line.strip()]
 
 
 class _Match:
     def __init__(self, scene: Scene, region: Region, new_lines: list[bytes]) -> None:
         self._region = region
         self._layout = Layout(scene.chat.messages[region.message].data, region.layout)
-        lines = self._layout.lines(scene.settings.safe_edits)
+        lines = self._layout.lines()
         counts = Counter(lines)
         self._informative = [index for index, line in enumerate(lines) if line.strip() and counts[line] <= _COMMON]
         self._old = [lines[index] for index in self._informative]

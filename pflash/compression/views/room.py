@@ -35,6 +35,6 @@ class Room:
 
 
 def threshold(settings: Settings, context: int) -> int:
-    if settings.self_configured and "threshold" not in settings.user_set:
+    if settings.profile != "builtin" and "threshold" not in settings.user_set:
         return min(settings.threshold, context // 4)
     return settings.threshold

@@ -1,10 +1,10 @@
 """The unified view: each turn appends to what was served before, paging long new messages and recalling old units."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from pflash.compression.views import chat_view, recall
+from pflash.compression.views import recall
 from pflash.compression.views.admission import Admission, admit
 from pflash.compression.views.broad import asks_about_everything
 from pflash.compression.views.paging import Ranking, by_density, evenly, page
@@ -26,7 +26,7 @@ class _Turn:
         self._scene, self._settings, self._parent = scene, scene.settings, parent
         self._since = parent.length if parent else 0
         self._continued = scene.serve(parent or View())
-        self._is_broad = self._settings.broad_questions and asks_about_everything(scene.chat)
+        self._is_broad = asks_about_everything(scene.chat)
         self._rank: Ranking = evenly if self._is_broad else by_density
         self._confirmed = self._confirmed_reads()
         self._asked_for = scene.omitted_but_asked_for(self._continued.view)
@@ -46,8 +46,6 @@ class _Turn:
             return self._finish(self._continued, "repeat")
         try:
             admission = admit(scene, self._continued, self._since)
-            if not self._parent and admission.unpageable_tokens >= scene.threshold:
-                return self._hand_back()
             if self._is_broad and (answer := self._show_everything(admission)):
                 return answer
             return self._within_context(self._extended(admission))
@@ -79,11 +77,11 @@ class _Turn:
     def _units_to_recall(self, view: View) -> recall.Chosen:
         scene, settings = self._scene, self._settings
         earlier = [region for region in view.regions if region.message < self._since and region.omitted]
-        earlier = [region for region in earlier if not (settings.safe_edits and scene.tools.is_stale(region.message))]
+        earlier = [region for region in earlier if not scene.tools.is_stale(region.message)]
         chosen = {region.message: region.omitted for region in earlier if region.message in self._confirmed}
         role = scene.chat.messages[-1].role
         scored = [region for region in earlier if region.message not in chosen]
-        if scored and settings.recall and (role == "user" or (role == "tool" and settings.tool_loop_recall)):
+        if scored and settings.recall and role in ("user", "tool"):
             paged_now = [region for region in view.regions if region.message >= self._since]
             missed, self._report["recall_gate"] = recall.choose(scene, scored, paged_now)
             chosen |= missed
@@ -95,38 +93,26 @@ class _Turn:
     def _confirmed_reads(self) -> set[int]:
         """The reads that a new result calls unchanged: the agent asked for them again, and takes them to be whole."""
         tools = self._scene.tools
-        new = range(self._since, self._scene.last + 1) if self._settings.safe_edits else ()
+        new = range(self._since, self._scene.last + 1)
         return {read for message in new for read in tools.confirmed_reads(message) if not tools.is_stale(read)}
 
     def _within_context(self, served: Served) -> Outcome:
         scene = self._scene
         if scene.fits(served):
             is_cramped = served.view.regions and len(served.prompt) > scene.room.comfortable_prompt_tokens
-            if is_cramped and self._settings.repage and (roomier := repage_gently(scene, self._rank, self._confirmed)):
+            if is_cramped and (roomier := repage_gently(scene, self._rank, self._confirmed)):
                 return self._after_reset(roomier, "context")
             return self._finish(served)
-        if self._settings.repage or not self._parent:
-            return self._after_reset(repage(scene, self._rank, self._confirmed), "context")
-        return serve(scene, None, reset="context")
+        return self._after_reset(repage(scene, self._rank, self._confirmed), "context")
 
     def _show_everything(self, admission: Admission) -> Outcome | None:
         scene = self._scene
         is_missing_text = any(region.omitted for region in self._continued.view.regions)
-        ratio_is_explicit = self._settings.ratio_is_explicit or not self._settings.self_configured
-        if not is_missing_text and (not admission.groups or ratio_is_explicit):
+        if not is_missing_text and (not admission.groups or self._settings.ratio_is_explicit):
             return None
         if len(scene.raw) <= scene.room.comfortable_prompt_tokens:
             return self._after_reset(scene.serve(View()), "broad_question")
         return self._after_reset(repage(scene, evenly, set()), "broad_question")
-
-    def _hand_back(self) -> Outcome:
-        """The chat view serves this turn, and what it served is adopted."""
-        outcome = chat_view.serve(self._scene, None)
-        served = outcome.served
-        if not self._settings.page_history:
-            served = replace(served, view=replace(served.view, regions=()))
-        self._report["reason"] = "reset_uncached" if self._report["reset"] else "uncached"
-        return Outcome(served, True, outcome.report | self._finish(served, "handback").report)
 
     def _after_reset(self, served: Served, why: str) -> Outcome:
         self._report |= {"reason": why, "reset": why if self._parent else self._report["reset"], "recall": []}

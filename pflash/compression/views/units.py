@@ -24,7 +24,7 @@ class Units:
 
     @classmethod
     def of(cls, scene: Scene, turn: Turn) -> "Units":
-        layout = Layout.best(turn.role, scene.chat.messages[turn.message].data, scene.settings.page_any_text)
+        layout = Layout.best(turn.role, scene.chat.messages[turn.message].data)
         at_lines, in_lines = _move_to_lines(scene, turn, layout)
         starts = layout.line_starts
         lead_end = starts[_EDGE_LINES] if len(starts) > _EDGE_LINES else len(layout.text)
@@ -51,7 +51,7 @@ def _move_to_lines(scene: Scene, turn: Turn, layout: Layout) -> tuple[Positions,
     lines = layout.line_at(cuts)
     begins, ends = layout.line_starts[lines], layout.line_ends[lines]
     tokens = scene.prompt.positions(turn.message, ends) - scene.prompt.positions(turn.message, begins)
-    is_long = (tokens > segment_tokens(scene.settings, len(scene.prompt))) & scene.settings.page_any_text
+    is_long = tokens > segment_tokens(scene.settings, len(scene.prompt))
     at_end = is_long & (cuts >= ends - 1)  # at most a CR is left of the line
     inside = is_long & ~at_end & (cuts > begins)
     at_lines = layout.line_starts[np.minimum(lines + at_end, len(layout.line_starts) - 1)]

@@ -82,8 +82,7 @@ def _view_of(scene: Scene, turns: list[Turn], cuts: Cuts, kept_tokens: Mask, rat
             cap = math.floor(ratio * scene.raw.token_span(turn.content).size)
             region = Region(turn.message, "plain", (*units, len(layout.text)), tuple(units.values()), cap)
             runs = region.runs(unit for unit, held in enumerate(region.held) if held)
-            code = _code_blocks(layout.text) if scene.settings.self_configured else []
-            shortened[turn.message] = joined(turn.message, layout.text, runs, join, code)
+            shortened[turn.message] = joined(turn.message, layout.text, runs, join, _code_blocks(layout.text))
             regions.append(region)
     return View(shortened, regions=tuple(regions))
 

@@ -12,7 +12,7 @@ from pflash.compression.assets.hashes import file_sha256
 from pflash.compression.assets.loading import load_assets
 from pflash.errors import PflashError
 from pflash.models.model_file import ModelFile
-from support.prompts import with_drafter
+from support.prompts import by_default
 
 
 def zeros(*shape):
@@ -20,7 +20,7 @@ def zeros(*shape):
 
 
 def load(drafter, tmp_path, **environment):
-    return load_assets(ModelFile(drafter), with_drafter(PFLASH_CACHE_DIR=str(tmp_path), **environment))
+    return load_assets(ModelFile(drafter), by_default(PFLASH_CACHE_DIR=str(tmp_path), **environment))
 
 
 OWN_HEAD = {

@@ -22,7 +22,7 @@ from support.assets import (
 )
 from support.decoding import random_tokens
 from support.launches import TURNS, WHOLE_PROMPT, Launch, recorded
-from support.prompts import renderer, with_drafter
+from support.prompts import by_default, renderer
 from support.scoring import bare_prompt, scorer_for, scores_of
 from support.talks import document
 
@@ -94,7 +94,7 @@ def test_our_schema_on_another_drafter_and_tap(seeded, device, tmp_path, in_wind
         "segment", schema="pflash_segment_probe_v1"
     )
     files |= writer.write("request", schema="pflash_request_probe_v1", tau=-99.0)
-    settings = with_drafter(**files, PFLASH_QUERY_CANDIDATES="0", PFLASH_QUERY_PIN="0")
+    settings = by_default(**files, PFLASH_QUERY_CANDIDATES="0", PFLASH_QUERY_PIN="0")
     scorer = scorer_for(model.gguf, device, settings)
     prompt = bare_prompt(tokens, (Turn(0, "user", Span(70, 80), 0),))
     scores = scores_of(scorer, prompt, Query((QueryWindow(Span(89, 90), 1),), (), False), settings)
@@ -110,7 +110,7 @@ def test_our_schema_on_another_drafter_and_tap(seeded, device, tmp_path, in_wind
     assert_allclose(scores.mass, wanted / wanted.sum(), rtol=3e-2)
     assert scores.pins == (Span(70, 80),)
     assert scorer.spec.tuned(settings).recall_gate == 0.3
-    assert scorer.spec.tuned(with_drafter(PFLASH_RECALL_GATE="0.5")).recall_gate == 0.5
+    assert scorer.spec.tuned(by_default(PFLASH_RECALL_GATE="0.5")).recall_gate == 0.5
 
 
 def read_stage2(path):

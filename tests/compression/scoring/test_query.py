@@ -2,13 +2,12 @@ import pytest
 
 from pflash.compression.scoring.prose import prose_blocks
 from pflash.compression.scoring.query import find_query
-from support.prompts import prompt_of, self_configured, text_at, with_drafter
+from support.prompts import built_in, by_default, prompt_of, text_at
 from support.texts import numbered_lines
 
 DOCUMENT = numbered_lines(60)
 CODE = "def f():\n    return 1\n" * 40
 REQUEST = "Please find the function that returns the wrong value here."
-RELEASE = {"profile": "release"}
 
 
 def windows_of(settings, *turns):
@@ -18,13 +17,13 @@ def windows_of(settings, *turns):
 
 @pytest.mark.setting("query_tokens")
 def test_the_main_window_is_the_last_token_beside_the_turns_tail():
-    assert windows_of(with_drafter(), "user", "0123456789") == [("\n", 1), ("23456789", 1)]
-    assert windows_of(with_drafter(PFLASH_SELECT_QUERY_TOKENS="3"), "user", "0123456789") == [("\n", 1), ("789", 1)]
+    assert windows_of(built_in(), "user", "0123456789") == [("\n", 1), ("23456789", 1)]
+    assert windows_of(built_in(PFLASH_SELECT_QUERY_TOKENS="3"), "user", "0123456789") == [("\n", 1), ("789", 1)]
 
 
 @pytest.mark.setting("query_parser")
 def test_latest_user_opens_the_suffix_when_turns_follow():
-    settings = with_drafter(PFLASH_SELECT_QUERY_PARSER="latest_user")
+    settings = built_in(PFLASH_SELECT_QUERY_PARSER="latest_user")
     assert windows_of(settings, "user", "0123456789", "tool", "result") == [("23456789", 1)]
     assert find_query(prompt_of("user", "1", "tool", "result"), settings).open_suffix
     assert not find_query(prompt_of("user", "1"), settings).open_suffix
@@ -33,11 +32,11 @@ def test_latest_user_opens_the_suffix_when_turns_follow():
 @pytest.mark.setting("history_queries")
 def test_earlier_questions_count_half_as_much_each():
     turns = [text for number in "1234" for text in ("user", number, "assistant", "ok")] + ["user", "5"]
-    by_turn_ends = with_drafter(PFLASH_SELECT_QUERY_PARSER="latest_user")
+    by_turn_ends = built_in(PFLASH_SELECT_QUERY_PARSER="latest_user")
     assert windows_of(by_turn_ends, *turns) == [("5", 1), ("4", 0.5), ("3", 0.25), ("2", 0.125)]
 
     prompt = prompt_of(*turns)
-    (*_, earlier) = windows = find_query(prompt, with_drafter(PFLASH_CHAT_HISTORY_QUERIES="1")).windows
+    (*_, earlier) = windows = find_query(prompt, built_in(PFLASH_CHAT_HISTORY_QUERIES="1")).windows
     assert (len(windows), earlier.rows.size) == (3, 1)
     assert prompt.rendering.text[: prompt.byte_span(earlier.rows).end].endswith(b"4<|im_end|>\n<|im_start|>assistant\n")
 
@@ -76,11 +75,11 @@ def test_without_pasted_lines_only_a_short_opening_question_is_a_block():
 @pytest.mark.setting("query_head", "query_head_tokens", "query_tail_tokens")
 def test_prose_blocks_are_windows_if_long_enough_and_are_split_above_their_cap():
     message = f"{REQUEST}\n{CODE}\n{'1234567890' * 2}"
-    assert windows_of(with_drafter(RELEASE), "user", message)[1:] == [("1234567890" * 2, 1), (REQUEST, 1)]
-    assert REQUEST not in dict(windows_of(with_drafter(RELEASE, PFLASH_SELECT_QUERY_HEAD="0"), "user", message))
-    assert "Fix." not in dict(windows_of(with_drafter(RELEASE), "user", f"Fix.\n{CODE}"))
+    assert windows_of(by_default(), "user", message)[1:] == [("1234567890" * 2, 1), (REQUEST, 1)]
+    assert REQUEST not in dict(windows_of(by_default(PFLASH_SELECT_QUERY_HEAD="0"), "user", message))
+    assert "Fix." not in dict(windows_of(by_default(), "user", f"Fix.\n{CODE}"))
 
-    capped = with_drafter(RELEASE, PFLASH_SELECT_QUERY_HEAD_TOKENS="2", PFLASH_SELECT_QUERY_TAIL_TOKENS="6")
+    capped = by_default(PFLASH_SELECT_QUERY_HEAD_TOKENS="2", PFLASH_SELECT_QUERY_TAIL_TOKENS="6")
     assert [text for text, _ in windows_of(capped, "user", message)[1:]] == ["890", "123", "P", "."]
 
 
@@ -94,5 +93,5 @@ def test_prose_blocks_are_windows_if_long_enough_and_are_split_above_their_cap()
         (f"Say who came.\n\n{DOCUMENT}\nThe end.", ["The end.", "Say who came."]),
     ],
 )
-def test_self_configured_queries_are_the_request_alone(message, asked):
-    assert [text for text, _ in windows_of(self_configured(), "user", message)[1:]] == asked
+def test_queries_are_the_request_alone(message, asked):
+    assert [text for text, _ in windows_of(by_default(), "user", message)[1:]] == asked

@@ -15,7 +15,7 @@ from pflash.compression.scoring.request_units import RankedUnits
 from pflash.compression.selection.scores import Boundaries, SegmentRules
 from pflash.errors import CompressionError
 from pflash.prompt.prompt import Span, Turn
-from support.prompts import with_drafter
+from support.prompts import by_default
 from support.scoring import bare_prompt
 
 FILES = {f"PFLASH_{name}_GGUF": "file" for name in ("SCORING_HEAD", "SEGMENT_PROBE", "REQUEST_PROBE")}
@@ -40,7 +40,7 @@ def inquiry_of(roles, logits, size=100, ratio=1.0, unit=10, window=None, **envir
         values[begin:end] = value
     starts = (np.arange(length) % unit == 0).astype(np.float32)
     windows = (QueryWindow(Span(length - 1, length), 1), *([QueryWindow(Span(*window), 1)] if window else []))
-    settings = with_drafter(**FILES | {"PFLASH_SELECT_CHUNK_SIZE": "1"} | environment)
+    settings = by_default(**FILES | {"PFLASH_SELECT_CHUNK_SIZE": "1"} | environment)
     task = Task(bare_prompt([0] * length, turns), Query(windows, (), False), np.zeros(length, bool), settings, ratio)
     session = SimpleNamespace(reading=FirstRowReading(), query_slots=[(0, 1)] * len(windows))
     return Inquiry(task, session, Boundaries(starts, starts, SegmentRules(0.5, 1, 9999, False)), values)

@@ -17,7 +17,7 @@ from pflash.prompt.prompt import Span
 from pflash.runtime.cancellation import Cancellation, CancelledError
 from support.decoding import random_tokens
 from support.gguf_editing import rewrite
-from support.prompts import self_configured, with_drafter
+from support.prompts import built_in, by_default
 from support.scoring import bare_prompt, scorer_for, scores_of
 
 
@@ -108,19 +108,18 @@ def test_scoring_can_be_cancelled(synthetic, cpu):
 
 
 def test_the_qwen_drafter_is_read_whole_at_block_15(synthetic):
-    assert own_head(ModelFile(synthetic("qwen3.5-0.8b", "iq4_xs")), with_drafter()) == HeadSpec(
-        {15: tuple(range(8))}, in_windows=False
-    )
+    spec = own_head(ModelFile(synthetic("qwen3.5-0.8b", "iq4_xs")), by_default())
+    assert (spec.taps, spec.in_windows) == ({15: tuple(range(8))}, False)
 
 
 @pytest.mark.hub
 def test_smollm_is_read_in_windows_with_its_retrieval_heads(smollm):
     drafter = ModelFile(smollm("135M"))
-    assert (own_head(drafter, with_drafter()).taps, own_head(drafter, with_drafter()).in_windows) == (
+    assert (own_head(drafter, built_in()).taps, own_head(drafter, built_in()).in_windows) == (
         {17: (3, 4, 5), 18: (6, 7)},
         True,
     )
-    choices = self_configured(), with_drafter(), self_configured(PFLASH_SELECT_QUERY_PARSER="arbitrary_tail")
+    choices = by_default(), built_in(), by_default(PFLASH_SELECT_QUERY_PARSER="arbitrary_tail")
     parsers = [own_head(drafter, chosen).tuned(chosen).query_parser for chosen in choices]
     assert parsers == ["latest_user", "arbitrary_tail", "arbitrary_tail"]
 
@@ -132,7 +131,7 @@ def test_smollm_is_read_in_windows_with_its_retrieval_heads(smollm):
     [{"PFLASH_SELECT_SCORER": "legacy"}, {"PFLASH_QWEN35_LEGACY_SCORER": "1"}, {"PFLASH_SELECT_SCORER": "split"}],
 )
 def test_the_legacy_scorer_is_the_real_attention_of_transformers(seeded, device, name, choice):
-    model, tokens, settings = seeded(name), random_tokens(120), self_configured(**choice)
+    model, tokens, settings = seeded(name), random_tokens(120), by_default(**choice)
     reference = copy.deepcopy(model.reference)
     reference.set_attn_implementation("eager")
     with torch.no_grad():
@@ -151,7 +150,7 @@ def test_the_legacy_scorer_is_the_real_attention_of_transformers(seeded, device,
 @pytest.mark.setting("trim_pool")
 @pytest.mark.parametrize("trims", ["0", "1"])
 def test_scratch_memory_is_given_back(synthetic, device, trims):
-    settings = self_configured(PFLASH_DRAFTER_TRIM_POOL=trims)
+    settings = by_default(PFLASH_DRAFTER_TRIM_POOL=trims)
     scorer = scorer_for(synthetic("tiny-llama"), device, settings)
     first = score(scorer, random_tokens(300), LAST_OF_300)
     before = device.backend.used_bytes

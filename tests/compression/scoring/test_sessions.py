@@ -10,7 +10,7 @@ from pflash.compression.scoring.query import find_query
 from pflash.runtime.cancellation import CancelledError
 from pflash.runtime.devices import Device, open_device
 from support.decoding import CancelledAfter
-from support.prompts import prompt_of, self_configured
+from support.prompts import by_default, prompt_of
 from support.scoring import scorer_for, scores_of
 from support.talks import document
 from support.texts import SAMPLES
@@ -25,13 +25,13 @@ class ShortPasses(Device):
 
 
 def scorer_on(device, synthetic, in_windows, sessions):
-    settings, spec = self_configured(PFLASH_DRAFTER_SESSIONS=str(sessions)), HeadSpec({3: (0, 1)}, in_windows)
+    settings, spec = by_default(PFLASH_DRAFTER_SESSIONS=str(sessions)), HeadSpec({3: (0, 1)}, in_windows)
     return scorer_for(synthetic("tiny-qwen35", "q8_0"), ShortPasses(device.backend, device.is_gpu), settings, spec)
 
 
 def score(scorer, turns, cancellation=None, **changes):
     prompt = prompt_of(*turns)
-    scores = scores_of(scorer, prompt, find_query(prompt, replace(self_configured(), **changes)), None, cancellation)
+    scores = scores_of(scorer, prompt, find_query(prompt, replace(by_default(), **changes)), None, cancellation)
     return scores.mass, scores.reused_tokens, len(prompt)
 
 
@@ -95,7 +95,7 @@ def test_an_idle_session_waits_on_the_host_and_resumes_exactly(synthetic, gpu, p
     scorer, before = scorer_on(gpu, synthetic, False, 2), gpu.backend.pinned_bytes
     for turns in (FIRST, ("user", document(60, "thing"))):
         score(scorer, turns)
-    scorer.tidy(self_configured(PFLASH_SESSION_OFFLOAD_PINNED=pinned))
+    scorer.tidy(by_default(PFLASH_SESSION_OFFLOAD_PINNED=pinned))
     assert (gpu.backend.pinned_bytes > before) == (pinned == "1")
     mass, reused, _ = score(scorer, SECOND)
     assert reused > 1000

@@ -10,34 +10,34 @@ from pflash.compression.selection.scores import Scores
 from pflash.compression.selection.segments import Segmenter, segment_tokens, text_cuts
 from pflash.compression.selection.strict import Selector
 from pflash.prompt.prompt import Span
-from support.prompts import prompt_of, self_configured, text_at, with_drafter
+from support.prompts import built_in, by_default, prompt_of, text_at
 
 END = _native.WalkEnd
 
 
 @pytest.mark.parametrize(("tokens", "ratio"), [(8000, 0.315), (24576, 0.2925), (50000, 0.27), (200000, 0.225)])
 def test_the_release_curve(tokens, ratio):
-    assert keep_ratio(self_configured(), tokens) == pytest.approx(ratio)
+    assert keep_ratio(by_default(), tokens) == pytest.approx(ratio)
 
 
 @pytest.mark.setting("segment_tokens")
 def test_pins_are_free_and_on_a_grid_so_are_their_chunks():
     pinned = np.zeros(1000, bool)
     pinned[[0, 199, 200, 999]] = True  # four chunks of 100
-    grid = with_drafter(PFLASH_SELECT_CHUNK_SIZE="100")
+    grid = built_in(PFLASH_SELECT_CHUNK_SIZE="100")
     assert kept_share(pinned, 0.05, grid) == pytest.approx(0.431)
     assert kept_share(pinned, 1, grid) == 1
-    assert kept_share(pinned, 0.5, self_configured()) == pytest.approx((4 + 498 + 1) / 1000)
+    assert kept_share(pinned, 0.5, by_default()) == pytest.approx((4 + 498 + 1) / 1000)
 
 
 @pytest.mark.setting("curve")
 def test_a_curve_is_linear_between_its_points_and_wins_over_the_ratio():
-    chosen = with_drafter({"curve": "100:0.5 300:0.1", "keep_ratio": "0.9"})
+    chosen = built_in({"curve": "100:0.5 300:0.1", "keep_ratio": "0.9"})
     assert [keep_ratio(chosen, length) for length in (1, 150, 999)] == pytest.approx([0.5, 0.4, 0.1])
 
 
 def test_built_in_segments_grow_with_the_prompt():
-    assert [segment_tokens(with_drafter(), length) for length in (499, 500, 2999, 3000)] == [128, 512, 512, 1024]
+    assert [segment_tokens(built_in(), length) for length in (499, 500, 2999, 3000)] == [128, 512, 512, 1024]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_segments_rank_by_sum_or_density(score, kept):
     prompt = prompt_of("user", "1234567890")
     assert len(prompt) == 24
     mass = np.array([0.04] * 20 + [0.05] * 4)
-    settings = with_drafter(PFLASH_SELECT_MODE="budget_only", PFLASH_SELECT_CHUNK_SIZE="20", PFLASH_SELECT_SCORE=score)
+    settings = built_in(PFLASH_SELECT_MODE="budget_only", PFLASH_SELECT_CHUNK_SIZE="20", PFLASH_SELECT_SCORE=score)
     selector = Selector(Segmenter(prompt, settings, Span(23, 24)), Scores(mass), np.zeros(24, bool))
     assert np.flatnonzero(selector.choose(20).selected).tolist() == [kept]
 
@@ -101,7 +101,7 @@ def test_fixed_segments_can_be_asked_for():
     prompt = prompt_of("user", "One two three. " * 200)
     unpinned = np.zeros(len(prompt), bool)
     fixed, by_text = (
-        Segmenter(prompt, self_configured(PFLASH_SELECT_SEGMENTS=how), Span(0, 1)).cuts(unpinned)
+        Segmenter(prompt, by_default(PFLASH_SELECT_SEGMENTS=how), Span(0, 1)).cuts(unpinned)
         for how in ("fixed", "auto")
     )
     assert fixed[:4].tolist() == [0, 256, 512, 768] != by_text[:4].tolist()

@@ -10,11 +10,11 @@ from pflash.compression.selection.segments import Segmenter
 from pflash.compression.selection.strict import Selector
 from pflash.prompt.pins import spans_of
 from pflash.prompt.prompt import Prompt, Rendering, Span, Turn
-from support.prompts import with_drafter
+from support.prompts import built_in
 
 
 def strict(**environment):
-    return with_drafter(**{"PFLASH_SELECT_MODE": "budget_only", "PFLASH_SELECT_CHUNK_SIZE": "10"} | environment)
+    return built_in(**{"PFLASH_SELECT_MODE": "budget_only", "PFLASH_SELECT_CHUNK_SIZE": "10"} | environment)
 
 
 def prompt_from(text):
@@ -174,7 +174,7 @@ def legacy_chunks(tokens, ratio, best=(), **environment):
     mass = np.zeros(len(tokens))
     for rank, chunk in enumerate(best):
         mass[32 * chunk] = 1 / (1 + rank)
-    return np.flatnonzero(choose_legacy(tokens, mass, ratio, with_drafter(**environment))[::32]).tolist()
+    return np.flatnonzero(choose_legacy(tokens, mass, ratio, built_in(**environment))[::32]).tolist()
 
 
 def test_legacy_selection_takes_the_ends_then_repeated_tokens_then_the_best():

@@ -63,7 +63,7 @@ def test_a_replay_under_other_settings_prints_what_changed(recorded_conversation
     assert replay(trace).stdout.endswith("0 of 4 changed\n")
     fewer = replay(trace, "--prefill-keep-ratio", "0.15", "--diff").stdout
     assert "line 1: " in fewer and "  -this line tells of" in fewer and "0 of 4" not in fewer
-    assert "  +[" in replay(trace, "--diff", PFLASH_GAP_LINE_NUMBERS="0").stdout
+    assert "  +[" in replay(trace, "--diff", PFLASH_SELECT_CHUNK_SIZE="40").stdout
     assert (
         "PFLASH_SELECT_QUERY_TOKENS changes the drafter's pass" in replay(trace, PFLASH_SELECT_QUERY_TOKENS="9").stderr
     )

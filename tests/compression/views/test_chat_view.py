@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.prompts import with_drafter
+from support.prompts import built_in
 from support.talks import EDITING_TOOLS, Talk, document, tokens_in, wish
 
 FIRST = f"{document()}\n\n{wish('item100')}"
@@ -125,7 +125,7 @@ def test_scores_that_single_nothing_out_serve_the_raw_prompt(question, is_spread
 @pytest.mark.parametrize(("window", "shortened"), [("2", [1, 2]), ("-1", [1, 2]), ("3", [1]), ("1", [1, 2, 3])])
 @pytest.mark.setting("hot_messages")
 def test_flow_kv_compresses_the_middle_once(window, shortened):
-    talk = Talk(profile=with_drafter, PFLASH_FREEZE_HOT_WINDOW=window)
+    talk = Talk(profile=built_in, PFLASH_FREEZE_HOT_WINDOW=window)
     texts = [document(100, f"m{number}_") for number in range(5)]
     for number, text in enumerate(texts):
         talk.add(("user", "assistant")[number % 2], text)
@@ -138,7 +138,7 @@ def test_flow_kv_compresses_the_middle_once(window, shortened):
 
 
 def test_without_a_mode_a_first_turn_is_selected_whole_and_a_short_question_stays():
-    talk, question = Talk(profile=with_drafter).add("user", document()), document(20, "ask")
+    talk, question = Talk(profile=built_in).add("user", document()), document(20, "ask")
     assert talk.ask(question) == question
     assert tokens_in(talk.served(0)) < 0.3 * tokens_in(document())
 

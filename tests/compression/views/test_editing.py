@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.prompts import with_drafter
+from support.prompts import built_in
 from support.talks import EDITING_TOOLS, Talk, document, numbered, recalled_versions, scripted_agent, wish
 
 READ = ("read_file", {"path": "/repo/src/app.py"})
@@ -20,8 +20,7 @@ def after_a_paged_read(**options):
     [
         ({}, True),
         ({"tools": EDITING_TOOLS[:1]}, False),
-        ({"PFLASH_SAFE_EDITS": "0"}, False),
-        ({"profile": with_drafter, "PFLASH_SELECT_MODE": "budget_only"}, False),
+        ({"profile": built_in, "PFLASH_SELECT_MODE": "budget_only"}, True),
         ({"context": 4000}, False),
     ],
 )
@@ -69,20 +68,11 @@ def test_nor_from_a_pasted_file():
     assert talk.ask(wish("item200")) == wish("item200")
 
 
-def test_the_original_rule_recalls_it_all_the_same():
-    talk = after_a_paged_read(PFLASH_SAFE_EDITS="0")
-    talk.call("edit_file", READ[1], "ok")
-    assert "of item200;" in talk.ask(wish("item200"))
-
-
-@pytest.mark.parametrize(
-    ("switch", "layout", "whole"), [("0", "{:6}\t{}\r", True), ("0", "{}: {}", False), ("1", "{}: {}", True)]
-)
-def test_a_reread_is_whole_and_its_lines_are_not_recalled_again(switch, layout, whole):
-    talk, again = after_a_paged_read(PFLASH_SAFE_EDITS=switch), numbered(document(), layout)
-    assert (talk.call("fetch", {}, again) == again) == whole
-    if whole:
-        assert (talk.verdicts, talk.ask(wish("item200")), talk.scorer.calls) == (["reread"], wish("item200"), 1)
+@pytest.mark.parametrize("layout", ["{:6}\t{}\r", "{}: {}"])
+def test_a_reread_is_whole_and_its_lines_are_not_recalled_again(layout):
+    talk, again = after_a_paged_read(), numbered(document(), layout)
+    assert talk.call("fetch", {}, again) == again
+    assert (talk.verdicts, talk.ask(wish("item200")), talk.scorer.calls) == (["reread"], wish("item200"), 1)
 
 
 def test_repeating_the_call_gets_a_one_line_result_whole():
@@ -97,22 +87,18 @@ def test_a_ranged_read_holds_only_its_lines():
     assert "of item250;" in served and "of item200;" not in served
 
 
-@pytest.mark.parametrize("switch", ["1", "0"])
-def test_file_unchanged_brings_every_omitted_line_back(switch):
-    talk = after_a_paged_read(PFLASH_SAFE_EDITS=switch)
+def test_file_unchanged_brings_every_omitted_line_back():
+    talk = after_a_paged_read()
     seen = talk.served(2) + "\n" + talk.call(*READ, UNCHANGED)
-    assert all(seen.count(line + "\n") == 1 for line in numbered(document()).split("\n")) == (switch == "1")
+    assert all(seen.count(line + "\n") == 1 for line in numbered(document()).split("\n"))
     assert talk.only_appended
 
 
 @pytest.mark.parametrize("context", [10**6, 12000])
-@pytest.mark.parametrize(("switch", "sees_stale_code"), [("1", False), ("0", True)])
-@pytest.mark.setting("safe_edits")
-def test_sixty_turns_of_reading_and_editing(context, switch, sees_stale_code):
+def test_sixty_turns_of_reading_and_editing(context):
     """No writing tool is declared, so reads are paged, and there is much to recall."""
-    talk, recalled, stale = Talk(context, PFLASH_SAFE_EDITS=switch).add("user", "Go."), 0, 0
+    talk, recalled, stale = Talk(context).add("user", "Go."), 0, 0
     for versions in scripted_agent(lambda step: talk.ask(step) if isinstance(step, str) else talk.call(*step)):
         found = recalled_versions(talk.served(-1))
         recalled, stale = recalled + len(found), stale + sum(number != versions[file] for file, number in found)
-    assert recalled
-    assert bool(stale) == sees_stale_code
+    assert recalled and not stale

@@ -5,7 +5,7 @@ import pytest
 from pflash.compression.scoring.query import query_for
 from pflash.errors import RequestError
 from pflash.prompt.chat import parse_chat
-from support.prompts import conversation, renderer, text_at, with_drafter
+from support.prompts import built_in, conversation, renderer, text_at
 from support.talks import Talk, document, wish
 
 FIRST = f"{document()}\n\n{wish('item100')}"
@@ -15,7 +15,7 @@ VIEWS = [{}, {"PFLASH_UNIFIED_VIEW": "0"}]
 def test_the_named_query_is_the_main_window_and_is_pinned_whole():
     chat = parse_chat(conversation("user", "0123456789 and 0123456789!!")).with_hints("0123456789", None)
     prompt = renderer().prompt(chat)
-    query = query_for(chat, prompt, with_drafter(PFLASH_SELECT_MODE="budget_only"))
+    query = query_for(chat, prompt, built_in(PFLASH_SELECT_MODE="budget_only"))
     assert [text_at(prompt, window.rows) for window in query.windows] == ["23456789"]
     assert prompt.rendering.text[prompt.byte_span(query.pins[0]).begin :].startswith(b"0123456789!!")
 

@@ -43,15 +43,6 @@ def test_times_are_not_taken_for_line_numbers():
     assert lines_named_by_markers(served) == [n for n, line in enumerate(LINES, 1) if line not in served]
 
 
-@pytest.mark.setting("line_numbers")
-def test_the_original_markers_only_count():
-    _, served = fetched(document(), PFLASH_GAP_LINE_NUMBERS="0")
-    assert sum(int(what.removesuffix(" lines")) for what in MARKER.findall(served)) == sum(
-        line not in served for line in LINES
-    )
-    assert "range of lines" not in served
-
-
 LONG_LINES = {
     "prose": " ".join(LINES),
     "minified": json.dumps([{"id": f"item{n};", "ok": True} for n in range(400)], separators=(",", ":")),
@@ -67,25 +58,11 @@ def test_one_long_line_is_cut_inside(text):
     assert set(MARKER.findall(served)) == {"part of line 1"}
 
 
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [(LONG_LINES["prose"], "no_lines"), ("a\nb\nc\nd\n" + LONG_LINES["prose"], "long_line")],
-    ids=["few", "long"],
-)
-def test_the_original_rule_cannot_page_a_long_line(text, reason):
-    talk = Talk(PFLASH_PAGE_ANY_TEXT="0")
-    talk.ask(f"{document(word='other')}\n\nWhat?")
-    assert talk.call("fetch", {}, text) == text
-    assert talk.verdicts == [reason]
-
-
 @pytest.mark.parametrize("ensure_ascii", [True, False])
-@pytest.mark.parametrize(("switch", "paged"), [("1", ["out", "err"]), ("0", ["out"])])
-@pytest.mark.setting("page_any_text")
-def test_the_strings_of_a_json_result_are_paged_and_it_stays_valid(ensure_ascii, switch, paged):
+def test_the_strings_of_a_json_result_are_paged_and_it_stays_valid(ensure_ascii):
     result = {"code": 1, "out": document(), "k" * 400: "short", "err": document(200, 'é"\\n😀\t')}
-    _, served = fetched(json.dumps(result, ensure_ascii=ensure_ascii), PFLASH_PAGE_ANY_TEXT=switch)
-    parsed = json.loads(served)
+    _, served = fetched(json.dumps(result, ensure_ascii=ensure_ascii))
+    parsed, paged = json.loads(served), ["out", "err"]
     assert [key for key in result if parsed[key] != result[key]] == paged
     for key in paged:
         lines = result[key].split("\n")
@@ -136,34 +113,21 @@ def test_an_uncached_history_is_paged_and_can_be_recalled_from():
     assert talk.only_appended
 
 
-@pytest.mark.setting("page_history")
-def test_the_original_rule_adopts_an_uncached_history_without_regions():
-    talk = history_of_mid_sized_results(PFLASH_PAGE_HISTORY="0", PFLASH_ADMISSION="length")
-    talk.ask(wish("page2_20"))
-    assert (talk.report["decision"], talk.report["reason"], talk.report["regions"]) == ("handback", "uncached", 0)
-    assert "page5_17;" not in talk.served(12)
-    assert talk.ask(wish("page5_17")) == wish("page5_17")
-    assert talk.only_appended
-
-
-@pytest.mark.parametrize("switch", ["1", "0"])
-@pytest.mark.setting("front_ends")
-def test_sources_in_the_system_message_are_paged_and_its_instructions_are_not(switch):
+def test_sources_in_the_system_message_are_paged_and_its_instructions_are_not():
     rules, more = document(30, "rule") + '\nCite <source id="n"> tags.\n', "\n" + document(30, "law")
     system = f'{rules}<source id="1">{document()}</source>\n<source id="2">{document(word="thing")}</source>{more}'
-    talk = Talk(PFLASH_DOCUMENT_FRONT_ENDS=switch).add("system", system)
+    talk = Talk().add("system", system)
     talk.ask(wish("item150"))
     served = talk.served(0)
     assert served.startswith(rules + '<source id="1">') and served.endswith("</source>" + more)
     assert '</source>\n<source id="2">' in served and "item150;" in served
-    assert ("thing200;" in served) == (switch == "0")
-    assert ("of thing200;" in talk.ask(wish("thing200"))) == (switch == "1")
+    assert "thing200;" not in served
+    assert "of thing200;" in talk.ask(wish("thing200"))
 
 
 @pytest.mark.parametrize("template", ["Use this:\n{doc}\n\n{q}", "{q}\n\n{doc}", "{doc}\n<query>{q}</query>\n{q}"])
-@pytest.mark.parametrize("switch", ["1", "0"])
-def test_material_that_moves_to_the_newest_message_is_not_paged_again(template, switch):
-    talk, history = Talk(PFLASH_DOCUMENT_FRONT_ENDS=switch), []
+def test_material_that_moves_to_the_newest_message_is_not_paged_again(template):
+    talk, history = Talk(), []
     for number in (50, 150, 250):
         talk.messages = [
             *history,
@@ -171,5 +135,5 @@ def test_material_that_moves_to_the_newest_message_is_not_paged_again(template, 
         ]
         talk.send()
         assert f"of item{number};" in talk.latest.served.prompt.rendering.text.decode()
-        assert not history or talk.only_appended == (switch == "1")
+        assert not history or talk.only_appended
         history += [{"role": "user", "content": wish(f"item{number}")}, {"role": "assistant", "content": "There."}]

@@ -54,15 +54,13 @@ def test_with_recall_off_a_follow_up_needs_no_drafter():
     assert (talk.ask(wish("item200")), talk.scorer.calls) == (wish("item200"), 1)
 
 
-@pytest.mark.parametrize("switch", ["1", "0"])
-@pytest.mark.setting("tool_loop_recall")
-def test_recall_inside_a_tool_loop_names_the_call_and_unescapes(switch):
-    talk = Talk(PFLASH_TOOL_LOOP_RECALL=switch).add("user", "Go.")
+def test_recall_inside_a_tool_loop_names_the_call_and_unescapes():
+    talk = Talk().add("user", "Go.")
     talk.call("fetch", {"url": "é" * 100}, json.dumps({"body": document(word='"é"')}))
     served = talk.call("list", {}, "nothing here", thought="Next I find(200;)")
     assert served.startswith("nothing here") and talk.only_appended
-    assert ('of "é"200; and of no other\n' in served) == (switch == "1")
-    assert ('[From fetch {"url":"' + "é" * 56 + ", lines" in served) == (switch == "1")
+    assert 'of "é"200; and of no other\n' in served
+    assert '[From fetch {"url":"' + "é" * 56 + ", lines" in served
 
 
 def test_an_identical_request_is_replayed_without_scoring():
@@ -111,12 +109,10 @@ def test_questions_about_everything_are_recognised(question, is_broad):
     assert asks_about_everything(parse_chat(conversation("user", question))) == is_broad
 
 
-@pytest.mark.parametrize("switch", ["1", "0"])
-@pytest.mark.setting("broad_questions")
-def test_a_question_about_everything_gets_everything_if_it_fits(switch):
-    talk = begun(PFLASH_BROAD_QUESTIONS=switch)
+def test_a_question_about_everything_gets_everything_if_it_fits():
+    talk = begun()
     talk.ask("Now summarise it.")
-    assert (talk.served(0) == FIRST) == (switch == "1")
+    assert talk.served(0) == FIRST
     talk.ask("Thanks!")
     assert talk.only_appended
 
@@ -135,16 +131,13 @@ def test_a_first_question_about_everything_respects_an_explicit_ratio(ratio, who
     assert (Talk(flags={"keep_ratio": ratio}).ask(asked) == asked) == whole
 
 
-@pytest.mark.parametrize("switch", ["1", "0"])
-@pytest.mark.setting("repage")
-def test_a_view_that_outgrows_the_context_is_paged_again(switch):
-    talk, resets = begun(context=2600, PFLASH_REPAGE=switch), 0
+def test_a_view_that_outgrows_the_context_is_paged_again():
+    talk, resets = begun(context=2600), 0
     for number in (200, 250, 170, 280, 130, 220):
         talk.ask(wish(f"item{number}"))
         if talk.report["reset"] == "context":
             resets += 1
-            # The original rule starts again from admission, at the usual cap and with no room to spare.
-            assert talk.latest.report.get("lowered_to_fit", False) == (switch == "1")
+            assert talk.latest.report["lowered_to_fit"]
         assert f"of item{number};" in talk.latest.served.prompt.rendering.text.decode()
         assert talk.report["reset"] or talk.only_appended
         assert len(talk.latest.served.prompt) < 2600

@@ -4,7 +4,7 @@ from pflash.compression.views.view import View
 from pflash.compression.views.whole_prompt import joined
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.prompt import Span
-from support.prompts import conversation, with_drafter
+from support.prompts import conversation
 from support.talks import Talk, wish
 
 
@@ -52,5 +52,3 @@ def test_half_a_function_is_never_served_in_silence(opening, closing):
     served = talk.ask(message)
     assert "step150;" in served and served.count("[code omitted]") == 2
     assert len(talk.latest.served.prompt) < 0.22 * talk.latest.raw_tokens
-    as_lucebox = Talk(profile=with_drafter, PFLASH_UNIFIED_VIEW="0", PFLASH_SELECT_MODE="budget_only")
-    assert "omitted" not in as_lucebox.ask(message)
