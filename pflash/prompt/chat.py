@@ -1,16 +1,23 @@
 """A conversation in OpenAI's chat format, checked."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import pydantic_core
 
 from pflash.errors import RequestError
+from pflash.prompt.surrogates import mended, mended_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+ATTACHMENTS = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video", "file": "file"}
+
+_PLACEHOLDER = "[{} omitted: this model reads only text]"
+_PLACEHOLDER_LINE = re.compile(r"\n?" + re.escape(_PLACEHOLDER).replace(r"\{\}", "(?:image|audio|video|file)") + r"\n?")
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Message:
     role: str
     text: str
     original: Mapping[str, Any]
+    attachments: tuple[dict[str, Any], ...] = ()  # parts other than text; each has a placeholder in the text
 
     @cached_property
     def data(self) -> bytes:
@@ -26,8 +34,14 @@ class Message:
     def with_text(self, text: str) -> "Message":
         if text == self.text:
             return self
-        content = text if isinstance(self.original["content"], str) else [{"type": "text", "text": text}]
+        content = text if isinstance(self.original["content"], str) else [text_part(text)]
         return replace(self, text=text, original={**self.original, "content": content})
+
+    def parts(self) -> list[dict[str, Any]]:
+        """The content with its attachments in their places, or last if the text has lost those."""
+        texts = _PLACEHOLDER_LINE.split(self.text, len(self.attachments)) if self.attachments else [self.text]
+        pairs = zip_longest((text_part(text) if text else None for text in texts), self.attachments)
+        return [part for pair in pairs for part in pair if part]
 
     def for_template(self) -> dict[str, Any]:
         """Templates know no developer role, and want content as text and tool arguments as a mapping."""
@@ -47,6 +61,7 @@ class Chat:
     required: tuple[str, ...] = ()  # texts that it wants kept
 
     def with_hints(self, query: str | None, required: Iterable[str] | None) -> "Chat":
+        query, required = mended([query, list(required or ())])
         chat = replace(
             self, query=(query or "").strip() or None, required=tuple(filter(None, map(str.strip, required or ())))
         )
@@ -58,12 +73,25 @@ class Chat:
 
 
 def parse_chat(messages: object, tools: object = None, template_options: Mapping[str, Any] | None = None) -> Chat:
-    if not isinstance(messages, list | tuple) or not messages:
+    try:
+        messages, tools, template_options = mended([messages, tools, dict(template_options or {})])
+    except RecursionError:
+        raise RequestError("the messages and tools must be JSON data, but they are nested too deeply") from None
+    if not isinstance(messages, list) or not messages:
         raise RequestError("messages must be a list with at least one message")
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise RequestError("tools must be a list of objects")
     parsed = tuple(_parse_message(message, f"messages[{index}]") for index, message in enumerate(messages))
     return Chat(parsed, tools or None, template_options or {})
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def placeholder(kind: str) -> str:
+    """What stands in a message's text for a part of another type."""
+    return _PLACEHOLDER.format(ATTACHMENTS.get(kind, kind[:40]))
 
 
 def _parse_message(message: object, where: str) -> Message:
@@ -124,5 +152,9 @@ def as_json(value: object) -> str:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises ValueError, also for NaN, for a lone surrogate and for more than 200 levels."""
-    return pydantic_core.from_json(text.encode() if isinstance(text, str) else text, allow_inf_nan=False)
+    """Raises ValueError, also for NaN and for more than 200 levels."""
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError:
+        return pydantic_core.from_json(mended_json(data), allow_inf_nan=False)

@@ -7,6 +7,7 @@ each message's content.
 
 import json
 import re
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -31,9 +32,6 @@ class _Markers:
     def absent_from(cls, client_data: object) -> "_Markers":
         try:
             text = json.dumps(client_data, ensure_ascii=False)
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the request contains a lone surrogate, which is not valid Unicode text") from None
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the messages and tools must be JSON data: {error}") from None
         used = set() if text.isascii() else set(text)
@@ -57,6 +55,17 @@ class Renderer:
         # Rendering copies the text several times. Templates may leave out what the assistant wrote, but nothing else.
         self.tokenizer.refuse_far_too_long([it.text for it in chat.messages if it.role != "assistant"], bounds)
         return Prompt.encode(self.render(chat), self.tokenizer, bounds)
+
+    def continuing(self, chat: Chat, begun: Message) -> Prompt:
+        """Ends inside one more message, where its text does."""
+        end = uuid.uuid4().hex
+        whole = self.render(replace(chat, messages=(*chat.messages, replace(begun, text=begun.text + end))))
+        if (cut := whole.text.find(end.encode())) < 0:
+            raise RequestError("the model's chat template does not show the final message, so it cannot be continued")
+        reserved = tuple(span for span in whole.reserved if span.end <= cut)
+        turns = tuple(turn for turn in whole.turns if turn.message < len(chat.messages))
+        starts = tuple(start for start in whole.starts if start < cut)
+        return Prompt.encode(Rendering(whole.text[:cut], reserved, turns, starts), self.tokenizer)
 
     def verbatim(self, text: str, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Without the template. The client has applied its own, so reserved strings are tokens."""

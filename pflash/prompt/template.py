@@ -76,7 +76,8 @@ class ChatTemplate:
     def _run(
         self, messages: list[Any], tools: list[Any] | None, options: dict[str, Any], opens_reply: bool = True
     ) -> str:
-        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply}
+        fixed = {"messages": messages, "tools": tools}
+        fixed["add_generation_prompt"] = opens_reply and options.get("add_generation_prompt", True)
         try:
             text = self._template.render(options | self._tokens | fixed)
         except Exception as error:  # a template is a program, and fails in any way on input that it did not expect

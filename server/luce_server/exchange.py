@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pflash.config.settings import Settings
 from pflash.errors import RequestError
-from pflash.prompt.chat import Chat
+from pflash.prompt.chat import Chat, Message
 from pflash.replies.grammar import ReplyShape, Schema
 from pflash.replies.parser import Piece
 
@@ -51,10 +51,17 @@ class Request:
     ignore_eos: bool = False
     shape: ReplyShape = field(default_factory=ReplyShape)
     thinking: Thinking = Thinking()
-    reply_start: str = ""  # the client's own beginning of the reply
+    continued: Message | None = None  # the client's own beginning of the reply, which follows the chat
+    opens_reply: bool = True  # if not, the prompt ends where the last message does
     verbatim: bool = False  # the one message is the whole prompt
     logprobs: int | None = None  # how many alternatives to give for each token
     unknown_fields: Mapping[str, Any] = field(default_factory=dict)  # an upstream may know them
+    lacking: tuple[str, ...] = ()  # why our engine must refuse it, though an upstream need not
+    needs_vision: str | None = None  # why a model that reads only text must
+
+    @property
+    def reply_start(self) -> str:
+        return self.continued.text if self.continued else ""
 
     @cached_property
     def tools(self) -> dict[str, Schema]:

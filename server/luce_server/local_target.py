@@ -10,8 +10,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
 from luce_server.launch import Launch
 from luce_server.local_reply import LocalReply
@@ -44,6 +42,7 @@ class LocalTarget:
     ) -> None:
         model, settings, device = launch.model, launch.settings, devices["target"]
         self._settings, self._tokenizer, self._dialect = settings, renderer.tokenizer, renderer.template.dialect
+        self._renderer = renderer
         self._recommended, self._vocabulary_size = Sampling.recommended_by(model.file), model.shape.vocabulary
         self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
         draft = DraftModel(launch.draft, devices["draft"], model, device, plan.choices.chunk) if launch.draft else None
@@ -57,6 +56,8 @@ class LocalTarget:
         pass
 
     async def accept(self, request: Request) -> Answer:
+        if reason := request.needs_vision or "; ".join(request.lacking):
+            raise RequestError(reason)
         if bad := [token for token in request.sampling.get("logit_bias", ()) if token >= self._vocabulary_size]:
             raise RequestError(f"logit_bias names token {bad[0]}, but the model has {self._vocabulary_size} tokens")
         constraint = await asyncio.to_thread(self._grammars.constraint, request.shape, request.tools)
@@ -68,6 +69,8 @@ class LocalTarget:
         options = thinking.template_options
         if thinking.effort and (effort := self._dialect.nearest_effort(thinking.effort)):
             options["reasoning_effort"] = effort
+        if not (request.opens_reply or request.continued):
+            options["add_generation_prompt"] = False
         # Tools stay in the prompt, and so in the cache, wherever a call can be prevented by other means.
         hides_tools = request.shape.calls == "none" and CALL not in self._tokenizer.reserved
         return replace(
@@ -100,8 +103,9 @@ class LocalTarget:
     ) -> Iterator[Event]:
         activity.enter("prefill")
         prompt = prepared.served.prompt
-        reply_start = self._tokenizer.encode(request.reply_start)[0]
-        tokens, raw_tokens = np.concatenate([prompt.tokens, reply_start]), prepared.raw_tokens + len(reply_start)
+        if request.continued:
+            prompt = self._renderer.continuing(prepared.served.chat, request.continued)
+        tokens, raw_tokens = prompt.tokens, prepared.raw_tokens + len(prompt) - len(prepared.served.prompt)
         if len(tokens) == 0:
             raise RequestError("the prompt is empty")
         if len(tokens) >= self.context:
@@ -135,7 +139,7 @@ class LocalTarget:
         yield replace(finished, reason="context") if finished.reason == "length" and limit < wanted else finished
 
     def _open_reply(self, request: Request, prompt: bytes, constraint: Constraint | None, limit: int) -> LocalReply:
-        is_plain = request.verbatim or bool(request.reply_start)
+        is_plain = request.verbatim or request.continued is not None or not request.opens_reply
         dialect = replace(self._dialect, thinks=self._dialect.thinks and not is_plain)
         opened = dialect.thinks and prompt[-64:].rstrip().endswith(THINK.encode())
         parser = ReplyParser(dialect, request.tools, opened)

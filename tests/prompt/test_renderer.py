@@ -108,6 +108,5 @@ def test_a_template_that_refuses_or_misbehaves(template, message):
         renderer(template).render(parse_chat(conversation("user", "abc")))
 
 
-def test_a_lone_surrogate_is_refused():
-    with pytest.raises(RequestError, match="surrogate"):
-        prompt_of("user", "\ud83d")
+def test_a_lone_surrogate_is_replaced():
+    assert "user\ncut \ufffd 👍" in prompt_of("user", "cut \ud83d \ud83d\udc4d").rendering.text.decode()

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
-from luce_server.protocols.chat_completions import ChatBody
+from luce_server.protocols.chat_body import ChatBody
 from luce_server.protocols.completions import CompletionBody
 from luce_server.protocols.messages_body import MessagesBody
 from luce_server.protocols.responses_body import ResponsesBody
@@ -55,9 +55,10 @@ ODD = [None, True, -1, 0, 10**30, 1e308, "", "assistant", "<|im_end|>", "\0\ud80
 
 
 def field_strategies(model):
-    """The tools of a namespace are left out, because the generator cannot follow a schema that refers to itself."""
+    """Nested tools and parts are left out, because the generator cannot follow a schema that refers to itself."""
     schema = model.model_json_schema()
-    schema.get("$defs", {}).get("Tool", {}).get("properties", {}).pop("tools", None)
+    for name, inner in (("Tool", "tools"), ("_Part", "content"), ("_Source", "content")):
+        schema.get("$defs", {}).get(name, {}).get("properties", {}).pop(inner, None)
     shared = {"$defs": schema.get("$defs", {})}
     return {name: from_schema(own | shared, codec="utf-8") for name, own in schema["properties"].items()}
 

@@ -1,40 +1,67 @@
-"""Images, audio and files. The model reads only text, but one of them must not strand a conversation."""
+"""Images, audio and files. Our engine reads only text, but one of them must not strand a conversation."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BeforeValidator
 
-from pflash.errors import RequestError
-
-_NAMES = {"image_url": "image", "input_image": "image", "input_audio": "audio", "input_file": "file"}
-
-
-def text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
-
+from pflash.prompt.chat import ATTACHMENTS, Message, placeholder, text_part
 
 TEXT_AS_PARTS = BeforeValidator(lambda value: [text_part(value)] if isinstance(value, str) else value)
 
+# What OpenCode and Open WebUI write above a tool's images, which they send in a user message.
+_CAPTION = re.compile(
+    r"Attached [\w()]+ from tool result:|Here are the images from the tool results above\.( Please analyze them\.)?"
+)
 
-def without_attachments(messages: list[Any]) -> list[Any]:
-    """Takes messages in the chat form. Whatever else is wrong with them is left for `parse_chat` to name."""
-    roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
-    newest = max((index for index, role in enumerate(roles) if role in ("user", "assistant")), default=None)
 
-    def as_text(part: Any, index: int) -> Any:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "text" or not isinstance(kind, str):
-            return part
-        if isinstance(part.get("refusal"), str):
-            return text_part(part["refusal"])
-        name = _NAMES.get(kind, kind[:40])
-        if index == newest and roles[index] == "user":
-            raise RequestError(f"the newest user message has {name} content, but only text is supported; remove it")
-        return text_part(f"[{name} omitted: this model reads only text]")
+def attachment(kind: str, **fields: Any) -> dict[str, Any]:
+    """A part as Chat Completions has it."""
+    return {"type": kind, kind: {key: value for key, value in fields.items() if value is not None}}
 
-    return [
-        message | {"content": [as_text(part, index) for part in message["content"]]}
-        if roles[index] and isinstance(message.get("content"), list)
-        else message
-        for index, message in enumerate(messages)
-    ]
+
+def split_attachments(message: Any) -> tuple[Any, tuple[dict[str, Any], ...]]:
+    """A message of text alone, and what its placeholders stand for. Its other faults are for `parse_chat` to name."""
+    if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
+        return message, ()
+    kinds = [part["type"] if isinstance(part, dict) and isinstance(part.get("type"), str) else "text" for part in parts]
+    texts = [part if kind == "text" else _as_text(kind, part) for kind, part in zip(kinds, parts, strict=True)]
+    attached = tuple(part for kind, part in zip(kinds, parts, strict=True) if kind in ATTACHMENTS)
+    return message | {"content": texts}, attached
+
+
+def _as_text(kind: str, part: dict[str, Any]) -> dict[str, str]:
+    said = part.get("refusal", part.get("text"))
+    return text_part(said if isinstance(said, str) and kind not in ATTACHMENTS else placeholder(kind))
+
+
+def with_tool_images_in_results(messages: list[Message]) -> list[Message]:
+    """A user message that only carries a tool's images is no new question, and joins the result before it."""
+    joined: list[Message] = []
+    for index, message in enumerate(messages):
+        if index and messages[index - 1].role == "tool" and _only_carries(message):
+            result = joined.pop()
+            lines = [result.text, *(placeholder(part["type"]) for part in message.attachments)]
+            result = result.with_text("\n".join(filter(None, lines)))
+            joined.append(replace(result, attachments=result.attachments + message.attachments))
+        else:
+            joined.append(message)
+    return joined
+
+
+def _only_carries(message: Message) -> bool:
+    if message.role != "user" or not message.attachments:
+        return False
+    return all(_CAPTION.fullmatch(part["text"].strip()) for part in message.parts() if part["type"] == "text")
+
+
+def unread_attachment(messages: tuple[Message, ...]) -> str | None:
+    """Why a model that reads only text must not answer: the user has just shown it something else."""
+    spoken = [index for index, message in enumerate(messages) if message.role in ("user", "assistant")]
+    if not spoken or (newest := messages[spoken[-1]]).role != "user" or not newest.attachments:
+        return None
+    if (spoken[-1] and messages[spoken[-1] - 1].role == "tool") or _CAPTION.match(newest.text):
+        return None
+    name = ATTACHMENTS[newest.attachments[0]["type"]]
+    return f"the newest user message has {name} content, but only text is supported; remove it"

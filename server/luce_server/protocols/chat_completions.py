@@ -1,66 +1,20 @@
 """OpenAI's Chat Completions."""
 
-from typing import Any, Literal
+from typing import Any
 
 from luce_server.exchange import Finished
-from luce_server.protocols.attachments import without_attachments
-from luce_server.protocols.fields import Fields, Format, Name, SharedFields, function_call, validated
+from luce_server.protocols.chat_body import ChatBody
+from luce_server.protocols.fields import function_call, validated
 from luce_server.protocols.protocol import Block, Chunks, Json, Protocol
-from pflash.errors import RequestError
-from pflash.replies.grammar import ReplyShape
-
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {"n": (1,), "logprobs": (False,), "functions": ([],), "audio": ()}
-
-
-class _Function(Fields):
-    name: Name
-    parameters: dict[str, Any] | None = None
-
-
-class _Tool(Fields):
-    type: Literal["function"] = "function"
-    function: _Function
-
-
-class _AllowedTools(Fields):
-    mode: Literal["auto", "required"]
-    tools: list[_Tool]
-
-
-class _ToolChoice(Fields):
-    function: _Function | None = None
-    allowed_tools: _AllowedTools | None = None
-
-
-class ChatBody(SharedFields):
-    messages: list[Any]
-    tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    response_format: Format | None = None
-
-    def shape(self) -> ReplyShape:
-        choice, schema = self.tool_choice or "auto", self.response_format.as_schema() if self.response_format else None
-        parallel = self.parallel_tool_calls is not False
-        if isinstance(choice, str):
-            return ReplyShape(choice, None, parallel, schema)
-        if choice.function:
-            return ReplyShape("required", (choice.function.name,), False, schema)
-        if allowed := choice.allowed_tools:
-            return ReplyShape(allowed.mode, tuple(tool.function.name for tool in allowed.tools), parallel, schema)
-        raise RequestError("tool_choice must name a function")
 
 
 class ChatCompletions(Protocol):
     path, id_prefix, names_events = "/v1/chat/completions", "chatcmpl-", False
 
     def read(self, body: Any) -> None:
-        fields = validated(ChatBody, body, _UNSUPPORTED)
-        messages = [_with_reasoning(message) for message in without_attachments(fields.messages)]
+        fields = validated(ChatBody, body)
         self.streams = bool(fields.stream)
-        self.request = fields.to_request(
-            self.id, messages, body.get("tools"), shape=fields.shape(), unknown_fields=fields.model_extra
-        )
+        self.request = fields.to_request(self.id, fields.messages, body.get("tools"), shape=fields.shape())
 
     def whole(self, finished: Finished) -> Json:
         calls = [function_call(block.id, block.name, block.text) for block in self.blocks if block.kind == "call"]
@@ -96,13 +50,6 @@ class ChatCompletions(Protocol):
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model_name, "choices": choices}
-
-
-def _with_reasoning(message: Any) -> Any:
-    """Clients send it back under either name; templates know one."""
-    if not isinstance(message, dict) or not isinstance(message.get("reasoning"), str):
-        return message
-    return message | {"reasoning_content": message.get("reasoning_content") or message["reasoning"]}
 
 
 def _ending(finished: Finished) -> Json:

@@ -1,6 +1,6 @@
 """OpenAI's Completions: a prompt that the client has put together itself."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -9,16 +9,10 @@ from luce_server.protocols.chat_completions import usage
 from luce_server.protocols.fields import SharedFields, validated
 from luce_server.protocols.protocol import Block, Chunks, Json, Protocol
 
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "response_format": (),
-}
-
 
 class CompletionBody(SharedFields):
+    relays_forms: ClassVar[bool] = True
+
     prompt: Annotated[
         str, BeforeValidator(lambda value: value[0] if isinstance(value, list) and len(value) == 1 else value)
     ]
@@ -29,14 +23,10 @@ class Completions(Protocol):
     path, id_prefix, names_events = "/v1/completions", "cmpl-", False
 
     def read(self, body: Any) -> None:
-        fields = validated(CompletionBody, body, _UNSUPPORTED)
+        fields = validated(CompletionBody, body)
         self.streams = bool(fields.stream)
         self.request = fields.to_request(
-            self.id,
-            [{"role": "user", "content": fields.prompt}],
-            verbatim=True,
-            logprobs=fields.logprobs,
-            unknown_fields=fields.model_extra,
+            self.id, [{"role": "user", "content": fields.prompt}], verbatim=True, logprobs=fields.logprobs
         )
         self._logprobs: list[Logprob] = []
         self._characters = self._sent_logprobs = 0

@@ -1,28 +1,37 @@
 """The request fields that all protocols share."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from luce_server.exchange import UNCOMPRESSED_SUFFIX, Request, Thinking
+from luce_server.protocols.attachments import unread_attachment
+from luce_server.protocols.history import read_history
+from luce_server.protocols.other_fields import ENGINES, FORMS, REFUSED, asked_for
 from pflash.config.json_files import describe_problems
 from pflash.engine.sampling import Sampling
 from pflash.errors import RequestError
-from pflash.prompt.chat import parse_chat
-from pflash.replies.grammar import Schema
+from pflash.prompt.chat import Chat, Message
+from pflash.replies.grammar import ReplyShape, Schema
 
 T = TypeVar("T", bound=pydantic.BaseModel)
+_Item = TypeVar("_Item")
 
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+Verbosity = Literal["low", "medium", "high"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Name = Annotated[str, Field(pattern=r"^[^\s<>\"\\]+$")]
-_Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_Strings = Annotated[Items[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Count = Annotated[int, Field(ge=0)]
 _TokenId = Annotated[int, Field(ge=0, strict=False)]  # a JSON key is a string
+_Budget = Annotated[int, Field(ge=-1)]  # -1 is no limit
 _MOST_STRINGS = 256
+_WHOLE_REPLY = 1 << 30
+_VERBOSITIES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
 class Fields(pydantic.BaseModel):
@@ -43,6 +52,9 @@ class Format(Fields):
 
 class _Reasoning(Fields):
     effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: _Count | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 class _Thinking(Fields):
@@ -51,13 +63,25 @@ class _Thinking(Fields):
     reply_budget: _Count | None = None
 
 
+def _named(*names: str, **limits: Any) -> Any:
+    """An optional field that servers have different names for."""
+    return Field(None, validation_alias=AliasChoices(*names), **limits)
+
+
 class SharedFields(Fields):
+    relays_forms: ClassVar[bool] = False  # whether its replies can be an upstream's own
+
     model: str | None = None
     stream: bool | None = None
     pflash: bool | None = None
     pflash_query: str | None = None
     pflash_required: _Strings | None = Field(None, max_length=_MOST_STRINGS)
     chat_template_kwargs: dict[str, Any] | None = None
+    documents: Items[dict[str, Any]] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    verbosity: Verbosity | None = None
+    n_predict: int | None = _named("n_predict", "num_predict")
     max_tokens: int | None = None
     max_output_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -72,15 +96,17 @@ class SharedFields(Fields):
     seed: int | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
-    repetition_penalty: float | None = Field(
-        None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "rep_pen")
-    )
-    rep_window: _Count | None = None
+    repetition_penalty: float | None = _named("repetition_penalty", "rep_pen", "repeat_penalty", ge=0.01, le=100)
+    rep_window: _Budget | None = _named("rep_window", "repeat_last_n")
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
 
     reasoning: _Reasoning | None = None
     reasoning_effort: Effort | None = None
     thinking: _Thinking | None = None
+    think: bool | Effort | None = _named("think", "enable_thinking")
+    thinking_budget: _Budget | None = _named(
+        "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens", "thinking_budget"
+    )
 
     def to_request(
         self,
@@ -88,39 +114,107 @@ class SharedFields(Fields):
         messages: list[Any],
         tools: list[Any] | None = None,
         effort: Effort | None = None,
+        *,
+        continues: bool = False,
         **more: Any,
     ) -> Request:
-        limits = (self.max_tokens, self.max_output_tokens, self.max_completion_tokens)
+        """`continues` is whether a final assistant message is continued unless the client says otherwise."""
+        lacking = self._lacking(more.get("verbatim", False))
+        chat = read_history(messages, tools, self._template_options())
+        chat, continued = self._split_reply(chat, continues, more.get("shape", ReplyShape()))
+        if (wish := _VERBOSITIES.get(self.verbosity or "")) and not more.get("verbatim"):
+            chat = _with_instruction(chat, wish)
+        limits = (self.max_tokens, self.max_output_tokens, self.max_completion_tokens, self.n_predict)
         limit = next((limit for limit in limits if limit is not None), 0)
+        others = self.model_extra or {}
         return Request(
             request_id,
-            parse_chat(messages, tools, self.chat_template_kwargs).with_hints(self.pflash_query, self.pflash_required),
+            chat.with_hints(self.pflash_query, self.pflash_required),
             model=self.model and self.model.removesuffix(UNCOMPRESSED_SUFFIX),
             compress=self.pflash is not False and not (self.model or "").endswith(UNCOMPRESSED_SUFFIX),
-            sampling=self.model_dump(include=set(Sampling.__dataclass_fields__), exclude_none=True),
+            sampling=self._sampling(),
             max_tokens=limit if limit > 0 else None,
             stops=(*(self.stop or ()), *(self.stop_sequences or ())),
             ignore_eos=bool(self.ignore_eos),
-            thinking=Thinking(False) if more.get("reply_start") else self._thinking(effort),
+            thinking=self._thinking(effort),
+            continued=continued,
+            opens_reply=self.add_generation_prompt is not False,
+            unknown_fields=others if self.relays_forms else {name: others[name] for name in lacking if name in others},
+            lacking=tuple(map(_unsupported, lacking)),
+            needs_vision=unread_attachment(chat.messages),
             **more,
         )
 
+    def _lacking(self, is_verbatim: bool) -> list[str]:
+        """The fields that only an upstream may honour. One that nothing can is refused."""
+        others = dict(self.model_extra or {})
+        for name, value in self:
+            inner = value.model_extra if isinstance(value, Fields) else value if name in others else None
+            others |= {f"{name}.{key}": item for key, item in inner.items()} if isinstance(inner, dict) else {}
+        if refused := asked_for(REFUSED, others) or ([] if self.relays_forms else asked_for(FORMS, others)):
+            raise RequestError(_unsupported(refused[0]))
+        return asked_for({**FORMS, **ENGINES, "add_special_tokens": (is_verbatim,)}, others)
+
+    def _template_options(self) -> dict[str, Any]:
+        context = self.reasoning.context if self.reasoning else None
+        options = {"documents": self.documents} if self.documents else dict[str, Any]()
+        options |= {"preserve_thinking": context == "all_turns"} if context not in (None, "auto") else {}
+        return options | (self.chat_template_kwargs or {})
+
+    def _split_reply(self, chat: Chat, by_default: bool, shape: ReplyShape) -> tuple[Chat, Message | None]:
+        *earlier, last = chat.messages
+        is_possible = bool(earlier) and last.role == "assistant" and not last.original.get("tool_calls")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+        if self.continue_final_message and not is_possible:
+            raise RequestError("continue_final_message needs a last message that is the assistant's, with no calls")
+        by_default &= is_possible and self.continue_final_message is None and not self.add_generation_prompt
+        if not (self.continue_final_message or by_default):
+            return chat, None
+        if last.text and (shape.schema is not None or shape.calls == "required"):
+            raise RequestError(
+                "a final assistant message cannot be continued under an output format or a forced tool call"
+            )
+        return replace(
+            chat, messages=tuple(earlier)
+        ), last if last.text or "reasoning_content" in last.original else None
+
+    def _sampling(self) -> dict[str, Any]:
+        """In llama-server, -1 asks for a random seed, and for a window as long as the context."""
+        given = self.model_dump(include=set(Sampling.__dataclass_fields__), exclude_none=True)
+        if self.seed == -1:
+            del given["seed"]
+        return given | ({"rep_window": _WHOLE_REPLY} if self.rep_window == -1 else {})
+
     def _thinking(self, effort: Effort | None) -> Thinking:
-        effort = (self.reasoning and self.reasoning.effort) or self.reasoning_effort or effort
-        thinking = self.thinking or _Thinking()
-        if thinking.type == "disabled" or (effort == "none" and not thinking.type):
+        reasoning, thinking = self.reasoning or _Reasoning(), self.thinking or _Thinking()
+        switch = self.think if reasoning.enabled is None else reasoning.enabled
+        effort = reasoning.effort or self.reasoning_effort or effort or (switch if isinstance(switch, str) else None)
+        if thinking.type == "disabled" or switch is False or (effort == "none" and not thinking.type):
             return Thinking(False)
-        enabled = True if effort or thinking.type else None
-        return Thinking(enabled, None if effort == "none" else effort, thinking.budget_tokens, thinking.reply_budget)
+        budgets = (thinking.budget_tokens, reasoning.max_tokens, self.thinking_budget)
+        budget = next((budget for budget in budgets if budget not in (None, -1)), None)
+        enabled = True if effort or thinking.type or switch else None
+        return Thinking(enabled, None if effort == "none" else effort, budget, thinking.reply_budget)
 
 
-def validated(model: type[T], body: dict[str, Any], unsupported: Mapping[str, tuple[object, ...]] | None = None) -> T:
-    """`unsupported` has the fields that would change the reply, with the values that ask for nothing."""
-    if isinstance(nested := body.get("extra_body"), dict):
-        body = {key: value for key, value in body.items() if key != "extra_body"} | nested
-    for name, neutral in (unsupported or {}).items():
-        if body.get(name) not in (None, *neutral):
-            raise RequestError(f"{name} is not supported by this version; leave it out")
+def _unsupported(name: str) -> str:
+    return f"{name} is not supported by this version; leave it out"
+
+
+def _with_instruction(chat: Chat, text: str) -> Chat:
+    """After the leading system messages, with which it is merged."""
+    messages = chat.messages
+    place = next((n for n, message in enumerate(messages) if message.role not in ("system", "developer")), 0)
+    added = Message("system", text, {"role": "system", "content": text})
+    return replace(chat, messages=(*messages[:place], added, *messages[place:]))
+
+
+def validated(model: type[T], body: dict[str, Any]) -> T:
+    """Ollama's `options` and an `extra_body` hold further fields, which win."""
+    for holder in ("extra_body", "options"):
+        if isinstance(nested := body.get(holder), dict):
+            body = {key: value for key, value in body.items() if key != holder} | nested
     try:
         return model.model_validate(body)
     except pydantic.ValidationError as error:

@@ -1,30 +1,55 @@
 """The body of Anthropic's Messages, in the chat form."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from luce_server.exchange import Request
-from luce_server.protocols.attachments import TEXT_AS_PARTS, text_part, without_attachments
-from luce_server.protocols.fields import Effort, Fields, Format, Name, SharedFields, function_call, function_tool
+from luce_server.protocols.attachments import TEXT_AS_PARTS, attachment
+from luce_server.protocols.fields import Effort, Fields, Format, Items, Name, SharedFields, function_call, function_tool
 from luce_server.protocols.protocol import Json
 from pflash.errors import RequestError
+from pflash.prompt.chat import text_part
 from pflash.replies.grammar import ReplyShape
 
-# Claude Code changes this line with every request, which would defeat the cache.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.M)
+
+class _Source(Fields):
+    type: str = ""
+    media_type: str = ""
+    data: str = ""
+    url: str | None = None
+    content: "_Parts | None" = None
 
 
 class _Part(Fields):
     type: str
     text: str = ""
-    source: Any = None
+    title: str | None = None
+    context: str | None = None
+    source: _Source | str | None = None
+    content: "_Parts | Json | None" = None
 
-    def as_part(self) -> Json:
-        source = self.source if self.type == "document" and isinstance(self.source, dict) else {}
-        if source.get("type") == "text" and isinstance(source.get("data"), str):
-            return text_part(source["data"])
-        return text_part(self.text) if self.type == "text" else {"type": self.type}
+    def as_parts(self) -> list[Json]:
+        if self.type == "text":
+            return [text_part(self.text)]
+        if self.type not in ("image", "document", "search_result"):
+            return [{"type": self.type}]
+        labels = [text_part(label) for label in (self.title, self.source, self.context) if isinstance(label, str)]
+        source = self.source if isinstance(self.source, _Source) else _Source()
+        if source.type == "text":
+            return [*labels, text_part(source.data)]
+        if isinstance(inner := self.content or source.content, list):
+            return labels + _flat(inner)
+        url = source.url or f"data:{source.media_type};base64,{source.data}"
+        if self.type == "image":
+            return [attachment("image_url", url=url)]
+        return [attachment("file", filename=self.title, file_data=url)]
+
+
+_Parts = Annotated[Items[_Part], TEXT_AS_PARTS]
+
+
+def _flat(parts: list[_Part]) -> list[Json]:
+    return [inner for part in parts for inner in part.as_parts()]
 
 
 class _Block(_Part):
@@ -34,27 +59,27 @@ class _Block(_Part):
     input: dict[str, Any] | None = None
     tool_use_id: str = ""
     is_error: bool | None = None
-    content: Annotated[list[_Part], TEXT_AS_PARTS] | dict[str, Any] | None = None
 
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], TEXT_AS_PARTS]
+    content: Annotated[Items[_Block], TEXT_AS_PARTS]
+    clear_at: Literal["next_user_message", "never"] | None = None
 
     def in_chat_form(self) -> Iterator[Json]:
         """Tool results come ahead of the turn's text."""
         message: Json = {"role": self.role, "content": []}
         for block in self.content:
             if block.type == "tool_result":
-                parts = [part.as_part() for part in block.content] if isinstance(block.content, list) else []
+                parts = _flat(block.content) if isinstance(block.content, list) else []
                 failed = [text_part("[The call failed.]")] if block.is_error else []
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": failed + parts}
             elif block.type == "tool_use":
                 message.setdefault("tool_calls", []).append(function_call(block.id, block.name, block.input or {}))
             elif block.type == "thinking":
-                message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+                message.setdefault("thinking_blocks", []).append(block.thinking)
             elif block.type != "redacted_thinking":
-                message["content"].append(block.as_part())
+                message["content"] += block.as_parts()
         if message["content"] or not any(block.type == "tool_result" for block in self.content):
             yield message
 
@@ -76,33 +101,41 @@ class _OutputConfig(Fields):
     format: Format | None = None
 
 
+class _Edit(Fields):
+    type: str
+
+
+class _ContextManagement(Fields):
+    edits: Items[_Edit] | None = None
+
+
 class MessagesBody(SharedFields):
-    messages: list[_Message]
-    system: Annotated[list[_Part], TEXT_AS_PARTS] | None = None
-    tools: list[_Tool] | None = None
+    messages: Items[_Message]
+    system: _Parts | None = None
+    tools: Items[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     output_config: _OutputConfig | None = None
     output_format: Format | None = None
+    context_management: _ContextManagement | None = None
 
     def request(self, request_id: str) -> Request:
         if not self.messages:
             raise RequestError("messages must be a list with at least one message")
-        messages, last, shape, reply_start = self.messages, self.messages[-1], self._shape(), ""
-        if len(messages) > 1 and last.role == "assistant" and all(block.type == "text" for block in last.content):
-            messages, reply_start = messages[:-1], "".join(block.text for block in last.content)
-        if reply_start and (shape.schema is not None or shape.calls == "required"):
-            raise RequestError(
-                "a final assistant message cannot be continued under an output format or a forced tool call"
-            )
-
-        system = [text_part(text) for part in self.system or () if (text := _BILLING_LINE.sub("", part.text))]
-        turns = [{"role": "system", "content": system}] if system else []
-        turns += without_attachments([turn for message in messages for turn in message.in_chat_form()])
+        # Clearing old results and reasoning is what compression does. A summary is a reply of another kind.
+        for edit in (self.context_management and self.context_management.edits) or ():
+            if not edit.type.startswith("clear_"):
+                raise RequestError(f"context_management's {edit.type[:40]} is not supported by this version")
+        newest = max((index for index, message in enumerate(self.messages) if message.role == "user"), default=0)
+        system = [text_part(part.text) for part in self.system or () if part.text]
+        turns: list[Json] = [{"role": "system", "content": system}] if system else []
+        for index, message in enumerate(self.messages):
+            if message.clear_at != "next_user_message" or index >= newest:
+                turns += message.in_chat_form()
         own = (tool for tool in self.tools or () if tool.input_schema is not None)
         tools = [function_tool(tool.name, tool.description, tool.input_schema) for tool in own if tool.name]
         effort = self.output_config.effort if self.output_config else None
         return self.to_request(
-            request_id, turns, tools, effort, shape=shape, reply_start=reply_start, may_end_at_context=True
+            request_id, turns, tools, effort, continues=True, shape=self._shape(), may_end_at_context=True
         )
 
     def _shape(self) -> ReplyShape:

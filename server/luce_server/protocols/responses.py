@@ -10,13 +10,6 @@ from luce_server.protocols.protocol import Block, Chunks, Json, Protocol
 from luce_server.protocols.responses_body import ResponsesBody
 from pflash.prompt.chat import parse_json
 
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "previous_response_id": (),
-    "conversation": (),
-    "prompt": (),
-    "background": (False,),
-    "top_logprobs": (0,),
-}
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
 # Per kind of block: the events of its part, the events of its text, and the key of the part's index.
 _TEXT_EVENTS = {
@@ -29,7 +22,7 @@ class Responses(Protocol):
     path, id_prefix, names_events = "/v1/responses", "resp_", True
 
     def read(self, body: Any) -> None:
-        fields = validated(ResponsesBody, body, _UNSUPPORTED)
+        fields = validated(ResponsesBody, body)
         self.streams, self.request, self._tools = bool(fields.stream), fields.request(self.id), fields.own_tools
         self._echoed = {key: body.get(key) for key in _ECHOED} | {
             "tools": body.get("tools") or [],

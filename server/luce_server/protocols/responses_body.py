@@ -2,16 +2,25 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import groupby
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
 from luce_server.exchange import Request
-from luce_server.protocols.attachments import TEXT_AS_PARTS, text_part, without_attachments
-from luce_server.protocols.fields import Fields, Format, Name, SharedFields, function_call, function_tool
+from luce_server.protocols.attachments import TEXT_AS_PARTS, attachment
+from luce_server.protocols.fields import (
+    Fields,
+    Format,
+    Items,
+    Name,
+    SharedFields,
+    Verbosity,
+    function_call,
+    function_tool,
+)
 from luce_server.protocols.protocol import Json
 from pflash.errors import RequestError
+from pflash.prompt.chat import text_part
 from pflash.replies.grammar import ReplyShape
 
 _CUSTOM_SCHEMA = {
@@ -27,11 +36,15 @@ class _Part(Fields):
     refusal: str | None = None
 
     def as_part(self) -> Json:
-        text = self.text if self.refusal is None else self.refusal
-        return {"type": self.type} if text is None else text_part(text)
+        text, given = self.text if self.refusal is None else self.refusal, self.model_extra or {}
+        if self.type == "input_image":
+            return attachment("image_url", url=given.get("image_url"), detail=given.get("detail"))
+        if self.type == "input_file":
+            return attachment("file", **{key: given.get(key) for key in ("filename", "file_data", "file_id")})
+        return given | {"type": self.type} if text is None else text_part(text)
 
 
-_Parts = Annotated[list[_Part], TEXT_AS_PARTS]
+_Parts = Annotated[Items[_Part], TEXT_AS_PARTS]
 
 
 class _Named(Fields):
@@ -53,6 +66,8 @@ class _Item(_Named):
     call_id: str | None = None
     arguments: str | Json = ""
     input: str = ""
+    tools: "Items[Tool] | None" = None
+    current_time: str = ""
 
 
 class Tool(_Named):
@@ -61,7 +76,7 @@ class Tool(_Named):
     description: str | None = None
     parameters: Json | None = None
     format: Json | None = None
-    tools: "list[Tool] | None" = None
+    tools: "Items[Tool] | None" = None
 
     def in_chat_form(self) -> Json:
         """A custom tool takes free text, which no template has a form for. It becomes a function of one string."""
@@ -75,30 +90,33 @@ class Tool(_Named):
 class _ToolChoice(_Named):
     type: str
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Named] | None = None
+    tools: Items[_Named] | None = None
 
 
 class _Text(Fields):
     format: Format | None = None
+    verbosity: Verbosity | None = None
 
 
 class ResponsesBody(SharedFields):
     input: Annotated[
-        list[_Item],
+        Items[_Item],
         BeforeValidator(lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value),
     ]
     instructions: str | None = None
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
+    include: Items[str] | None = None
 
     @cached_property
     def own_tools(self) -> dict[str, Tool]:
         """By the name that the model sees. Hosted tools are left out."""
+        added = (tool for item in self.input if item.type == "additional_tools" for tool in item.tools or ())
         flat = [
             member.model_copy(update={"namespace": tool.name}) if tool.type == "namespace" else member
-            for tool in self.tools or ()
+            for tool in (*(self.tools or ()), *added)
             for member in ((tool.tools or ()) if tool.type == "namespace" else [tool])
         ]
         own = [tool for tool in flat if tool.type in ("function", "custom")]
@@ -107,8 +125,11 @@ class ResponsesBody(SharedFields):
         return {tool.full_name: tool for tool in own}
 
     def request(self, request_id: str) -> Request:
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise RequestError("include names logprobs, which are not supported by this version; leave them out")
+        self.verbosity = (self.text and self.text.verbosity) or self.verbosity
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages += without_attachments(_in_call_order(list(self._messages())))
+        messages += self._messages()
         tools = [tool.in_chat_form() for tool in self.own_tools.values()]
         return self.to_request(request_id, messages, tools, shape=self._shape())
 
@@ -118,12 +139,16 @@ class ResponsesBody(SharedFields):
         for index, item in enumerate(self.input):
             if item.type == "item_reference":
                 raise RequestError(f"input[{index}] refers to a stored item, but nothing is stored; set store to false")
+            if item.type == "compaction_trigger":
+                raise RequestError(f"input[{index}] asks for a compaction, which is not supported by this version")
+            if item.type == "current_time_reminder":
+                item = _Item(role="system", content=[_Part(type="text", text=f"It is {item.current_time}.")])
             if item.type == "message" and not item.role:
                 raise RequestError(f"input[{index}] needs a role")
             parts = [part.as_part() for part in item.content or ()]
             if item.type == "reasoning":
                 thoughts = (part.text or "" for part in item.content or item.summary or ())
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + "".join(thoughts)
+                turn.setdefault("thinking_blocks", []).extend(thoughts)
             elif item.type in ("function_call", "custom_tool_call"):
                 arguments = item.arguments if item.type == "function_call" else {"input": item.input}
                 turn.setdefault("tool_calls", []).append(function_call(item.call_id or "", item.full_name, arguments))
@@ -150,15 +175,3 @@ class ResponsesBody(SharedFields):
 def _result(item: _Item) -> Json:
     parts = [part.as_part() for part in item.output] if isinstance(item.output, list) else []
     return {"role": "tool", "tool_call_id": item.call_id, "content": parts}
-
-
-def _in_call_order(messages: list[Json]) -> list[Json]:
-    """Templates show no ids, so only its place says which call a result answers."""
-    ordered: list[Json] = []
-    for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()) if ordered else ())}
-        run = list(group)
-        if is_result:
-            run.sort(key=lambda result: places.get(result["tool_call_id"], len(places)))
-        ordered += run
-    return ordered
