@@ -43,6 +43,7 @@ class Request:
     chat: Chat
     model: str | None = None
     compress: bool = True
+    streams: bool = False
     received: float = field(default_factory=time.perf_counter)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of Sampling that the client set
     max_tokens: int | None = None
@@ -81,6 +82,14 @@ class Accepted:
     """The request can no longer be refused."""
 
     prompt_tokens: int
+    model: str | None = None  # the one that answers, if the reply is not to bear our own name
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """An upstream's chunk, or its whole reply, in the client's own protocol. It takes the place of the pieces."""
+
+    body: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Finished:
-    reason: Literal["stop", "length", "context", "tool_calls"]
+    reason: Literal["stop", "length", "context", "tool_calls", "content_filter"]
     prompt_tokens: int
     completion_tokens: int
     timings: dict[str, Any]
@@ -113,11 +122,16 @@ class Finished:
 
     @property
     def is_truncated(self) -> bool:
-        return self.reason in ("length", "context")
+        return self.reason in ("length", "context", "content_filter")
+
+    @property
+    def finish_reason(self) -> str:
+        """As OpenAI's two Completions protocols have it."""
+        return "length" if self.reason == "context" else self.reason
 
 
 # A piece of empty text marks the first token, whatever that turns out to be part of.
-Event = Accepted | Piece | Logprob | Finished
+Event = Accepted | Piece | Logprob | Relayed | Finished
 
 
 @dataclass

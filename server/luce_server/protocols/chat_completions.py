@@ -13,7 +13,6 @@ class ChatCompletions(Protocol):
 
     def read(self, body: Any) -> None:
         fields = validated(ChatBody, body)
-        self.streams = bool(fields.stream)
         self.request = fields.to_request(self.id, fields.messages, body.get("tools"), shape=fields.shape())
 
     def whole(self, finished: Finished) -> Json:
@@ -53,7 +52,7 @@ class ChatCompletions(Protocol):
 
 
 def _ending(finished: Finished) -> Json:
-    ending: Json = {"finish_reason": "length" if finished.is_truncated else finished.reason}
+    ending: Json = {"finish_reason": finished.finish_reason}
     if finished.reasoning_tokens:
         ending["finish_details"] = {
             "close_kind": "hard" if finished.reasoning_was_cut else "natural",

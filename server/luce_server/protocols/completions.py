@@ -1,5 +1,6 @@
 """OpenAI's Completions: a prompt that the client has put together itself."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
@@ -10,12 +11,14 @@ from luce_server.protocols.fields import SharedFields, validated
 from luce_server.protocols.protocol import Block, Chunks, Json, Protocol
 
 
+def _only_text(prompt: object) -> object:
+    return prompt[0] if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str) else prompt
+
+
 class CompletionBody(SharedFields):
     relays_forms: ClassVar[bool] = True
 
-    prompt: Annotated[
-        str, BeforeValidator(lambda value: value[0] if isinstance(value, list) and len(value) == 1 else value)
-    ]
+    prompt: Annotated[str | list[Any], BeforeValidator(_only_text)]
     logprobs: int | None = Field(None, ge=0, le=20)
 
 
@@ -24,28 +27,20 @@ class Completions(Protocol):
 
     def read(self, body: Any) -> None:
         fields = validated(CompletionBody, body)
-        self.streams = bool(fields.stream)
-        self.request = fields.to_request(
-            self.id, [{"role": "user", "content": fields.prompt}], verbatim=True, logprobs=fields.logprobs
-        )
-        self._logprobs: list[Logprob] = []
-        self._characters = self._sent_logprobs = 0
+        text = fields.prompt if isinstance(fields.prompt, str) else ""
+        messages = [{"role": "user", "content": text}]
+        self.request = request = fields.to_request(self.id, messages, verbatim=True, logprobs=fields.logprobs)
+        if not isinstance(fields.prompt, str):
+            lacking = (*request.lacking, "prompt must be one text; a list of prompts or of tokens is not supported")
+            given = {**request.unknown_fields, "prompt": fields.prompt}
+            self.request = replace(request, compress=False, unknown_fields=given, lacking=lacking)
 
     def whole(self, finished: Finished) -> Json:
-        return self._reply(self.joined("text"), self._logprobs[: self._sent_logprobs], finished) | {
-            "usage": usage(finished)
-        }
-
-    def on_logprob(self, logprob: Logprob) -> Chunks:
-        self._logprobs.append(logprob)
-        return ()
+        logprobs = [entry for block in self.blocks for entry in block.logprobs]
+        return self._reply(self.joined("text"), logprobs, finished) | {"usage": usage(finished)}
 
     def on_more(self, block: Block, text: str) -> Chunks:
-        """A token is reported with its text, so the tokens of a stop string never are."""
-        self._characters += len(text)
-        due = [entry for entry in self._logprobs[self._sent_logprobs :] if entry.offset < self._characters]
-        self._sent_logprobs += len(due)
-        return [self._reply(text, due, None)]
+        return [self._reply(text, self.due, None)]
 
     def on_finished(self, finished: Finished) -> Chunks:
         return [self._reply("", [], finished) | {"usage": usage(finished)}]
@@ -57,12 +52,11 @@ class Completions(Protocol):
             "top_logprobs": [entry.alternatives for entry in entries],
             "text_offset": [len(self.request.chat.messages[0].text) + entry.offset for entry in entries],
         }
-        reason = finished and ("length" if finished.is_truncated else "stop")
         choice = {
             "index": 0,
             "text": text,
             "logprobs": None if self.request.logprobs is None else logprobs,
-            "finish_reason": reason,
+            "finish_reason": finished and finished.finish_reason.replace("tool_calls", "stop"),
         }
         return {
             "id": self.id,

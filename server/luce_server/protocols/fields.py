@@ -132,6 +132,7 @@ class SharedFields(Fields):
             chat.with_hints(self.pflash_query, self.pflash_required),
             model=self.model and self.model.removesuffix(UNCOMPRESSED_SUFFIX),
             compress=self.pflash is not False and not (self.model or "").endswith(UNCOMPRESSED_SUFFIX),
+            streams=bool(self.stream),
             sampling=self._sampling(),
             max_tokens=limit if limit > 0 else None,
             stops=(*(self.stop or ()), *(self.stop_sequences or ())),

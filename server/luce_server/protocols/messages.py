@@ -14,6 +14,7 @@ _STOP_REASONS = {
     "length": "max_tokens",
     "context": "model_context_window_exceeded",
     "tool_calls": "tool_use",
+    "content_filter": "refusal",
 }
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -37,7 +38,7 @@ class Messages(Protocol):
 
     def read(self, body: Any) -> None:
         fields = validated(MessagesBody, body)
-        self.streams, self.request = bool(fields.stream), fields.request(self.id)
+        self.request = fields.request(self.id)
 
     def whole(self, finished: Finished) -> Json:
         """A call that was cut off has no input to show, and is left out."""

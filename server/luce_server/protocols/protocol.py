@@ -2,11 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from luce_server.exchange import Accepted, Call, Event, Finished, Logprob, Request
+from luce_server.exchange import Accepted, Call, Event, Finished, Logprob, Relayed, Request
 from luce_server.failures import Failure
 from pflash.replies.parser import Kind
 
@@ -21,6 +22,7 @@ class Block:
     name: str = ""  # of a call, whose text is its arguments
     id: str = ""
     parts: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -34,24 +36,32 @@ class Protocol(ABC):
     id_prefix: ClassVar[str]
     names_events: ClassVar[bool]  # if not, a stream ends with [DONE]
     request: Request
-    streams: bool
 
     def __init__(self, request_id: str, model_name: str, headers: Mapping[str, str]) -> None:
         self.id, self.model_name, self.headers, self.created = request_id, model_name, headers, int(time.time())
         self.blocks: list[Block] = []
+        self.relayed: Json | None = None  # the latest; when not streaming, the whole reply
+        self.due: list[Logprob] = []  # those of the text that `on_more` is given
+        self._logprobs, self._characters = deque[Logprob](), 0
 
     @abstractmethod
     def read(self, body: Any) -> None:
-        """Sets `request` and `streams`."""
+        """Sets `request`."""
 
     @abstractmethod
     def whole(self, finished: Finished) -> Json: ...
 
     def chunks(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Accepted):
+            self.model_name = event.model or self.model_name
             yield from self.on_accepted(event)
+        elif isinstance(event, Relayed):
+            self.relayed = event.body | {"id": self.id, "created": self.created, "model": self.model_name}
+            yield self.relayed
+        elif self.relayed:
+            return
         elif isinstance(event, Logprob):
-            yield from self.on_logprob(event)
+            self._logprobs.append(event)
         elif isinstance(event, Finished):
             for block in self.blocks[-1:]:
                 yield from self.on_close(block, event.is_truncated)
@@ -68,7 +78,15 @@ class Protocol(ABC):
                 yield from self.on_open(self.blocks[-1])
             if not isinstance(event, Call):
                 self.blocks[-1].parts.append(event.text)
+                self.due = list(self._logprobs_of(event.text)) if kind == "text" else []
+                self.blocks[-1].logprobs += self.due
                 yield from self.on_more(self.blocks[-1], event.text)
+
+    def _logprobs_of(self, text: str) -> Iterator[Logprob]:
+        """A token is reported with its text, so the tokens of a stop string never are."""
+        self._characters += len(text)
+        while self._logprobs and self._logprobs[0].offset < self._characters:
+            yield self._logprobs.popleft()
 
     def joined(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
@@ -81,9 +99,6 @@ class Protocol(ABC):
         return ()
 
     def on_first_token(self) -> Chunks:
-        return ()
-
-    def on_logprob(self, logprob: Logprob) -> Chunks:
         return ()
 
     def on_open(self, block: Block) -> Chunks:

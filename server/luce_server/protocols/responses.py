@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from luce_server.exchange import Accepted, Finished
+from luce_server.exchange import Accepted, Finished, Logprob
 from luce_server.failures import OVERFLOW, Failure
 from luce_server.protocols.fields import validated
 from luce_server.protocols.protocol import Block, Chunks, Json, Protocol
@@ -23,7 +23,7 @@ class Responses(Protocol):
 
     def read(self, body: Any) -> None:
         fields = validated(ResponsesBody, body)
-        self.streams, self.request, self._tools = bool(fields.stream), fields.request(self.id), fields.own_tools
+        self.request, self._tools = fields.request(self.id), fields.own_tools
         self._echoed = {key: body.get(key) for key in _ECHOED} | {
             "tools": body.get("tools") or [],
             "tool_choice": body.get("tool_choice") or "auto",
@@ -34,7 +34,8 @@ class Responses(Protocol):
     def whole(self, finished: Finished) -> Json:
         last = len(self.blocks) - 1
         output = [self._item(block, _status(finished.is_truncated and block.index == last)) for block in self.blocks]
-        details = {"reason": "max_output_tokens"} if finished.is_truncated else None
+        cause = "content_filter" if finished.reason == "content_filter" else "max_output_tokens"
+        details = {"reason": cause} if finished.is_truncated else None
         return self._response(_status(finished.is_truncated)) | {
             "output": output,
             "incomplete_details": details,
@@ -60,7 +61,8 @@ class Responses(Protocol):
 
     def on_more(self, block: Block, text: str) -> Chunks:
         if block.kind != "call":
-            yield self._event(f"{_TEXT_EVENTS[block.kind][1]}.delta", **self._place(block), delta=text, logprobs=[])
+            name = f"{_TEXT_EVENTS[block.kind][1]}.delta"
+            yield self._event(name, **self._place(block), delta=text, logprobs=_logprobs(self.due))
         elif not self._is_custom(block):
             yield self._event("function_call_arguments.delta", **self._place(block), delta=text)
 
@@ -68,7 +70,7 @@ class Responses(Protocol):
         item, place = self._item(block, _status(is_truncated)), self._place(block)
         if block.kind != "call":
             of_part, of_text, _ = _TEXT_EVENTS[block.kind]
-            yield self._event(f"{of_text}.done", **place, text=block.text, logprobs=[])
+            yield self._event(f"{of_text}.done", **place, text=block.text, logprobs=_logprobs(block.logprobs))
             yield self._event(f"{of_part}.done", **place, part=_part(block))
         elif self._is_custom(block):
             yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
@@ -123,7 +125,18 @@ class Responses(Protocol):
 def _part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "summary_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": []}
+    part: Json = {"type": "output_text", "text": block.text, "annotations": []}
+    return part | ({"logprobs": _logprobs(block.logprobs)} if block.logprobs else {})
+
+
+def _logprobs(entries: list[Logprob]) -> list[Json]:
+    def described(token: str, value: float) -> Json:
+        return {"token": token, "logprob": value, "bytes": list(token.encode())}
+
+    return [
+        described(entry.token, entry.value) | {"top_logprobs": [described(*top) for top in entry.alternatives.items()]}
+        for entry in entries
+    ]
 
 
 def _custom_input(arguments: str) -> str:

@@ -1,10 +1,11 @@
 """The body of OpenAI's Responses, in the chat form."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from luce_server.exchange import Request
 from luce_server.protocols.attachments import TEXT_AS_PARTS, attachment
@@ -109,6 +110,7 @@ class ResponsesBody(SharedFields):
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
     include: Items[str] | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
 
     @cached_property
     def own_tools(self) -> dict[str, Tool]:
@@ -125,13 +127,15 @@ class ResponsesBody(SharedFields):
         return {tool.full_name: tool for tool in own}
 
     def request(self, request_id: str) -> Request:
-        if "message.output_text.logprobs" in (self.include or ()):
-            raise RequestError("include names logprobs, which are not supported by this version; leave them out")
         self.verbosity = (self.text and self.text.verbosity) or self.verbosity
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages += self._messages()
         tools = [tool.in_chat_form() for tool in self.own_tools.values()]
-        return self.to_request(request_id, messages, tools, shape=self._shape())
+        request = self.to_request(request_id, messages, tools, shape=self._shape())
+        if not (self.top_logprobs or "message.output_text.logprobs" in (self.include or ())):
+            return request
+        lacking = "top_logprobs, and logprobs in include, are not supported by this version; leave them out"
+        return replace(request, logprobs=self.top_logprobs or 0, lacking=(*request.lacking, lacking))
 
     def _messages(self) -> Iterator[Json]:
         """Adjacent reasoning, assistant text and calls were one turn."""

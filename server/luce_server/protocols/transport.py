@@ -27,12 +27,12 @@ async def generate(service: Service, kind: type[Protocol], http: web.Request) ->
     with _admitted(service, kind, http) as activity:
         protocol = await _read(service, kind, http, activity)
         async with aclosing(_watched(service, protocol, activity)) as events:
-            if protocol.streams:
+            if protocol.request.streams:
                 return await _Stream(http, protocol, activity, service.settings.keep_alive_seconds).send(events)
             async for event in events:
                 list(protocol.chunks(event))
             assert isinstance(event, Finished)
-            return web.json_response(protocol.whole(event))
+            return web.json_response(protocol.relayed or protocol.whole(event))
 
 
 async def count_tokens(service: Service, kind: type[Protocol], http: web.Request) -> web.Response:
