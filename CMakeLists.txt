@@ -30,9 +30,11 @@ add_library(pflash_engine STATIC
   csrc/cpu/cpu_backend.cpp
   csrc/cpu/fp8.cpp
   csrc/cpu/kernels.cpp
+  csrc/cpu/memory.cpp
   csrc/cpu/mixers.cpp
   csrc/cpu/scoring.cpp
   csrc/cpu/thread_pool.cpp
+  csrc/gpu/memory.cpp
   csrc/model/batch.cpp
   csrc/model/block_pool.cpp
   csrc/model/decoder.cpp

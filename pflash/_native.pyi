@@ -11,13 +11,26 @@ MOST_TENTATIVE_TOKENS: int
 
 class NativeError(RuntimeError): ...
 
+class Use(enum.Enum):
+    WEIGHTS = 0
+    KV = 1
+    STATE = 2
+    WORKSPACE = 3
+    READINGS = 4
+
+class CardMemory:
+    free: int
+    total: int
+    is_integrated: bool
+
 class Backend:
     description: str
-    free_bytes: int
+    card_memory: CardMemory | None
     multiplies_fp8: bool
     used_bytes: int
     pinned_bytes: int
     peak_bytes: int
+    def peak_bytes_for(self, use: Use, /) -> int: ...
     def set_limit(self, limit: int, /) -> None: ...
     def reset_peak(self) -> None: ...
 
@@ -26,6 +39,7 @@ def open_cpu(threads: int, kernels: str) -> Backend: ...
 def self_test(backend: Backend, is_short: bool, with_fp8: bool, /) -> tuple[int, list[str]]: ...
 def gpu_count() -> int: ...
 def open_gpu(index: int, portable: bool) -> Backend: ...
+def open_counting(kind: str, portable: bool) -> Backend: ...
 
 class Tensor:
     def __init__(self, data: NDArray[np.uint8], type: int, rows: int, columns: int, scale: float = 1) -> None: ...
@@ -90,6 +104,7 @@ class Decoder:
     kv_bytes_per_token: int
     recurrent_bytes: int
     state_bytes_in_use: int
+    mapped_bytes: int
     pages_in_use: int
     states_in_use: int
     predicts: bool

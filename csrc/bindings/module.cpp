@@ -3,7 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/counting_backend.h"
 #include "cpu/cpu_backend.h"
+#include "gpu/memory.h"
 #include "model/pass.h"
 #include "score/budget_walk.h"
 #include "score/reading.h"
@@ -77,6 +79,12 @@ std::shared_ptr<Backend> open_gpu([[maybe_unused]] int index, [[maybe_unused]] b
 #endif
 }
 
+// `kind` is cpu, cuda or hip, whichever of them this build has.
+std::shared_ptr<Backend> open_counting(const std::string& kind, bool portable) {
+  if (kind == "cpu") return std::make_shared<CountingBackend<cpu::Memory>>(kind, *cpu::available_kernels().front());
+  return std::make_shared<CountingBackend<gpu::Memory>>(kind, gpu::uses_library(kind, portable));
+}
+
 void bind_backends(py::module_& module) {
 #ifdef PFLASH_GPU
   module.attr("GPU_BACKEND") = PFLASH_GPU;
@@ -85,13 +93,24 @@ void bind_backends(py::module_& module) {
   module.def("gpu_count", [] { return 0; });
   module.attr("GPU_BACKEND") = py::none();
 #endif
+  py::enum_<Use>(module, "Use")
+      .value("WEIGHTS", Use::Weights)
+      .value("KV", Use::Kv)
+      .value("STATE", Use::State)
+      .value("WORKSPACE", Use::Workspace)
+      .value("READINGS", Use::Readings);
+  py::class_<CardMemory>(module, "CardMemory")
+      .def_readonly("free", &CardMemory::free)
+      .def_readonly("total", &CardMemory::total)
+      .def_readonly("is_integrated", &CardMemory::is_integrated);
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend")
       .def_property_readonly("description", &Backend::description)
-      .def_property_readonly("free_bytes", &Backend::free_bytes)
+      .def_property_readonly("card_memory", &Backend::card_memory)
       .def_property_readonly("multiplies_fp8", &Backend::multiplies_fp8)
       .def_property_readonly("used_bytes", &Backend::used_bytes)
       .def_property_readonly("pinned_bytes", &Backend::pinned_bytes)
       .def_property_readonly("peak_bytes", &Backend::peak_bytes)
+      .def("peak_bytes_for", &Backend::peak_bytes_for)
       .def("set_limit", &Backend::set_limit)
       .def("reset_peak", &Backend::reset_peak);
   module.def("cpu_kernel_sets", [] {
@@ -108,6 +127,7 @@ void bind_backends(py::module_& module) {
       ReleaseGil());
   module.def("open_cpu", &open_cpu, "threads"_a, "kernels"_a);
   module.def("open_gpu", &open_gpu, "index"_a, "portable"_a, ReleaseGil());
+  module.def("open_counting", &open_counting, "kind"_a, "portable"_a);
 }
 
 Array<float> logits_array(const Pass& pass) {
@@ -180,6 +200,7 @@ void bind_model(py::module_& module) {
       .def("rewind", &Decoder::rewind, ReleaseGil())
       .def("predict", &Decoder::predict, ReleaseGil())
       .def_property_readonly("predicts", &Decoder::predicts)
+      .def_property_readonly("mapped_bytes", &Decoder::mapped_bytes)
       .def_property_readonly("pages_in_use", &Decoder::pages_in_use)
       .def_property_readonly("states_in_use", &Decoder::states_in_use)
       .def_property_readonly("kv_bytes_per_token", &Decoder::kv_bytes_per_token)

@@ -24,10 +24,15 @@ void Backend::watch(std::weak_ptr<Reclaimable> holder) {
   reclaimable_.push_back(std::move(holder));
 }
 
-Buffer Backend::allocate(size_t bytes) {
+void Backend::reset_peak() {
+  all_.peak = all_.used.load();
+  for (Tally& tally : by_use_) tally.peak = tally.used.load();
+}
+
+Buffer Backend::allocate(size_t bytes, Use use) {
   if (bytes == 0) return nullptr;
   bytes = footprint(bytes);
-  const auto attempt = [&] { return used_bytes_ + bytes <= limit_ ? acquire(bytes) : nullptr; };
+  const auto attempt = [&] { return all_.used + bytes <= limit_ ? acquire(bytes) : nullptr; };
   uint8_t* data = attempt();
   if (!data) {
     for (const auto& holder : reclaimable_) {
@@ -37,12 +42,13 @@ Buffer Backend::allocate(size_t bytes) {
   }
   if (!data) {
     throw Error("out of memory on " + description() + ": " + std::to_string(ceil_div<size_t>(bytes, 1 << 20)) +
-                " MiB more were needed, with " + std::to_string(used_bytes_ >> 20) + " MiB in use");
+                " MiB more were needed, with " + std::to_string(all_.used >> 20) + " MiB in use");
   }
-  peak_bytes_ = std::max(peak_bytes_.load(), used_bytes_ += bytes);
-  return Buffer(data, [this, bytes](uint8_t* released) {
+  const std::array tallies{&all_, &by_use_[static_cast<size_t>(use)]};
+  for (Tally* tally : tallies) tally->peak = std::max(tally->peak.load(), tally->used += bytes);
+  return Buffer(data, [this, bytes, tallies](uint8_t* released) {
     release(released);
-    used_bytes_ -= bytes;
+    for (Tally* tally : tallies) tally->used -= bytes;
   });
 }
 

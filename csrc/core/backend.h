@@ -1,9 +1,11 @@
 // The operations that the decoder and the scorer are written against. One thread at a time may use a back end.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,16 @@ namespace pflash {
 // Device memory. It must not outlive its back end.
 using Buffer = std::unique_ptr<uint8_t[], std::function<void(uint8_t*)>>;
 
+// What memory is for. Readings are what a scoring head keeps of prompts.
+enum class Use { Weights, Kv, State, Workspace, Readings };
+constexpr size_t kUses = static_cast<size_t>(Use::Readings) + 1;
+
+// As a GPU's driver reports it. An integrated GPU may take its memory from the host's.
+struct CardMemory {
+  size_t free, total;
+  bool is_integrated;
+};
+
 // Tensors of equal width, and of any types, stacked into one weight matrix.
 class Matrix {
  public:
@@ -25,6 +37,8 @@ class Matrix {
   const Fp8Use& fp8() const { return fp8_; }
   bool is_in_fp8(Phase phase) const { return fp8_.in_prefill && phase == Phase::Prefill; }
   TensorType stored_type(const Tensor& part) const;
+  // Of what is used where it lies, and so is not allocated.
+  virtual size_t mapped_bytes() const { return 0; }
   // Gives its device memory back, and loads it again. A matrix that is used where it lies has nothing to do.
   virtual void park() {}
   virtual void unpark() {}
@@ -63,18 +77,21 @@ class Backend {
   virtual std::string description() const = 0;
   virtual TensorType activation_type() const = 0;
   virtual bool multiplies_fp8() const { return true; }
-  virtual size_t free_bytes() const = 0;
-  size_t used_bytes() const { return used_bytes_; }
+  // In a dry run, which needs no data.
+  virtual bool only_counts() const { return false; }
+  virtual std::optional<CardMemory> card_memory() const { return std::nullopt; }
+  size_t used_bytes() const { return all_.used; }
   size_t pinned_bytes() const { return pinned_bytes_; }
-  size_t peak_bytes() const { return peak_bytes_; }
-  void reset_peak() { peak_bytes_ = used_bytes_.load(); }
+  size_t peak_bytes() const { return all_.peak; }
+  size_t peak_bytes_for(Use use) const { return by_use_[static_cast<size_t>(use)].peak; }
+  void reset_peak();
 
   // On `used_bytes`. An allocation past it fails as if the device were full.
   void set_limit(size_t bytes) { limit_ = bytes; }
   // Before an allocation fails, these are trimmed.
   void watch(std::weak_ptr<Reclaimable> holder);
 
-  Buffer allocate(size_t bytes);
+  Buffer allocate(size_t bytes, Use use = Use::Workspace);
   // A GPU copies to and from pinned memory faster, but the system cannot swap it. A CPU has nothing to pin for.
   virtual Buffer allocate_on_host(size_t bytes, bool pinned);
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
@@ -111,7 +128,12 @@ class Backend {
   std::atomic<size_t> pinned_bytes_{0};
 
  private:
-  std::atomic<size_t> used_bytes_{0}, peak_bytes_{0};
+  struct Tally {
+    std::atomic<size_t> used{0}, peak{0};
+  };
+
+  Tally all_;
+  std::array<Tally, kUses> by_use_;
   size_t limit_ = SIZE_MAX;
   std::vector<std::weak_ptr<Reclaimable>> reclaimable_;
 };

@@ -1,6 +1,7 @@
 // What a back end is told about a layer and a batch. Pointers are device pointers.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -36,6 +37,12 @@ struct Batch {
   Phase phase;
   std::vector<Span> spans;  // host copy
   BatchTables tables;
+
+  int longest_span() const {
+    int rows = 0;
+    for (const Span& span : spans) rows = std::max(rows, span.rows);
+    return rows;
+  }
 };
 
 // Where one layer's keys, or values, lie in every page: [kv head][kPageTokens][token_bytes]. The type is F16, BF16,

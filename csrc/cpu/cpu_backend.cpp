@@ -1,10 +1,7 @@
 #include "cpu/cpu_backend.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 #include <new>
 
 #include "cpu/fp8.h"
@@ -13,14 +10,6 @@ namespace pflash::cpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{64};
-
-struct HostMatrix final : Matrix {
-  HostMatrix(const std::vector<Tensor>& tensors, const Fp8Use& fp8) : Matrix(tensors, fp8), parts(tensors) {}
-  std::vector<Tensor> parts;
-  std::vector<Buffer> converted;
-};
-
-const std::vector<Tensor>& parts_of(const Matrix& matrix) { return static_cast<const HostMatrix&>(matrix).parts; }
 
 // No CPU has FP8 arithmetic, so the rounded weights are multiplied as floats.
 void multiply_rounded(const Kernels& kernels, MatmulTask task, ScaleRule rule) {
@@ -58,15 +47,6 @@ std::string CpuBackend::description() const {
   return std::string("cpu (") + kernels_.name() + ", " + std::to_string(pool_.threads()) + " threads)";
 }
 
-size_t CpuBackend::free_bytes() const {
-  std::ifstream meminfo("/proc/meminfo");
-  size_t kibibytes;
-  for (std::string word; meminfo >> word;) {
-    if (word == "MemAvailable:" && meminfo >> kibibytes) return kibibytes << 10;
-  }
-  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 2;
-}
-
 uint8_t* CpuBackend::acquire(size_t bytes) {
   return static_cast<uint8_t*>(::operator new(bytes, kAlignment, std::nothrow));
 }
@@ -74,13 +54,7 @@ uint8_t* CpuBackend::acquire(size_t bytes) {
 void CpuBackend::release(uint8_t* data) noexcept { ::operator delete(data, kAlignment); }
 
 std::unique_ptr<Matrix> CpuBackend::load(const std::vector<Tensor>& parts, const Fp8Use& fp8) {
-  auto matrix = std::make_unique<HostMatrix>(parts, fp8);
-  for (Tensor& part : matrix->parts) {
-    if (matrix->stored_type(part) == part.type) continue;
-    const size_t bytes = part.rows * row_bytes(TensorType::E4M3, part.columns);
-    part = encode_e4m3(part, fp8, pool_, matrix->converted.emplace_back(allocate(bytes)).get());
-  }
-  return matrix;
+  return memory_.matrix(parts, fp8, [&](const Tensor& part, uint8_t* out) { encode_e4m3(part, fp8, pool_, out); });
 }
 
 void CpuBackend::embed(const Matrix& table, const Batch& batch, Rows out) {
@@ -90,24 +64,19 @@ void CpuBackend::embed(const Matrix& table, const Batch& batch, Rows out) {
 }
 
 void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) {
-  const std::vector<Tensor>& parts = parts_of(weights);
   const int width = weights.columns(), count = in.rows.count, groups = width / kGroup;
   const bool in_fp8 = weights.is_in_fp8(phase);
-  const bool integers = !in_fp8 && kernels_.multiplies_integers() &&
-                        std::any_of(parts.begin(), parts.end(), [](auto& part) { return is_quantised(part.type); });
-  // The padding keeps the rows of a tile out of each other's cache sets.
-  const Rows staged = in.step == Operand::Step::None && !in_fp8 ? in.rows : staged_.floats(*this, count, width + 16);
-  QuantGroup* quantised = integers ? quantised_.reserve<QuantGroup>(*this, size_t{1} * count * groups) : nullptr;
+  const Memory::Product memory = memory_.product(weights, in, phase);
   pool_.run(count, [&](int row) {
     const float* source = in.rows.row<float>(row);
-    float* target = staged.row<float>(row);
+    float* target = memory.staged.row<float>(row);
     if (in.step == Operand::Step::RmsNorm) rms_norm(source, in.weight, width, in.epsilon, target);
     if (in.step == Operand::Step::SwiGlu) kernels_.silu(source, source + width, width, target);
     if (in.step == Operand::Step::None && in_fp8) std::copy_n(source, width, target);
     if (in_fp8) round_row(target, width, ScaleRule::Amax);
-    if (integers) kernels_.quantize(target, width, quantised + size_t{1} * row * groups);
+    if (memory.quantised) kernels_.quantize(target, width, memory.quantised + size_t{1} * row * groups);
   });
-  multiply(weights, {{}, slice(staged, 0, count, 0, width), quantised, out, write, phase});
+  multiply(weights, {{}, slice(memory.staged, 0, count, 0, width), memory.quantised, out, write, phase});
 }
 
 void CpuBackend::multiply(const Matrix& weights, MatmulTask whole) {

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "core/backend.h"
-#include "cpu/kernels.h"
+#include "cpu/memory.h"
 #include "cpu/thread_pool.h"
 
 namespace pflash::cpu {
@@ -11,11 +11,10 @@ namespace pflash::cpu {
 // Cuts each operation into tasks for one kernel set. A task's result does not depend on the thread that runs it.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {}
+  CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads), memory_(*this, kernels) {}
 
   std::string description() const override;
-  TensorType activation_type() const override { return TensorType::F32; }
-  size_t free_bytes() const override;
+  TensorType activation_type() const override { return Memory::kActivationType; }
 
   void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
@@ -24,6 +23,7 @@ class CpuBackend final : public Backend {
   }
   void zero(void* data, size_t bytes) override { std::memset(data, 0, bytes); }
   void synchronize() override {}
+  void release_scratch() override { memory_.release_scratch(); }
 
   std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts, const Fp8Use& fp8) override;
   void embed(const Matrix& table, const Batch& batch, Rows out) override;
@@ -44,7 +44,7 @@ class CpuBackend final : public Backend {
 
   const Kernels& kernels_;
   ThreadPool pool_;
-  Scratch staged_, quantised_, convolved_, logits_;
+  Memory memory_;
 };
 
 inline Rows slice(Rows rows, int first_row, int count, int first_column, int width) {

@@ -146,8 +146,8 @@ void CpuBackend::convolve(const DeltaLayer& layer, const Span& span, Rows projec
 void CpuBackend::delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) {
   const DeltaShape& shape = layer.shape;
   const int size = shape.value_size;
+  const Rows convolved = memory_.delta_net(layer, batch, out);
   for (const Span& span : batch.spans) {
-    const Rows convolved = convolved_.floats(*this, span.rows, shape.channels() + 16);
     convolve(layer, span, projected, convolved);
     pool_.run(shape.value_heads, [&](int head) {
       std::vector<float> decays(span.rows), strengths(span.rows);

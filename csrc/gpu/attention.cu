@@ -8,7 +8,6 @@ namespace pflash::gpu {
 namespace {
 
 constexpr int kThreads = kTileThreads;
-constexpr int kSplits = 64;  // decode cuts a sequence into this many runs at most, which blocks read side by side
 
 struct KeyRange {
   uint8_t* const* pages;
@@ -211,10 +210,6 @@ void attend_prefill(const AttentionLayer& layer, const Span& span, BatchTables t
     launch(prefill_kernel<kSize>, dim3(layer.shape.heads, ceil_div(span.rows, kTileRows)), kThreads, memory.bytes,
            stream, layer, span, tables.pages, projected, out, memory.roomy);
   });
-}
-
-size_t decode_attention_floats(const AttentionShape& shape, int rows) {
-  return size_t{1} * rows * shape.heads * kSplits * (shape.head_size + 2);
 }
 
 void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows projected, float* workspace, Rows out,

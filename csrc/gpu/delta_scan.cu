@@ -27,6 +27,7 @@ struct alignas(16) ChunkFactors {
   half solve[kChunk][kChunk], mix[kChunk][kChunk];
   Decays decays;
 };
+static_assert(kChunk == kScanChunk && sizeof(ChunkFactors) == kChunkFactorBytes);
 
 // Token i of a chunk is batch row `origin + i`. Only tokens in [first, end) belong to the span; the others act as
 // zeros.
@@ -258,10 +259,6 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(DeltaLayer layer, Span s
 }
 
 }  // namespace
-
-size_t delta_scan_bytes(const DeltaShape& shape, const Span& span) {
-  return sizeof(ChunkFactors) * chunk_count(span) * shape.value_heads;
-}
 
 void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
                 size_t shared_bytes, Stream stream) {

@@ -41,6 +41,7 @@ Device::Device(int index) : index_(index), description_(PFLASH_GPU ":" + std::to
   has_fp8_ = properties.major * 10 + properties.minor >= 89;
   if (properties.major < 8) throw Error(description_ + " is older than sm_80 (Ampere), the oldest supported");
 #endif
+  is_integrated_ = properties.integrated;
   check(PFLASH_API(SetDevice)(index), "be selected");
   check(PFLASH_API(StreamCreateWithFlags)(stream_.out(), PFLASH_API(StreamNonBlocking)), "create a stream");
 }
@@ -50,11 +51,11 @@ Stream Device::stream() const {
   return stream_;
 }
 
-size_t Device::free_bytes() const {
+CardMemory Device::memory() const {
   stream();
   size_t free, total;
   check(PFLASH_API(MemGetInfo)(&free, &total), "report its free memory");
-  return free;
+  return {free, total, is_integrated_};
 }
 
 uint8_t* Device::acquire(size_t bytes, bool pinned_on_host) {

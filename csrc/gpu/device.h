@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "core/backend.h"
 #include "gpu/runtime.h"
 
 namespace pflash::gpu {
@@ -17,7 +18,7 @@ class Device {
   bool is_hopper() const { return is_hopper_; }
   bool has_fp8() const { return has_fp8_; }
   size_t shared_bytes() const { return shared_bytes_; }  // that one block can have
-  size_t free_bytes() const;
+  CardMemory memory() const;
   // Also makes this card the calling thread's current one.
   Stream stream() const;
 
@@ -37,7 +38,7 @@ class Device {
  private:
   int index_;
   std::string description_;
-  bool is_hopper_ = false, has_fp8_ = false;
+  bool is_hopper_ = false, has_fp8_ = false, is_integrated_;
   size_t shared_bytes_;
   Owned<Stream, PFLASH_API(StreamDestroy)> stream_;
 };

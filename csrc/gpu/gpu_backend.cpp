@@ -7,6 +7,7 @@
 
 #include "cpu/fp8.h"
 #include "gpu/device.h"
+#include "gpu/memory.h"
 #include "gpu/slabs.h"
 #include "gpu/uploader.h"
 
@@ -17,68 +18,32 @@
 namespace pflash::gpu {
 namespace {
 
-constexpr size_t kUploadBytes = 32 << 20;
-constexpr size_t kWidenedBytes = 320 << 20;  // KV heads that need more as F16 are attended to in turns
-constexpr size_t kGranule = 2 << 20;         // drivers round large allocations up to this
 constexpr size_t kMaxRecordings = 128;
-
-// Neighbouring parts of one type and scale are joined, so that decode multiplies them in one launch.
-struct DeviceMatrix final : Matrix {
-  DeviceMatrix(const std::vector<Tensor>& parts, const Fp8Use& fp8, std::function<void(DeviceMatrix&)> upload)
-      : Matrix(parts, fp8), upload(std::move(upload)) {}
-
-  void park() override {
-    runs.clear();
-    storage.clear();
-  }
-  void unpark() override {
-    if (!runs.empty()) return;
-    try {
-      upload(*this);
-    } catch (...) {
-      park();
-      throw;
-    }
-  }
-
-  std::function<void(DeviceMatrix&)> upload;
-  std::vector<DeviceTensor> runs;
-  std::vector<Buffer> storage;
-};
-
-const std::vector<DeviceTensor>& runs_of(const Matrix& matrix) { return static_cast<const DeviceMatrix&>(matrix).runs; }
-
-size_t code_bytes(TensorType type, size_t values) {
-  return with_format(type, [values](auto format) -> size_t {
-    using Format = decltype(format);
-    if constexpr (Format::kHasHeader) return values / Format::kValues * Format::kCodeBytes;
-    return values * Format::kBytes;
-  });
-}
 
 class GpuBackend final : public Backend {
  public:
   GpuBackend(int index, KernelChoice choice)
       : device_(index),
         is_portable_(choice == KernelChoice::Portable),
-        shared_bytes_(is_portable_ ? kLeastSharedBytes : device_.shared_bytes()) {
+        shared_bytes_(is_portable_ ? kLeastSharedBytes : device_.shared_bytes()),
+        memory_(*this, uses_library(PFLASH_GPU, is_portable_)) {
     attend_prefill_ = [this](const AttentionLayer& layer, const Span& span, BatchTables tables, Rows in, Rows out,
                              Stream stream) { attend_prefill(layer, span, tables, in, out, shared_bytes_, stream); };
 #ifndef PFLASH_HIP
     const bool uses_hopper = choice == KernelChoice::Fastest && device_.is_hopper();
     if (uses_hopper) attend_prefill_ = attend_prefill_on_hopper;
     if (!is_portable_) {
-      const auto blas = std::make_shared<Blas>(*this);
+      const auto blas = std::make_shared<Blas>(memory_);
       gemm_ = [blas](auto... arguments) { blas->gemm(arguments...); };
-      if (device_.has_fp8()) fp8_product_ = Fp8Product(*this, blas, staged_, workspace_, uses_hopper);
+      if (device_.has_fp8()) fp8_product_ = Fp8Product(*this, blas, uses_hopper);
     }
 #endif
   }
 
   std::string description() const override { return device_.description(); }
-  TensorType activation_type() const override { return TensorType::F16; }
+  TensorType activation_type() const override { return Memory::kActivationType; }
   bool multiplies_fp8() const override { return fp8_product_ != nullptr; }
-  size_t free_bytes() const override { return device_.free_bytes(); }
+  std::optional<CardMemory> card_memory() const override { return device_.memory(); }
 
   Buffer allocate_on_host(size_t bytes, bool pinned) override {
     if (!pinned) return Backend::allocate_on_host(bytes, false);
@@ -99,21 +64,16 @@ class GpuBackend final : public Backend {
   void copy(void* to, const void* from, size_t bytes) override { device_.copy(to, from, bytes); }
   void zero(void* data, size_t bytes) override { device_.zero(data, bytes); }
   void synchronize() override { device_.synchronize(); }
-
-  void release_scratch() override {
-    for (Scratch* scratch : {&staged_, &codes_, &group_scales_, &workspace_}) *scratch = {};
-  }
+  void release_scratch() override { memory_.release_scratch(); }
 
   std::unique_ptr<Matrix> load(const std::vector<Tensor>& parts, const Fp8Use& fp8) override {
     require(!fp8.in_prefill || multiplies_fp8(),
             "--fp8-prefill needs an NVIDIA card of sm_89 or later, and kernels other than the portable ones");
-    auto matrix =
-        std::make_unique<DeviceMatrix>(parts, fp8, [this, parts](DeviceMatrix& empty) { upload_runs(parts, empty); });
-    require(matrix->columns() % kGroup == 0, "on a GPU, the width of every matrix must be a multiple of 32");
-    require(!fp8.in_prefill || matrix->columns() <= kWidestFp8Row,
+    const int columns = Matrix(parts, fp8).columns();
+    require(columns % kGroup == 0, "on a GPU, the width of every matrix must be a multiple of 32");
+    require(!fp8.in_prefill || columns <= kWidestFp8Row,
             "on a GPU, --fp8-prefill needs matrices of at most 32,768 columns");
-    matrix->unpark();
-    return matrix;
+    return memory_.matrix(parts, fp8, [this](const auto&... arguments) { upload_run(arguments...); });
   }
 
   void check(const AttentionShape& shape) const override {
@@ -133,55 +93,48 @@ class GpuBackend final : public Backend {
   }
 
   void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override {
+    const Memory::Product memory = memory_.product(weights, in, phase);
+    if (weights.is_in_fp8(phase)) return fp8_product_(weights, in, memory, out, write, device_.stream());
     const std::vector<DeviceTensor>& runs = runs_of(weights);
-    if (weights.is_in_fp8(phase)) {
-      return fp8_product_(runs, weights.fp8().rule, in, out, write, device_.stream());
-    }
+    const QuantRows quantised{memory.codes, reinterpret_cast<float2*>(memory.group_scales), 1};
 #ifndef PFLASH_HIP
     if (phase == Phase::Decode && !is_portable_ && std::all_of(runs.begin(), runs.end(), suits_tensor_gemv)) {
-      return multiply_on_tensor_cores(runs, in, out, write);
+      return multiply_on_tensor_cores(runs, in, quantised, out, write);
     }
 #endif
-    const int count = in.rows.count, width = weights.columns();
-    const bool quantises = phase == Phase::Decode &&
-                           std::any_of(runs.begin(), runs.end(), [](auto& run) { return is_quantised(run.type); });
-    const QuantRows quantised = quantises ? reserve_quantised(count, width, 1) : QuantRows{};
-    const bool stepped = in.step != Operand::Step::None;
-    const Rows staged =
-        stepped ? staged_.activations(*this, count, width) : Rows{nullptr, TensorType::F16, count, width, 0};
-    if (stepped || quantised.codes) stage(in, staged, quantised, phase, device_.stream());
-    const Rows halves = stepped ? staged : in.rows;
+    if (memory.staged.data || quantised.codes) stage(in, memory.staged, quantised, phase, device_.stream());
+    const Rows halves = memory.staged.data ? memory.staged : in.rows;
 
-    if (phase == Phase::Prefill) return multiply_expanded(weights, halves, out, write);
+    if (phase == Phase::Prefill) return multiply_expanded(weights, halves, memory, out, write);
     for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
       gemv(run, halves, quantised, columns_of(out, at, rows), write, device_.stream());
     });
   }
 
   void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override {
+    uint8_t* workspace = memory_.attention(layer, batch, out);
     prepare_attention(layer, batch.tables, projected, device_.stream());
     if (out.count == 0) return;
     if (batch.phase == Phase::Decode) {
-      float* partials = workspace_.reserve<float>(*this, decode_attention_floats(layer.shape, out.count));
+      float* partials = reinterpret_cast<float*>(workspace);
       return attend_decode(layer, batch.tables, projected, partials, out, shared_bytes_, device_.stream());
     }
     for (const Span& span : batch.spans) {
       if (layer.has_halves()) {
         attend_prefill_(layer, span, batch.tables, projected, out, device_.stream());
       } else {
-        attend_widened(layer, span, batch.tables, projected, out);
+        attend_widened(layer, span, batch.tables, projected, workspace, out);
       }
     }
   }
 
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override {
-    const Rows convolved = staged_.activations(*this, out.count, layer.shape.channels());
+    const auto [convolved, factors] = memory_.delta_net(layer, batch, out);
     convolve(layer, batch, projected, convolved, device_.stream());
     if (batch.phase == Phase::Decode) {
       delta_steps(layer, batch, projected, convolved, out, device_.stream());
     } else {
       for (const Span& span : batch.spans) {
-        void* factors = workspace_.reserve<uint8_t>(*this, delta_scan_bytes(layer.shape, span));
         delta_scan(layer, span, projected, convolved, factors, out, shared_bytes_, device_.stream());
       }
     }
@@ -198,7 +151,7 @@ class GpuBackend final : public Backend {
 
   void add_attention_mass(const MassTask& task) override {
     require(task.head_size % 64 == 0, "on a GPU, the scoring head size must be a multiple of 64");
-    gpu::add_attention_mass(task, workspace_.reserve<float>(*this, attention_mass_floats(task)), device_.stream());
+    gpu::add_attention_mass(task, memory_.attention_mass(task), device_.stream());
   }
 
   void run_probe(const ProbeTask& task, Rows features) override { gpu::run_probe(task, features, device_.stream()); }
@@ -217,42 +170,35 @@ class GpuBackend final : public Backend {
   }
 
  private:
-  size_t footprint(size_t bytes) const override { return bytes > kGranule / 2 ? round_up(bytes, kGranule) : bytes; }
+  size_t footprint(size_t bytes) const override { return Memory::footprint(bytes); }
   uint8_t* acquire(size_t bytes) override { return device_.acquire(bytes, false); }
   void release(uint8_t* data) noexcept override {
     memory_moved_ = true;  // a recording may hold this address
     device_.release(data, false);
   }
 
-  void upload_runs(const std::vector<Tensor>& parts, DeviceMatrix& matrix) {
-    for (auto part = parts.begin(); part != parts.end();) {
-      DeviceTensor run{matrix.stored_type(*part), 0, part->columns, nullptr, nullptr};
-      if (part->type == run.type) run.scale = part->scale;  // rounding to E4M3 takes it in
-      const auto end = std::find_if(part, parts.end(), [&](auto& other) {
-        return matrix.stored_type(other) != run.type || other.scale != part->scale;
-      });
-      for (auto member = part; member != end; ++member) run.rows += member->rows;
-      run.codes = matrix.storage.emplace_back(allocate(run.rows * row_bytes(run.type, run.columns))).get();
-      run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
-      for (int first_row = 0; part != end; first_row += part++->rows) {
-        part->type == run.type ? upload_rows(*part, first_row, run)
-                               : upload_as_e4m3(*part, matrix.fp8(), first_row, run);
+  void upload_run(const Matrix& matrix, const std::vector<Tensor>& parts, const DeviceTensor& run,
+                  Memory::Staging staging) {
+    int first_row = 0;
+    for (const Tensor& part : parts) {
+      if (part.type == run.type) {
+        upload_rows(part, first_row, run, staging);
+      } else {
+        const Buffer encoded = allocate_on_host(part.rows * row_bytes(run.type, run.columns), false);
+        upload_rows(cpu::encode_e4m3(part, matrix.fp8(), uploader().pool(), encoded.get()), first_row, run, staging);
       }
-      matrix.runs.push_back(run);
+      first_row += part.rows;
     }
     device_.synchronize();  // kernels that start early read weights without waiting
   }
 
   // Prefill reads each key many times, so it pays to turn them into F16 first.
-  void attend_widened(const AttentionLayer& layer, Span span, BatchTables tables, Rows projected, Rows out) {
+  void attend_widened(const AttentionLayer& layer, Span span, BatchTables tables, Rows projected, uint8_t* memory,
+                      Rows out) {
     const AttentionShape& whole = layer.shape;
     const int length = span.position + span.rows;
     uint8_t* const* pages = tables.pages + std::exchange(span.first_page, 0);
-    AttentionShape part = whole;
-    while (part.kv_heads > 1 && (whole.kv_heads % part.kv_heads || widened_bytes(part, length) > kWidenedBytes))
-      --part.kv_heads;
-    part.heads = part.kv_heads * whole.group();
-    uint8_t* memory = workspace_.reserve<uint8_t>(*this, widened_bytes(part, length));
+    const AttentionShape part = Memory::widened_part(whole, length);
     tables.pages = reinterpret_cast<uint8_t**>(memory);
     for (int head = 0; head < whole.heads; head += part.heads) {
       const AttentionLayer wide =
@@ -264,31 +210,21 @@ class GpuBackend final : public Backend {
 
   Uploader& uploader() { return uploader_ ? *uploader_ : uploader_.emplace(device_); }
 
-  void upload_rows(const Tensor& part, int first_row, const DeviceTensor& run) {
+  void upload_rows(const Tensor& part, int first_row, const DeviceTensor& run, Memory::Staging staging) {
     const size_t bytes = row_bytes(part.type, part.columns);
-    const int step = std::max<int>(1, kUploadBytes / bytes);
+    const int step = static_cast<int>(staging.bytes / bytes);
     for (int row = 0; row < part.rows; row += step) {
       const int rows = std::min(step, part.rows - row);
-      uint8_t* staging = workspace_.reserve<uint8_t>(*this, rows * bytes);
-      uploader().upload(staging, part.row(row), rows * bytes);
-      split_planes(staging, first_row + row, rows, run, device_.stream());
+      uploader().upload(staging.data, part.row(row), rows * bytes);
+      split_planes(staging.data, first_row + row, rows, run, device_.stream());
     }
   }
 
-  void upload_as_e4m3(const Tensor& part, const Fp8Use& use, int first_row, const DeviceTensor& run) {
-    const Buffer encoded = allocate_on_host(part.rows * row_bytes(run.type, run.columns), false);
-    upload_rows(cpu::encode_e4m3(part, use, uploader().pool(), encoded.get()), first_row, run);
-  }
-
-  QuantRows reserve_quantised(int rows, int width, int set_rows) {
-    const size_t values = size_t{1} * round_up(rows, set_rows) * width;
-    return {codes_.reserve<int8_t>(*this, values), group_scales_.reserve<float2>(*this, values / kGroup), set_rows};
-  }
-
 #ifndef PFLASH_HIP
-  void multiply_on_tensor_cores(const std::vector<DeviceTensor>& runs, const Operand& in, Rows out, Write write) {
+  void multiply_on_tensor_cores(const std::vector<DeviceTensor>& runs, const Operand& in, QuantRows quantised, Rows out,
+                                Write write) {
     const int width = runs.front().columns;
-    const QuantRows quantised = reserve_quantised(out.count, width, tensor_gemv_set_rows(out.count));
+    quantised.set_rows = tensor_gemv_set_rows(out.count);
     stage(in, {nullptr, TensorType::F16, out.count, width, 0}, quantised, Phase::Decode, device_.stream());
     for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
       tensor_gemv(run, quantised, columns_of(out, at, rows), write, device_.stream());
@@ -297,12 +233,11 @@ class GpuBackend final : public Backend {
 #endif
 
   // Prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
-  void multiply_expanded(const Matrix& weights, Rows in, Rows out, Write write) {
+  void multiply_expanded(const Matrix& weights, Rows in, const Memory::Product& memory, Rows out, Write write) {
     const size_t width = weights.columns();
-    const int slab = slab_rows(width * sizeof(uint16_t));
-    for (int begin = 0; begin < weights.rows(); begin += slab) {
-      const int end = std::min(begin + slab, weights.rows());
-      uint16_t* expanded = workspace_.reserve<uint16_t>(*this, (end - begin) * width);
+    uint16_t* expanded = reinterpret_cast<uint16_t*>(memory.slab);
+    for (int begin = 0; begin < weights.rows(); begin += memory.slab_rows) {
+      const int end = std::min(begin + memory.slab_rows, weights.rows());
       for_rows_of(runs_of(weights), begin, end, [&](const DeviceTensor& run, int first_row, int rows, size_t at) {
         expand(run, first_row, rows, expanded + at * width, device_.stream());
       });
@@ -317,9 +252,9 @@ class GpuBackend final : public Backend {
   size_t shared_bytes_;
   std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
   std::function<decltype(gemm)> gemm_ = gemm;
-  std::function<void(const std::vector<DeviceTensor>&, ScaleRule, const Operand&, Rows, Write, Stream)> fp8_product_;
+  std::function<void(const Matrix&, const Operand&, const Memory::Product&, Rows, Write, Stream)> fp8_product_;
   std::map<std::vector<uintptr_t>, std::function<void()>> recordings_;
-  Scratch staged_, codes_, group_scales_, workspace_;  // each is dead between operations
+  Memory memory_;
 };
 
 }  // namespace

@@ -106,12 +106,6 @@ __global__ void widen_kernel(AttentionLayer from, uint8_t* const* pages, int fir
 
 }  // namespace
 
-size_t widened_bytes(const AttentionShape& shape, int length) {
-  const size_t pages = ceil_div(length, kPageTokens);
-  return round_up<size_t>(pages * sizeof(uint8_t*), 256) +
-         pages * 2 * shape.kv_heads * kPageTokens * shape.head_size * sizeof(half);
-}
-
 AttentionLayer widen_pages(const AttentionLayer& layer, uint8_t* const* pages, int length, int first_head,
                            const AttentionShape& part, uint8_t* memory, Stream stream) {
   const size_t token_bytes = part.head_size * sizeof(half), plane_bytes = token_bytes * part.kv_heads * kPageTokens;

@@ -2,33 +2,18 @@
 #pragma once
 
 #include "core/backend.h"
+#include "gpu/layouts.h"
 #include "gpu/runtime.h"
 
 namespace pflash::gpu {
 
 constexpr size_t kLeastSharedBytes = 64 << 10;  // per block, on any card; some kernels are faster with more
 
-// Weights on the device. They take as many bytes as in the file, but codes and block headers lie in separate planes,
-// so that codes can be read 16 bytes at a time. The plain float types have no headers.
-struct DeviceTensor {
-  TensorType type;
-  int rows, columns;
-  uint8_t *codes, *headers;
-  float scale = 1;  // multiplies every value
-};
-
 // 8-bit activations for decode.
 struct QuantRows {
   int8_t* codes;   // [set of rows][group][row in the set][column in the group]
   float2* groups;  // [set of rows][group][row in the set]: the scale, and the scale times the sum of the codes
   int set_rows;
-};
-
-// Either side of a product in FP8.
-struct Fp8Rows {
-  uint8_t* codes;  // [row][column], E4M3
-  float* scales;   // [row]
-  int count, width;
 };
 
 // weights.cu
@@ -62,7 +47,6 @@ void apply_scales(Rows sums, const float* weight_scales, const float* token_scal
 void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream);
 // Copies `part.kv_heads` heads of a sequence as F16, and returns the layer that reads them. `memory` starts with their
 // page table.
-size_t widened_bytes(const AttentionShape& part, int length);
 AttentionLayer widen_pages(const AttentionLayer& layer, uint8_t* const* pages, int length, int first_head,
                            const AttentionShape& part, uint8_t* memory, Stream stream);
 void store_heads(const HeadStore& store, Rows projected, Stream stream);
@@ -71,7 +55,6 @@ void store_heads(const HeadStore& store, Rows projected, Stream stream);
 constexpr int kMaxGroup = 64;  // query heads per KV head
 void attend_prefill(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected, Rows out,
                     size_t shared_bytes, Stream stream);
-size_t decode_attention_floats(const AttentionShape& shape, int rows);
 void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows projected, float* workspace, Rows out,
                    size_t shared_bytes, Stream stream);
 
@@ -86,7 +69,6 @@ void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Ro
 void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream stream);
 
 // delta_scan.cu
-size_t delta_scan_bytes(const DeltaShape& shape, const Span& span);
 void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
                 size_t shared_bytes, Stream stream);
 
@@ -94,7 +76,6 @@ void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows 
 void run_probe(const ProbeTask& task, Rows features, Stream stream);
 
 // mass.cu
-size_t attention_mass_floats(const MassTask& task);
 void add_attention_mass(const MassTask& task, float* workspace, Stream stream);
 
 }  // namespace pflash::gpu

@@ -12,6 +12,7 @@ namespace {
 constexpr int kTile = kTileRows, kDepth = 64, kFragments = kTile / kFragment;
 constexpr int kThreads = kTileThreads, kSumThreads = 256;
 using Tile = SharedTile<kDepth>;
+static_assert(kTile == kMassTile);
 
 // Writes the values' F16 roundings to `tile`, and what rounding lost to the tile after it. The last row repeats.
 __device__ void fill_split(Tile tile, const float* from, int stride, int rows) {
@@ -104,10 +105,6 @@ __global__ void column_sum_kernel(MassTask task, const float* logits, const floa
 }
 
 }  // namespace
-
-size_t attention_mass_floats(const MassTask& task) {
-  return kTile * (size_t{2} + 2 * ceil_div(task.key_count, kTile) + task.key_count);
-}
 
 void add_attention_mass(const MassTask& task, float* workspace, Stream stream) {
   const int tiles = ceil_div(task.key_count, kTile);

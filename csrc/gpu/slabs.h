@@ -1,4 +1,4 @@
-// Prefill converts a matrix before it multiplies. A tall one, such as the output head, goes in slabs of rows.
+// Parts of a matrix's rows, and the columns of the result that they give.
 #pragma once
 
 #include <algorithm>
@@ -6,11 +6,6 @@
 #include "gpu/kernels.h"
 
 namespace pflash::gpu {
-
-inline int slab_rows(size_t bytes_per_row) {
-  constexpr size_t kSlabBytes = 384 << 20;
-  return std::max<int>(256, kSlabBytes / bytes_per_row / 256 * 256);
-}
 
 // Calls `visit(run, first row in the run, rows, first row in the slab)` for the runs' shares of rows [begin, end).
 template <class Visit>

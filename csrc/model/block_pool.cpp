@@ -6,14 +6,15 @@ namespace pflash {
 
 constexpr size_t kSlabBytes = 64 << 20;  // device allocations are slow, so small blocks come many at a time
 
-BlockPool::BlockPool(std::shared_ptr<Backend> backend, size_t block_bytes)
+BlockPool::BlockPool(std::shared_ptr<Backend> backend, size_t block_bytes, Use use)
     : backend_(std::move(backend)),
+      use_(use),
       block_bytes_(block_bytes),
       stride_(round_up<size_t>(std::max<size_t>(block_bytes, 1), 256)),
       per_slab_(std::clamp<size_t>(kSlabBytes / stride_, 1, 64)) {}
 
-std::shared_ptr<BlockPool> BlockPool::create(std::shared_ptr<Backend> backend, size_t block_bytes) {
-  std::shared_ptr<BlockPool> pool(new BlockPool(std::move(backend), block_bytes));
+std::shared_ptr<BlockPool> BlockPool::create(std::shared_ptr<Backend> backend, size_t block_bytes, Use use) {
+  std::shared_ptr<BlockPool> pool(new BlockPool(std::move(backend), block_bytes, use));
   pool->backend_->watch(pool);
   return pool;
 }
@@ -25,7 +26,7 @@ BlockPool::Block BlockPool::take() {
   auto slab = std::find_if(slabs_.begin(), slabs_.end(), [&](const Slab& other) { return other.taken != full; });
   if (slab == slabs_.end()) {
     lock.unlock();  // allocating may trim this pool
-    Buffer memory = backend_->allocate(per_slab_ * stride_);
+    Buffer memory = backend_->allocate(per_slab_ * stride_, use_);
     lock.lock();
     slab = slabs_.insert(slabs_.end(), {std::move(memory)});
   }

@@ -13,7 +13,7 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
  public:
   using Block = std::shared_ptr<uint8_t>;
 
-  static std::shared_ptr<BlockPool> create(std::shared_ptr<Backend> backend, size_t block_bytes);
+  static std::shared_ptr<BlockPool> create(std::shared_ptr<Backend> backend, size_t block_bytes, Use use);
 
   Block take();
   // Copy on write: afterwards the caller is the only owner of `block`.
@@ -31,9 +31,10 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
     uint64_t taken = 0;  // a bit per block
   };
 
-  BlockPool(std::shared_ptr<Backend> backend, size_t block_bytes);
+  BlockPool(std::shared_ptr<Backend> backend, size_t block_bytes, Use use);
 
   std::shared_ptr<Backend> backend_;
+  Use use_;
   size_t block_bytes_, stride_, per_slab_;
   std::mutex mutex_;  // any thread may drop a block
   std::list<Slab> slabs_;

@@ -18,9 +18,10 @@ Decoder::Decoder(std::shared_ptr<Backend> backend, DecoderShape shape, const Ten
     blocks_.push_back(load_block(tensors, std::to_string(blocks_.size()) + ".", recurrent, page_bytes, state_floats));
   }
   if (predicts) predictor_ = load_predictor(tensors, page_bytes);
-  page_pool_ = BlockPool::create(backend_, page_bytes);
-  state_pool_ = BlockPool::create(backend_, state_floats * sizeof(float));
-  undo_pool_ = BlockPool::create(backend_, kMostTentativeTokens * (undo_row_bytes() + width * sizeof(float)));
+  page_pool_ = BlockPool::create(backend_, page_bytes, Use::Kv);
+  state_pool_ = BlockPool::create(backend_, state_floats * sizeof(float), Use::State);
+  undo_pool_ =
+      BlockPool::create(backend_, kMostTentativeTokens * (undo_row_bytes() + width * sizeof(float)), Use::State);
 }
 
 Decoder::Block Decoder::load_block(const TensorMap& tensors, const std::string& prefix, bool recurrent,

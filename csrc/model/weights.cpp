@@ -19,17 +19,26 @@ const Matrix* Weights::matrix(const TensorMap& tensors, const std::string& name,
 }
 
 const float* Weights::vector(const TensorMap& tensors, const std::string& name, int size) {
-  std::vector<float> values;
-  for (const Tensor& part : find(tensors, name)) {
-    for (int row = 0; row < part.rows; ++row) {
-      values.resize(values.size() + part.columns);
-      dequantize_row(part, row, values.data() + values.size() - part.columns);
+  const std::vector<Tensor>& parts = find(tensors, name);
+  size_t total = 0;
+  for (const Tensor& part : parts) total += size_t{1} * part.rows * part.columns;
+  if (total != static_cast<size_t>(size)) throw Error("wrong size: " + name);
+  uint8_t* data = vectors_.emplace_back(backend_->allocate(size * sizeof(float), Use::Weights)).get();
+  if (!backend_->only_counts()) {
+    std::vector<float> values(size);
+    float* next = values.data();
+    for (const Tensor& part : parts) {
+      for (int row = 0; row < part.rows; ++row, next += part.columns) dequantize_row(part, row, next);
     }
+    backend_->upload(data, values.data(), size * sizeof(float));
   }
-  if (values.size() != static_cast<size_t>(size)) throw Error("wrong size: " + name);
-  uint8_t* data = vectors_.emplace_back(backend_->allocate(size * sizeof(float))).get();
-  backend_->upload(data, values.data(), size * sizeof(float));
   return reinterpret_cast<const float*>(data);
+}
+
+size_t Weights::mapped_bytes() const {
+  size_t bytes = 0;
+  for (const auto& matrix : matrices_) bytes += matrix->mapped_bytes();
+  return bytes;
 }
 
 }  // namespace pflash

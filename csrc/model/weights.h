@@ -24,6 +24,8 @@ class Weights {
     return tensors.count(name) ? vector(tensors, name, size) : nullptr;
   }
 
+  size_t mapped_bytes() const;
+
   // Only matrices are large enough to be worth it.
   void park() {
     for (const auto& matrix : matrices_) matrix->park();

@@ -23,7 +23,7 @@ Reading::Reading(std::shared_ptr<Head> head, int key_slots, int query_slots, boo
     : head_(std::move(head)), key_slots_(key_slots), query_slots_(query_slots) {
   require(key_slots > 0 && query_slots > 0, "a reading needs keys and queries");
   const auto zeroed = [&](size_t floats_per_slot, int slots) {
-    Buffer buffer = head_->backend().allocate(sizeof(float) * floats_per_slot * slots);
+    Buffer buffer = head_->backend().allocate(sizeof(float) * floats_per_slot * slots, Use::Readings);
     head_->backend().zero(buffer.get(), sizeof(float) * floats_per_slot * slots);
     return buffer;
   };

@@ -10,6 +10,7 @@ from pathlib import Path
 from pflash import _native
 from pflash.errors import ModelError
 from pflash.runtime.fair_lock import FairLock
+from pflash.runtime.memory import available_bytes
 
 _TOOLKITS = {"cuda": ("an NVIDIA GPU", "the CUDA toolkit"), "hip": ("an AMD GPU", "ROCm")}
 
@@ -71,7 +72,7 @@ def describe_devices() -> Iterator[tuple[str, str]]:
 
 
 def _described(backend: _native.Backend) -> str:
-    return f"{backend.description}; {backend.free_bytes / 2**30:.1f} GiB free"
+    return f"{backend.description}; {available_bytes(backend) / 2**30:.1f} GiB free"
 
 
 def physical_cores() -> int:

@@ -13,6 +13,7 @@ from pflash.models.model_file import ModelFile
 from pflash.planning.plan import Plan
 from pflash.planning.planner import OPENED_BYTES, DrafterNeeds, Placed, choose_speculator, make_plan
 from pflash.runtime.devices import Device, full_name, open_device
+from pflash.runtime.memory import available_bytes
 from pflash.runtime.self_test import is_proven, prove
 
 _PROBE_VALUES = 4  # per token
@@ -59,7 +60,7 @@ class Launch:
         if devices is None:
             capacities = dict.fromkeys(names.values(), limit or 0)
         else:
-            free = {names[role]: d.backend.free_bytes + OPENED_BYTES * d.is_gpu for role, d in devices.items()}
+            free = {names[role]: available_bytes(d.backend) + OPENED_BYTES * d.is_gpu for role, d in devices.items()}
             capacities = {name: min(size, limit or size) for name, size in free.items()}
         return make_plan(Placed(self.target, self._drafter_needs(), self.draft, names, capacities), self.settings)
 

@@ -70,7 +70,7 @@ def reference_logits(model, tokens):
 
 @pytest.mark.gpu
 def test_eight_real_width_blocks_agree_with_transformers(gpu, tmp_path):
-    if not torch.cuda.is_available() or gpu.backend.free_bytes < 48 << 30:
+    if not torch.cuda.is_available() or gpu.backend.card_memory.free < 48 << 30:
         pytest.skip("the reference needs PyTorch for CUDA and 48 GiB of GPU memory")
     synthesize(SHAPE, tmp_path / "wide.gguf", GGMLQuantizationType.IQ4_XS)
     model, tokens = ModelFile(tmp_path / "wide.gguf"), random_tokens(PREFILLED + DECODED, SHAPE.vocabulary)

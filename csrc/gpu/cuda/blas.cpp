@@ -3,7 +3,7 @@
 namespace pflash::gpu {
 namespace {
 
-constexpr size_t kWorkspaceBytes = 32 << 20;
+constexpr size_t kWorkspaceBytes = Memory::kLibraryBytes;
 constexpr char kNoAlgorithm[] = "cuBLASLt has no algorithm for this matrix shape";
 
 void check(cublasStatus_t status, const char* action) {
@@ -41,7 +41,7 @@ Rows codes_of(Fp8Rows rows) { return {rows.codes, TensorType::E4M3, rows.count, 
 
 }  // namespace
 
-Blas::Blas(Backend& backend) : backend_(backend) { check(cublasLtCreate(handle_.out()), "start"); }
+Blas::Blas(Memory& memory) : memory_(memory) { check(cublasLtCreate(handle_.out()), "start"); }
 
 void Blas::gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream) {
   require(multiply(Product(), weights, in, out, write, stream), kNoAlgorithm);
@@ -58,7 +58,7 @@ void Blas::unscaled_gemm(Fp8Rows weights, Fp8Rows in, Rows out, Stream stream) {
 }
 
 bool Blas::multiply(cublasLtMatmulDesc_t product, const void* weights, Rows in, Rows out, Write write, Stream stream) {
-  void* workspace = workspace_.reserve<uint8_t>(backend_, kWorkspaceBytes);
+  void* workspace = memory_.library();
   Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy> left, right, result;
   const cudaDataType factor_type = in.type == TensorType::E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_16F;
   const cudaDataType out_type = out.type == TensorType::F32 ? CUDA_R_32F : CUDA_R_16F;

@@ -8,20 +8,15 @@ namespace pflash::gpu {
 class Fp8Product {
  public:
   // With `fuses_scales`, cuBLASLt applies the scales where it can. Otherwise a second kernel does.
-  Fp8Product(Backend& backend, std::shared_ptr<Blas> blas, Scratch& inputs, Scratch& workspace, bool fuses_scales)
-      : backend_(backend),
-        blas_(std::move(blas)),
-        inputs_(inputs),
-        workspace_(workspace),
-        fuses_scales_(fuses_scales) {}
+  Fp8Product(Backend& backend, std::shared_ptr<Blas> blas, bool fuses_scales)
+      : backend_(backend), blas_(std::move(blas)), fuses_scales_(fuses_scales) {}
 
-  void operator()(const std::vector<DeviceTensor>& runs, ScaleRule rule, const Operand& in, Rows out, Write write,
+  void operator()(const Matrix& matrix, const Operand& in, const Memory::Product& memory, Rows out, Write write,
                   Stream stream);
 
  private:
   Backend& backend_;
   std::shared_ptr<Blas> blas_;
-  Scratch &inputs_, &workspace_;
   bool fuses_scales_;
 };
 

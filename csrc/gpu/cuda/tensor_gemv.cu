@@ -11,7 +11,7 @@
 namespace pflash::gpu {
 namespace {
 
-constexpr int kQuad = 4, kMostTokens = 8;
+constexpr int kQuad = 4, kMostTokens = kMostSetRows;
 constexpr int kAhead = 2;  // sweeps of weights in flight
 using Block = GemvBlock<kQuad>;
 

@@ -1,0 +1,48 @@
+#include "cpu/memory.h"
+
+#include <algorithm>
+
+namespace pflash::cpu {
+
+constexpr int kPadding = 16;  // floats that keep the rows of a tile out of each other's cache sets
+constexpr int kMassQueries = 64;
+
+std::unique_ptr<Matrix> Memory::matrix(const std::vector<Tensor>& parts, const Fp8Use& fp8, const Fill& fill) {
+  auto matrix = std::make_unique<HostMatrix>(parts, fp8);
+  for (Tensor& part : matrix->parts) {
+    const TensorType type = matrix->stored_type(part);
+    const size_t bytes = part.rows * row_bytes(type, part.columns);
+    if (type == part.type) {
+      matrix->mapped += bytes;
+      continue;
+    }
+    uint8_t* converted = matrix->converted.emplace_back(backend_.allocate(bytes, Use::Weights)).get();
+    if (fill) fill(part, converted);
+    part = {converted, type, part.rows, part.columns};
+  }
+  return matrix;
+}
+
+Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase phase) {
+  const std::vector<Tensor>& parts = parts_of(weights);
+  const int width = weights.columns(), count = in.rows.count;
+  const bool in_fp8 = weights.is_in_fp8(phase);
+  const bool integers = !in_fp8 && kernels_.multiplies_integers() &&
+                        std::any_of(parts.begin(), parts.end(), [](auto& part) { return is_quantised(part.type); });
+  return {in.step == Operand::Step::None && !in_fp8 ? in.rows : staged_.floats(backend_, count, width + kPadding),
+          integers ? quantised_.reserve<QuantGroup>(backend_, size_t{1} * count * (width / kGroup)) : nullptr};
+}
+
+Rows Memory::delta_net(const DeltaLayer& layer, const Batch& batch, Rows /*out*/) {
+  return convolved_.floats(backend_, batch.longest_span(), layer.shape.channels() + kPadding);
+}
+
+Rows Memory::attention_mass(const MassTask& task) {
+  return logits_.floats(backend_, std::min(kMassQueries, task.query_count), task.key_count);
+}
+
+void Memory::release_scratch() {
+  for (Scratch* scratch : {&staged_, &quantised_, &convolved_, &logits_}) *scratch = {};
+}
+
+}  // namespace pflash::cpu

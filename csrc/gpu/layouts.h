@@ -1,0 +1,60 @@
+// How the kernels lay out their operands and their working memory. It needs no GPU toolkit, so that any build can plan.
+#pragma once
+
+#include "core/layers.h"
+
+namespace pflash::gpu {
+
+// Weights on the device. They take as many bytes as in the file, but codes and block headers lie in separate planes,
+// so that codes can be read 16 bytes at a time. The plain float types have no headers.
+struct DeviceTensor {
+  TensorType type;
+  int rows, columns;
+  uint8_t *codes, *headers;
+  float scale = 1;  // multiplies every value
+};
+
+// Either side of a product in FP8.
+struct Fp8Rows {
+  uint8_t* codes;  // [row][column], E4M3
+  float* scales;   // [row]
+  int count, width;
+
+  static size_t code_bytes(int count, int width) { return round_up<size_t>(size_t{1} * count * width, 256); }
+  static size_t bytes(int count, int width) { return code_bytes(count, width) + round_up(count, 256) * sizeof(float); }
+  static Fp8Rows in(uint8_t* memory, int count, int width) {
+    return {memory, reinterpret_cast<float*>(memory + code_bytes(count, width)), count, width};
+  }
+};
+
+constexpr int kMostSetRows = 8;  // of decode's quantised activations
+
+constexpr int kSplits = 64;  // decode cuts a sequence into this many runs at most, which blocks read side by side
+
+inline size_t decode_attention_floats(const AttentionShape& shape, int rows) {
+  return size_t{1} * rows * shape.heads * kSplits * (shape.head_size + 2);
+}
+
+// A page table, then F16 pages of `shape.kv_heads` heads.
+inline size_t widened_bytes(const AttentionShape& shape, int length) {
+  const size_t pages = ceil_div(length, kPageTokens);
+  return round_up<size_t>(pages * sizeof(uint8_t*), 256) +
+         pages * 2 * shape.kv_heads * kPageTokens * shape.head_size * sizeof(uint16_t);
+}
+
+// Per chunk and head, the delta scan keeps two square F16 matrices and two decays for each token.
+constexpr int kScanChunk = 64;
+constexpr size_t kChunkFactorBytes = 2 * kScanChunk * (kScanChunk * sizeof(uint16_t) + sizeof(float));
+
+// Wherever in a chunk the rows start.
+inline size_t delta_scan_bytes(const DeltaShape& shape, int rows) {
+  return kChunkFactorBytes * ceil_div(kScanChunk - 1 + rows, kScanChunk) * shape.value_heads;
+}
+
+constexpr int kMassTile = 64;  // queries at a time, and keys per block
+
+inline size_t attention_mass_floats(const MassTask& task) {
+  return kMassTile * (size_t{2} + 2 * ceil_div(task.key_count, kMassTile) + task.key_count);
+}
+
+}  // namespace pflash::gpu

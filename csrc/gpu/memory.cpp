@@ -1,0 +1,142 @@
+#include "gpu/memory.h"
+
+#include <algorithm>
+
+namespace pflash::gpu {
+namespace {
+
+constexpr size_t kStagingBytes = 32 << 20, kSlabBytes = 384 << 20;
+constexpr size_t kWidenedBytes = 320 << 20;  // KV heads that need more as F16 are attended to in turns
+constexpr size_t kGranule = 2 << 20;         // drivers round large allocations up to this
+constexpr size_t kSlabStep = 256;            // rows
+
+size_t code_bytes(TensorType type, size_t values) {
+  return with_format(type, [values](auto format) -> size_t {
+    using Format = decltype(format);
+    if constexpr (Format::kHasHeader) return values / Format::kValues * Format::kCodeBytes;
+    return values * Format::kBytes;
+  });
+}
+
+}  // namespace
+
+// Neighbouring parts of one type and scale are joined, so that decode multiplies them in one launch.
+struct Memory::DeviceMatrix final : Matrix {
+  DeviceMatrix(Memory& memory, const std::vector<Tensor>& parts, const Fp8Use& fp8, Fill fill)
+      : Matrix(parts, fp8), memory(memory), parts(parts), fill(std::move(fill)) {}
+
+  void park() override {
+    runs.clear();
+    storage.clear();
+  }
+
+  void unpark() override {
+    if (!runs.empty()) return;
+    try {
+      for (auto first = parts.begin(), end = first; first != parts.end(); first = end) {
+        end = std::find_if(first, parts.end(), [&](auto& other) {
+          return stored_type(other) != stored_type(*first) || other.scale != first->scale;
+        });
+        add_run({first, end});
+      }
+    } catch (...) {
+      park();
+      throw;
+    }
+  }
+
+  void add_run(const std::vector<Tensor>& members) {
+    DeviceTensor run{stored_type(members[0]), 0, columns(), nullptr, nullptr};
+    if (members[0].type == run.type) run.scale = members[0].scale;  // rounding to E4M3 takes it in
+    for (const Tensor& member : members) run.rows += member.rows;
+    const size_t row = row_bytes(run.type, run.columns), staged = std::clamp(kStagingBytes, row, run.rows * row);
+    run.codes = storage.emplace_back(memory.backend_.allocate(run.rows * row, Use::Weights)).get();
+    run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
+    const Staging staging{memory.workspace_.reserve<uint8_t>(memory.backend_, staged), staged};
+    if (fill) fill(*this, members, run, staging);
+    runs.push_back(run);
+  }
+
+  Memory& memory;
+  std::vector<Tensor> parts;
+  Fill fill;
+  std::vector<DeviceTensor> runs;
+  std::vector<Buffer> storage;
+};
+
+const std::vector<DeviceTensor>& runs_of(const Matrix& matrix) {
+  return static_cast<const Memory::DeviceMatrix&>(matrix).runs;
+}
+
+size_t Memory::footprint(size_t bytes) { return bytes > kGranule / 2 ? round_up(bytes, kGranule) : bytes; }
+
+std::unique_ptr<Matrix> Memory::matrix(const std::vector<Tensor>& parts, const Fp8Use& fp8, Fill fill) {
+  auto matrix = std::make_unique<DeviceMatrix>(*this, parts, fp8, std::move(fill));
+  matrix->unpark();
+  return matrix;
+}
+
+Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase phase) {
+  const int count = in.rows.count, width = weights.columns();
+  const bool in_fp8 = weights.is_in_fp8(phase);
+  const std::vector<DeviceTensor>& runs = runs_of(weights);
+  Product memory{};
+  memory.staged = {nullptr, kActivationType, count, width, 0};
+  if (in_fp8) {
+    memory.rounded = Fp8Rows::in(staged_.reserve<uint8_t>(backend_, Fp8Rows::bytes(count, width)), count, width);
+  } else if (in.step != Operand::Step::None) {
+    memory.staged = staged_.activations(backend_, count, width);
+  }
+
+  if (phase == Phase::Prefill) {
+    // In FP8, a row of a slab has its codes, its scale and its unscaled sums.
+    const size_t row = in_fp8 ? width + sizeof(float) * (1 + count) : width * sizeof(uint16_t);
+    const size_t bytes = std::clamp(kSlabBytes, kSlabStep * row, round_up<size_t>(weights.rows(), kSlabStep) * row);
+    memory.slab = workspace_.reserve<uint8_t>(backend_, bytes);
+    memory.slab_rows = static_cast<int>(bytes / row / kSlabStep * kSlabStep);
+    if (uses_library_) library();
+  } else if (std::any_of(runs.begin(), runs.end(), [](auto& run) { return is_quantised(run.type); })) {
+    const size_t values = size_t{1} * round_up(count, kMostSetRows) * width;
+    memory.codes = codes_.reserve<int8_t>(backend_, values);
+    memory.group_scales = group_scales_.reserve<float>(backend_, 2 * values / kGroup);
+  }
+  return memory;
+}
+
+AttentionShape Memory::widened_part(const AttentionShape& whole, int length) {
+  AttentionShape part = whole;
+  while (part.kv_heads > 1 && (whole.kv_heads % part.kv_heads || widened_bytes(part, length) > kWidenedBytes))
+    --part.kv_heads;
+  part.heads = part.kv_heads * whole.group();
+  return part;
+}
+
+uint8_t* Memory::attention(const AttentionLayer& layer, const Batch& batch, Rows out) {
+  size_t bytes = 0;
+  if (batch.phase == Phase::Decode) {
+    bytes = sizeof(float) * decode_attention_floats(layer.shape, out.count);
+  } else if (out.count > 0 && !layer.has_halves()) {
+    for (const Span& span : batch.spans) {
+      const int length = span.position + span.rows;
+      bytes = std::max({bytes, widened_bytes(widened_part(layer.shape, length), length),
+                        std::min(kWidenedBytes, widened_bytes(layer.shape, length))});
+    }
+  }
+  return workspace_.reserve<uint8_t>(backend_, bytes);
+}
+
+Memory::DeltaNet Memory::delta_net(const DeltaLayer& layer, const Batch& batch, Rows out) {
+  const size_t bytes = batch.phase == Phase::Prefill ? delta_scan_bytes(layer.shape, batch.longest_span()) : 0;
+  return {staged_.activations(backend_, out.count, layer.shape.channels()),
+          workspace_.reserve<uint8_t>(backend_, bytes)};
+}
+
+float* Memory::attention_mass(const MassTask& task) {
+  return workspace_.reserve<float>(backend_, attention_mass_floats(task));
+}
+
+void Memory::release_scratch() {
+  for (Scratch* scratch : {&staged_, &codes_, &group_scales_, &workspace_, &library_}) *scratch = {};
+}
+
+}  // namespace pflash::gpu

@@ -1,0 +1,34 @@
+"""How much memory a device has for us."""
+
+import os
+from pathlib import Path
+
+from pflash import _native
+
+_MEMINFO = Path("/proc/meminfo")
+_KEPT_FOR_THE_HOST = 2 << 30  # of unified memory, for the server's own process and the snapshots that it spills
+
+
+def available_bytes(backend: _native.Backend) -> int:
+    """With unified memory, a GPU's driver may count the page cache as used, although the system gives it up on demand.
+    An integrated GPU whose pool is not about the size of the host's has memory of its own, and its driver knows best."""
+    card = backend.card_memory
+    if card and not card.is_integrated:
+        return card.free
+    total, available = _host_memory()
+    if not card:
+        return available
+    if not 0.9 * total <= card.total <= 1.01 * total:
+        return card.free
+    withheld = max(0, total - card.total)  # from the GPU, by the driver
+    return max(0, min(available - _KEPT_FOR_THE_HOST, max(card.free, available - withheld)))
+
+
+def _host_memory() -> tuple[int, int]:
+    """All of it, and what is available."""
+    try:
+        fields = dict(line.split()[:2] for line in _MEMINFO.read_text().splitlines())
+        return int(fields["MemTotal:"]) << 10, int(fields["MemAvailable:"]) << 10
+    except (OSError, KeyError):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return total, total // 2
