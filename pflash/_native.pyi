@@ -73,16 +73,18 @@ class ScaleRule(enum.Enum):
 class Fp8Switches:
     def __init__(self, prefill: bool, weights: bool, head: bool, linear_attention: bool, rule: ScaleRule) -> None: ...
 
+class LayerShape:
+    def __init__(self, mixer: AttentionShape | DeltaShape, ffn_width: int) -> None: ...
+
 class DecoderShape:
     def __init__(
         self,
         vocabulary: int,
         width: int,
-        ffn_width: int,
         epsilon: float,
-        attention: AttentionShape,
-        delta: DeltaShape,
-        recurrent: ListOf[bool],
+        layers: ListOf[LayerShape],
+        loaded_layers: int,
+        predictor: LayerShape | None,
         key_type: KvType,
         value_type: KvType,
         fp8: Fp8Switches,

@@ -159,10 +159,12 @@ void bind_model(py::module_& module) {
   py::class_<Fp8Switches>(module, "Fp8Switches")
       .def(py::init<bool, bool, bool, bool, ScaleRule>(), "prefill"_a, "weights"_a, "head"_a, "linear_attention"_a,
            "rule"_a);
+  py::class_<LayerShape>(module, "LayerShape")
+      .def(py::init<std::variant<AttentionShape, DeltaShape>, int>(), "mixer"_a, "ffn_width"_a);
   py::class_<DecoderShape>(module, "DecoderShape")
-      .def(py::init<int, int, int, float, AttentionShape, DeltaShape, std::vector<bool>, TensorType, TensorType,
+      .def(py::init<int, int, float, std::vector<LayerShape>, int, std::optional<LayerShape>, TensorType, TensorType,
                     Fp8Switches>(),
-           "vocabulary"_a, "width"_a, "ffn_width"_a, "epsilon"_a, "attention"_a, "delta"_a, "recurrent"_a, "key_type"_a,
+           "vocabulary"_a, "width"_a, "epsilon"_a, "layers"_a, "loaded_layers"_a, "predictor"_a, "key_type"_a,
            "value_type"_a, "fp8"_a);
 
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")

@@ -83,6 +83,7 @@ struct AttentionShape {
   PFLASH_SHARED int key_at(int head) const { return query_at(heads) + head * head_size; }
   PFLASH_SHARED int value_at(int head) const { return key_at(kv_heads + head); }
   PFLASH_SHARED int projected_width() const { return value_at(kv_heads); }
+  PFLASH_SHARED int mixed_width() const { return heads * head_size; }
 };
 
 struct AttentionLayer {
@@ -110,6 +111,7 @@ struct DeltaShape {
   PFLASH_SHARED int strength_at(int head) const { return gate_at(value_heads) + head; }
   PFLASH_SHARED int decay_at(int head) const { return strength_at(value_heads) + head; }
   PFLASH_SHARED int projected_width() const { return decay_at(value_heads); }
+  PFLASH_SHARED int mixed_width() const { return value_heads * value_size; }
 
   // A layer's state is the last taps - 1 inputs of the convolution, then one matrix per value head.
   PFLASH_SHARED int matrix_at(int head) const { return (taps - 1) * channels() + head * key_size * value_size; }

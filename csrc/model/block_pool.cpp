@@ -22,14 +22,16 @@ std::shared_ptr<BlockPool> BlockPool::create(std::shared_ptr<Backend> backend, s
 // The oldest slabs fill first, so that the newest can be freed.
 BlockPool::Block BlockPool::take() {
   const uint64_t full = ~uint64_t{0} >> (64 - per_slab_);
+  const auto is_open = [&](const Slab& slab) { return slab.taken != full; };
   std::unique_lock lock(mutex_);
-  auto slab = std::find_if(slabs_.begin(), slabs_.end(), [&](const Slab& other) { return other.taken != full; });
-  if (slab == slabs_.end()) {
+  while ((first_open_ = std::find_if(first_open_, slabs_.end(), is_open)) == slabs_.end()) {
     lock.unlock();  // allocating may trim this pool
     Buffer memory = backend_->allocate(per_slab_ * stride_, use_);
     lock.lock();
-    slab = slabs_.insert(slabs_.end(), {std::move(memory)});
+    const auto added = slabs_.insert(slabs_.end(), {std::move(memory)});
+    if (first_open_ == slabs_.end()) first_open_ = added;
   }
+  const auto slab = first_open_;
   const int index = __builtin_ctzll(~slab->taken);
   slab->taken |= uint64_t{1} << index;
   ++in_use_;
@@ -37,6 +39,7 @@ BlockPool::Block BlockPool::take() {
   return Block(slab->memory.get() + index * stride_, [pool = shared_from_this(), slab, index](uint8_t*) {
     const std::lock_guard guard(pool->mutex_);
     slab->taken &= ~(uint64_t{1} << index);
+    pool->first_open_ = pool->slabs_.begin();
     --pool->in_use_;
   });
 }
@@ -51,6 +54,7 @@ void BlockPool::make_private(Block& block) {
 void BlockPool::trim() {
   const std::lock_guard guard(mutex_);
   slabs_.remove_if([](const Slab& slab) { return slab.taken == 0; });
+  first_open_ = slabs_.begin();
 }
 
 }  // namespace pflash

@@ -38,6 +38,7 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
   size_t block_bytes_, stride_, per_slab_;
   std::mutex mutex_;  // any thread may drop a block
   std::list<Slab> slabs_;
+  std::list<Slab>::iterator first_open_ = slabs_.end();  // all before it are full
   std::atomic<size_t> in_use_{0};
 };
 

@@ -8,54 +8,54 @@ Decoder::Decoder(std::shared_ptr<Backend> backend, DecoderShape shape, const Ten
   const bool is_tied = tensors.count("output_norm") && !tensors.count("output");
   const Fp8Use head = shape_.fp8.for_head();
   embedding_ = weights_.matrix(tensors, "embedding", shape_.vocabulary, width, is_tied ? head : Fp8Use{});
-  frequencies_ = weights_.vector(tensors, "frequencies", shape_.attention.rotary_size / 2);
+  frequencies_ = weights_.vector(tensors, "frequencies", Weights::size_of(tensors, "frequencies"));
   output_norm_ = weights_.optional_vector(tensors, "output_norm", width);
   if (output_norm_) output_ = is_tied ? embedding_ : weights_.matrix(tensors, "output", shape_.vocabulary, width, head);
 
-  const bool predicts = output_norm_ && tensors.count("next.token_in");
-  size_t page_bytes = 0, state_floats = predicts ? round_up(width, 64) : 0;
-  for (const bool recurrent : shape_.recurrent) {
-    blocks_.push_back(load_block(tensors, std::to_string(blocks_.size()) + ".", recurrent, page_bytes, state_floats));
+  require(shape_.loaded_layers >= 0 && static_cast<size_t>(shape_.loaded_layers) <= shape_.layers.size(),
+          "the model has fewer layers than are to be loaded");
+  Offsets next{0, shape_.predictor ? round_up<size_t>(width, 64) : 0};
+  for (int index = 0; index < shape_.loaded_layers; ++index) {
+    blocks_.push_back(load_block(tensors, std::to_string(index) + ".", shape_.layers[index], next));
   }
-  if (predicts) predictor_ = load_predictor(tensors, page_bytes);
-  page_pool_ = BlockPool::create(backend_, page_bytes, Use::Kv);
-  state_pool_ = BlockPool::create(backend_, state_floats * sizeof(float), Use::State);
+  if (shape_.predictor) predictor_ = load_predictor(tensors, next);
+  page_pool_ = BlockPool::create(backend_, next.page_bytes, Use::Kv);
+  state_pool_ = BlockPool::create(backend_, next.state_floats * sizeof(float), Use::State);
   undo_pool_ =
       BlockPool::create(backend_, kMostTentativeTokens * (undo_row_bytes() + width * sizeof(float)), Use::State);
 }
 
-Decoder::Block Decoder::load_block(const TensorMap& tensors, const std::string& prefix, bool recurrent,
-                                   size_t& page_bytes, size_t& state_floats) {
-  const int width = shape_.width;
-  const int projected_width = recurrent ? shape_.delta.projected_width() : shape_.attention.projected_width();
-  const int mixed_width = recurrent ? shape_.delta.value_heads * shape_.delta.value_size
-                                    : shape_.attention.heads * shape_.attention.head_size;
-  const Fp8Use ffn = shape_.fp8.for_block(), mixer = recurrent ? shape_.fp8.for_delta_net() : ffn;
+Decoder::Block Decoder::load_block(const TensorMap& tensors, const std::string& prefix, const LayerShape& layer,
+                                   Offsets& next) {
   Block block{};
-  if (recurrent) {
-    block.mixer = load_delta_net(tensors, prefix, state_floats);
-  } else {
-    block.mixer = load_attention(tensors, prefix, page_bytes);
-  }
+  std::visit([&](auto shape) { block.mixer = load_mixer(tensors, prefix, shape, next); }, layer.mixer);
+  const int width = shape_.width;
+  const int projected_width = std::visit([](auto shape) { return shape.projected_width(); }, layer.mixer);
+  const int mixed_width = std::visit([](auto shape) { return shape.mixed_width(); }, layer.mixer);
+  const bool recurrent = std::holds_alternative<DeltaShape>(layer.mixer);
+  const Fp8Use ffn = shape_.fp8.for_block(), mixer = recurrent ? shape_.fp8.for_delta_net() : ffn;
+  block.undo_offset = undo_row_bytes_;
+  if (recurrent) undo_row_bytes_ += row_bytes(backend_->activation_type(), round_up(projected_width, 64));
   block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
   block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width, mixer);
   block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width, mixer);
   block.ffn_norm = weights_.vector(tensors, prefix + "ffn_norm", width);
-  block.ffn_in = weights_.matrix(tensors, prefix + "ffn_in", 2 * shape_.ffn_width, width, ffn);
-  block.ffn_out = weights_.matrix(tensors, prefix + "ffn_out", width, shape_.ffn_width, ffn);
+  block.ffn_in = weights_.matrix(tensors, prefix + "ffn_in", 2 * layer.ffn_width, width, ffn);
+  block.ffn_out = weights_.matrix(tensors, prefix + "ffn_out", width, layer.ffn_width, ffn);
   return block;
 }
 
-AttentionLayer Decoder::load_attention(const TensorMap& tensors, const std::string& prefix, size_t& page_bytes) {
-  const AttentionShape& shape = shape_.attention;
+AttentionLayer Decoder::load_mixer(const TensorMap& tensors, const std::string& prefix, AttentionShape shape,
+                                   Offsets& next) {
   backend_->check(shape);
+  require(Weights::size_of(tensors, "frequencies") == shape.rotary_size / 2, "wrong size: frequencies");
   const auto add_plane = [&](TensorType type) {
     require(type == TensorType::F16 || type == TensorType::BF16 || type == TensorType::Q8_0 || type == TensorType::Q4_0,
             "the KV cache cannot have that type");
     require(!is_quantised(type) || shape.head_size % kGroup == 0,
             "a quantised KV cache needs a head size that is a multiple of 32");
-    const KvPlane plane{type, page_bytes, row_bytes(type, shape.head_size)};
-    page_bytes += plane.token_bytes * shape.kv_heads * kPageTokens;
+    const KvPlane plane{type, next.page_bytes, row_bytes(type, shape.head_size)};
+    next.page_bytes += plane.token_bytes * shape.kv_heads * kPageTokens;
     return plane;
   };
   return {shape,
@@ -68,11 +68,10 @@ AttentionLayer Decoder::load_attention(const TensorMap& tensors, const std::stri
           add_plane(shape_.value_type)};
 }
 
-DeltaLayer Decoder::load_delta_net(const TensorMap& tensors, const std::string& prefix, size_t& state_floats) {
-  const DeltaShape& shape = shape_.delta;
+DeltaLayer Decoder::load_mixer(const TensorMap& tensors, const std::string& prefix, DeltaShape shape, Offsets& next) {
   backend_->check(shape);
-  const size_t offset = state_floats;
-  state_floats += shape.state_floats();
+  const size_t offset = next.state_floats;
+  next.state_floats += shape.state_floats();
   return {shape,
           weights_.vector(tensors, prefix + "convolution", shape.taps * shape.channels()),
           weights_.vector(tensors, prefix + "decay_rate", shape.value_heads),

@@ -7,19 +7,10 @@
 #include <vector>
 
 #include "model/sequence.h"
+#include "model/shape.h"
 #include "model/weights.h"
 
 namespace pflash {
-
-struct DecoderShape {
-  int vocabulary, width, ffn_width;
-  float epsilon;
-  AttentionShape attention;
-  DeltaShape delta;
-  std::vector<bool> recurrent;  // per block to load: delta net, or attention
-  TensorType key_type = TensorType::F16, value_type = TensorType::F16;
-  Fp8Switches fp8 = {};
-};
 
 constexpr int kMostTentativeTokens = 16;
 
@@ -68,6 +59,7 @@ class Decoder {
     const float *mixer_norm, *ffn_norm;
     const Matrix *mixer_in, *mixer_out, *ffn_in, *ffn_out;
     std::variant<AttentionLayer, DeltaLayer> mixer;
+    size_t undo_offset;  // of a delta net's projection, in a row that is kept for rewinding
   };
 
   // What a pass must keep while another one runs.
@@ -83,11 +75,15 @@ class Decoder {
     const Matrix *token_in, *hidden_in;
   };
 
-  Block load_block(const TensorMap& tensors, const std::string& prefix, bool recurrent, size_t& page_bytes,
-                   size_t& state_floats);
-  Predictor load_predictor(const TensorMap& tensors, size_t& page_bytes);
-  AttentionLayer load_attention(const TensorMap& tensors, const std::string& prefix, size_t& page_bytes);
-  DeltaLayer load_delta_net(const TensorMap& tensors, const std::string& prefix, size_t& state_floats);
+  // Where the next layer's share of a page, and of a recurrent state, begins.
+  struct Offsets {
+    size_t page_bytes, state_floats;
+  };
+
+  Block load_block(const TensorMap& tensors, const std::string& prefix, const LayerShape& layer, Offsets& next);
+  Predictor load_predictor(const TensorMap& tensors, Offsets& next);
+  AttentionLayer load_mixer(const TensorMap& tensors, const std::string& prefix, AttentionShape shape, Offsets& next);
+  DeltaLayer load_mixer(const TensorMap& tensors, const std::string& prefix, DeltaShape shape, Offsets& next);
   // A delta net's projection goes to `kept`, if that has memory.
   void run_block(const Block& block, const Batch& batch, Rows residual, Rows kept = {});
   Rows project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out = {});
@@ -97,7 +93,7 @@ class Decoder {
   void follow_trunk(const Batch& batch, Rows residual);
 
   // To rewind, each row keeps the projections of all delta nets, side by side. The trunk's last residual follows them.
-  size_t undo_row_bytes() const;
+  size_t undo_row_bytes() const { return undo_row_bytes_; }
   Rows undo_rows(uint8_t* memory, int count, int block) const;
   void require_loaded() const { require(!parked_, "the model is parked"); }
 
@@ -107,10 +103,11 @@ class Decoder {
   const Matrix *embedding_, *output_ = nullptr;
   const float *frequencies_, *output_norm_;
   std::vector<Block> blocks_;
+  size_t undo_row_bytes_ = 0;
   std::shared_ptr<BlockPool> page_pool_, state_pool_, undo_pool_;
   std::optional<Predictor> predictor_;
   Scratch projected_, mixed_, joined_;                       // dead between blocks
-  std::vector<std::shared_ptr<PassMemory>> pass_memory_[2];  // of short passes and of long ones, which are few
+  std::vector<std::shared_ptr<PassMemory>> pass_memory_[3];  // of decode passes, short ones and long ones
   PassMemory aside_;                                         // for rewinding and predicting
   std::vector<std::shared_ptr<Buffer>> host_logits_;
   bool parked_ = false;

@@ -25,7 +25,7 @@ Pass::Pass(std::shared_ptr<Decoder> decoder, std::vector<Feed> feeds, Phase phas
     logit_rows_ += feed.logit_rows;
   }
 
-  auto& all_memory = decoder_->pass_memory_[rows > kShortPassRows];
+  auto& all_memory = decoder_->pass_memory_[phase == Phase::Decode ? 0 : rows <= kShortPassRows ? 1 : 2];
   const auto idle = std::find_if(all_memory.begin(), all_memory.end(), [](auto& m) { return m.use_count() == 1; });
   memory_ = idle != all_memory.end() ? *idle : all_memory.emplace_back(std::make_shared<Decoder::PassMemory>());
   Backend& backend = *decoder_->backend_;

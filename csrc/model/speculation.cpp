@@ -7,20 +7,12 @@
 
 namespace pflash {
 
-size_t Decoder::undo_row_bytes() const {
-  const auto nets = std::count(shape_.recurrent.begin(), shape_.recurrent.end(), true);
-  return nets * row_bytes(backend_->activation_type(), round_up(shape_.delta.projected_width(), 64));
-}
-
 Rows Decoder::undo_rows(uint8_t* memory, int count, int block) const {
-  if (!memory || !shape_.recurrent[block]) return {};
-  const auto nets_before = [&](size_t end) {
-    return static_cast<int>(std::count(shape_.recurrent.begin(), shape_.recurrent.begin() + end, true));
-  };
+  const auto* net = std::get_if<DeltaLayer>(&blocks_[block].mixer);
+  if (!memory || !net) return {};
   const TensorType type = backend_->activation_type();
-  const int width = shape_.delta.projected_width(), padded = round_up(width, 64);
-  return {memory + nets_before(block) * row_bytes(type, padded), type, count, width,
-          nets_before(blocks_.size()) * padded};
+  return {memory + blocks_[block].undo_offset, type, count, net->shape.projected_width(),
+          static_cast<int>(undo_row_bytes_ / row_bytes(type, 1))};
 }
 
 // Only the recurrence runs again, from the state before the feed and the projections that the pass kept.
@@ -55,10 +47,11 @@ void Decoder::rewind(Sequence& sequence, int length) {
   sequence.pages_.resize(ceil_div(length, kPageTokens));
 }
 
-Decoder::Predictor Decoder::load_predictor(const TensorMap& tensors, size_t& page_bytes) {
+Decoder::Predictor Decoder::load_predictor(const TensorMap& tensors, Offsets& next) {
+  require(output_ && std::holds_alternative<AttentionShape>(shape_.predictor->mixer),
+          "a prediction block needs attention, and the output head");
   const int width = shape_.width;
-  size_t no_state = 0;
-  return {load_block(tensors, "next.", false, page_bytes, no_state),
+  return {load_block(tensors, "next.", *shape_.predictor, next),
           weights_.vector(tensors, "next.token_norm", width),
           weights_.vector(tensors, "next.hidden_norm", width),
           weights_.vector(tensors, "next.output_norm", width),

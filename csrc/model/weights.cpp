@@ -18,16 +18,20 @@ const Matrix* Weights::matrix(const TensorMap& tensors, const std::string& name,
   return matrices_.emplace_back(std::move(matrix)).get();
 }
 
+int Weights::size_of(const TensorMap& tensors, const std::string& name) {
+  size_t size = 0;
+  for (const Tensor& part : find(tensors, name)) size += size_t{1} * part.rows * part.columns;
+  if (size > INT32_MAX) throw Error("wrong size: " + name);
+  return static_cast<int>(size);
+}
+
 const float* Weights::vector(const TensorMap& tensors, const std::string& name, int size) {
-  const std::vector<Tensor>& parts = find(tensors, name);
-  size_t total = 0;
-  for (const Tensor& part : parts) total += size_t{1} * part.rows * part.columns;
-  if (total != static_cast<size_t>(size)) throw Error("wrong size: " + name);
+  if (size_of(tensors, name) != size) throw Error("wrong size: " + name);
   uint8_t* data = vectors_.emplace_back(backend_->allocate(size * sizeof(float), Use::Weights)).get();
   if (!backend_->only_counts()) {
     std::vector<float> values(size);
     float* next = values.data();
-    for (const Tensor& part : parts) {
+    for (const Tensor& part : find(tensors, name)) {
       for (int row = 0; row < part.rows; ++row, next += part.columns) dequantize_row(part, row, next);
     }
     backend_->upload(data, values.data(), size * sizeof(float));

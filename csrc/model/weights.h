@@ -24,6 +24,7 @@ class Weights {
     return tensors.count(name) ? vector(tensors, name, size) : nullptr;
   }
 
+  static int size_of(const TensorMap& tensors, const std::string& name);  // as a vector
   size_t mapped_bytes() const;
 
   // Only matrices are large enough to be worth it.

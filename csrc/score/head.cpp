@@ -47,7 +47,7 @@ ProbeNetwork Head::load_probe(const ProbeShape& shape, const TensorMap& tensors,
 }
 
 void Head::project(const Tap& tap, Rows features, const RowInfo* rows, Destination queries, Destination keys) {
-  const AttentionShape& attention = drafter_->shape().attention;
+  const AttentionShape& attention = drafter_->shape().first_attention();
   const float epsilon = drafter_->shape().epsilon;
   const Rotary rotary{rows, drafter_->frequencies(), rotary_ ? attention.rotary_size : 0, attention.adjacent_pairs,
                       attention.rotary_gain};

@@ -59,7 +59,7 @@ class Head {
   void project(const Tap& tap, Rows features, const RowInfo* rows, Destination queries, Destination keys);
 
   Backend& backend() const { return *drafter_->backend(); }
-  int head_size() const { return drafter_->shape().attention.head_size; }
+  int head_size() const { return drafter_->shape().first_attention().head_size; }
   int width() const { return drafter_->shape().width; }
 
   std::shared_ptr<Decoder> drafter_;

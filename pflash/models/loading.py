@@ -1,6 +1,6 @@
 """Hands a model file's tensors to the native decoder, under the names in csrc/model/decoder.h."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,11 @@ from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
 from pflash.models.prediction_block import joining_weights, prediction_tensors
 from pflash.models.rope import rope_frequencies
-from pflash.models.shape import DeltaShape, ModelShape
+from pflash.models.shape import ModelShape
 
 KvTypes = tuple[str, str]  # of keys and of values
 HALVES = ("f16", "f16")
+Loader = Callable[[_native.Backend, KvTypes], _native.Decoder]
 
 _FEED_FORWARD = {"ffn_in": ("ffn_gate.weight", "ffn_up.weight"), "ffn_out": ("ffn_down.weight",)}
 _ATTENTION = {
@@ -41,11 +42,26 @@ def load_decoder(
     predicts: bool = False,
     fp8: Fp8 = PRECISE,
 ) -> _native.Decoder:
-    weights = native_tensors(decoder_weights(model, stop_at, predicts))
-    try:
-        return _native.Decoder(backend, _native_shape(model.shape, model.shape.recurrent[:stop_at], kv, fp8), weights)
-    except _native.NativeError as error:
-        raise model.file.error(f"cannot be loaded on {backend.description}: {error}") from None
+    return decoder_loader(model, stop_at, predicts, fp8)(backend, kv)
+
+
+def decoder_loader(model: ModelFile, stop_at: int | None, predicts: bool, fp8: Fp8) -> Loader:
+    """For loading the same weights many times, as dry runs do."""
+    shape, weights = model.shape, native_tensors(decoder_weights(model, stop_at, predicts))
+    layers = [_native_layer(shape, recurrent) for recurrent in shape.recurrent]
+    loaded, predictor = len(layers[:stop_at]), _native_layer(shape, False) if predicts else None
+
+    def load(backend: _native.Backend, kv: KvTypes) -> _native.Decoder:
+        key_type, value_type = (getattr(_native.KvType, name.upper()) for name in kv)
+        spec = _native.DecoderShape(
+            shape.vocabulary, shape.width, shape.epsilon, layers, loaded, predictor, key_type, value_type, fp8.native()
+        )
+        try:
+            return _native.Decoder(backend, spec, weights)
+        except _native.NativeError as error:
+            raise model.file.error(f"cannot be loaded on {backend.description}: {error}") from None
+
+    return load
 
 
 def decoder_weights(model: ModelFile, stop_at: int | None, predicts: bool) -> dict[str, list[StoredTensor]]:
@@ -97,27 +113,10 @@ def _rope_frequencies(model: ModelFile) -> StoredTensor:
     return StoredTensor.from_floats(frequencies)
 
 
-def _native_shape(shape: ModelShape, recurrent: tuple[bool, ...], kv: KvTypes, fp8: Fp8) -> _native.DecoderShape:
-    delta = shape.delta or DeltaShape(0, 0)
-    key_type, value_type = (getattr(_native.KvType, name.upper()) for name in kv)
-    adjacent_pairs = shape.architecture == "llama"
-    return _native.DecoderShape(
-        shape.vocabulary,
-        shape.width,
-        shape.ffn_width,
-        shape.epsilon,
-        _native.AttentionShape(
-            shape.heads,
-            shape.kv_heads,
-            shape.head_size,
-            shape.rotary_size,
-            adjacent_pairs,
-            shape.gated,
-            shape.rope_scaling.gain,
-        ),
-        _native.DeltaShape(delta.key_heads, delta.value_heads, delta.key_size, delta.value_size, delta.taps),
-        recurrent,
-        key_type,
-        value_type,
-        fp8.native(),
-    )
+def _native_layer(shape: ModelShape, recurrent: bool) -> _native.LayerShape:
+    if recurrent and (delta := shape.delta):
+        net = _native.DeltaShape(delta.key_heads, delta.value_heads, delta.key_size, delta.value_size, delta.taps)
+        return _native.LayerShape(net, shape.ffn_width)
+    sizes = shape.heads, shape.kv_heads, shape.head_size, shape.rotary_size
+    attention = _native.AttentionShape(*sizes, shape.architecture == "llama", shape.gated, shape.rope_scaling.gain)
+    return _native.LayerShape(attention, shape.ffn_width)

@@ -11,7 +11,7 @@ _KEPT_FOR_THE_HOST = 2 << 30  # of unified memory, for the server's own process 
 
 def available_bytes(backend: _native.Backend) -> int:
     """With unified memory, a GPU's driver may count the page cache as used, although the system gives it up on demand.
-    An integrated GPU whose pool is not about the size of the host's has memory of its own, and its driver knows best."""
+    An integrated GPU whose pool is not about as large as the host's has its own memory, and its driver is right."""
     card = backend.card_memory
     if card and not card.is_integrated:
         return card.free
