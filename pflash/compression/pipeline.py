@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -18,16 +19,14 @@ from pflash.compression.views.scene import Models, Outcome, Scene, Served
 from pflash.compression.views.store import ViewStore, history_keys
 from pflash.compression.views.view import View
 from pflash.config.settings import Settings
-from pflash.errors import CompressionError
-from pflash.models.tokenizer import Tokenizer, Tokens, shared_length
+from pflash.errors import CompressionError, ContextOverflowError
+from pflash.models.tokenizer import Bounds, Tokenizer, Tokens, shared_length
 from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Prompt
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 
 log = logging.getLogger(__name__)
-
-_BYTES_PER_TOKEN = 8  # more than most text has
 
 
 class Scoring(Protocol):
@@ -60,16 +59,15 @@ class Pipeline:
         restorable: Callable[[Tokens], int] = lambda _: 0,
         trace: SelectionTrace | None = None,
     ) -> None:
-        """`renderer` is the target's. Without a scorer, every prompt is served raw."""
+        """`renderer` is the target's. Without a scorer, every prompt is served raw. Threads may share a pipeline."""
         self._renderer, self._scorer, self._restorable = renderer, scorer, restorable
         self._store, self._flow_kv, self._trace = store or ViewStore(), FlowKv(), trace
         self._same_tokens = scorer is not None and scorer.tokenizer.vocabulary == renderer.tokenizer.vocabulary
 
     def prepare(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
         scorer = self._scorer if settings.enabled else None
-        rendering = self._renderer.render(chat)
-        self._refuse_far_too_long(rendering.text, settings, room)
-        raw = Prompt.encode(rendering, self._renderer.tokenizer)
+        with self._bounded(settings, room, cancellation) as bounds:
+            raw = self._renderer.prompt(chat, bounds)
         prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
         if scorer and len(raw) <= settings.max_raw_tokens:
             prepared = self._compress(scorer, prepared, scorer.spec.tuned(settings), room, cancellation)
@@ -80,8 +78,8 @@ class Pipeline:
     def prepare_verbatim(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
         """The one message is compressed as a user's message would be, and served without the template."""
         text = chat.messages[0].text
-        self._refuse_far_too_long(text.encode(), settings, room)
-        raw = self._renderer.verbatim(text)
+        with self._bounded(settings, room, cancellation) as bounds:
+            raw = self._renderer.verbatim(text, bounds)
         prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
         if settings.enabled and (len(raw) >= threshold(settings, room.context) or not room.fits(len(raw))):
             markers = sorted(marker for marker in self._renderer.tokenizer.controls if marker in text)
@@ -100,26 +98,27 @@ class Pipeline:
             self._scorer.forget()
             self._scorer.tokenizer.forget()
 
-    def _refuse_far_too_long(self, text: bytes, settings: Settings, room: Room) -> None:
-        """By its beginning, without tokenising the rest."""
+    @contextmanager
+    def _bounded(self, settings: Settings, room: Room, cancellation: Cancellation) -> Iterator[Bounds]:
+        """Encoding gives up on a text that is far too long to be served."""
         compresses = settings.enabled and self._scorer is not None
-        limit = max(room.context, settings.max_raw_tokens if compresses else 0)
-        if len(text) > 2 * _BYTES_PER_TOKEN * limit:
-            beginning = text[: _BYTES_PER_TOKEN * limit].decode(errors="ignore")
-            if (count := len(self._renderer.tokenizer.encode(beginning)[0])) > limit * 1.25:
-                detail = "That count is an estimate. " + (_raw_limit(settings) if compresses else "")
-                raise room.overflow(count * len(text) // len(beginning.encode()), detail)
+        try:
+            yield Bounds(max(room.context, settings.max_raw_tokens if compresses else 0), cancellation)
+        except ContextOverflowError as error:
+            detail = "That count is an estimate. " + (_raw_limit(settings) if compresses else "")
+            raise room.overflow(error.prompt_tokens, detail) from None
 
     def _compress(
         self, scorer: Scoring, given: Prepared, settings: Settings, room: Room, cancellation: Cancellation
     ) -> Prepared:
         started, meter = time.perf_counter(), _Meter(scorer, self._restorable, cancellation)
         chat, raw, keys = given.chat, given.served.prompt, history_keys(given.chat, settings)
-        if (moved := with_material_put_back(chat, keys, self._store.pastes())) is not chat:
+        if (moved := with_material_put_back(chat, self._store.pastes(keys))) is not chat:
             chat, raw, keys = moved, self._renderer.prompt(moved), history_keys(moved, settings)
 
         def for_drafter(prompt: Prompt) -> Prompt:
-            return prompt if self._same_tokens else Prompt.encode(prompt.rendering, scorer.tokenizer)
+            bounds = Bounds(cancellation=cancellation)
+            return prompt if self._same_tokens else Prompt.encode(prompt.rendering, scorer.tokenizer, bounds)
 
         scene = Scene(chat, raw, settings, room, Models(self._renderer, for_drafter, meter.score, meter.restorable))
         if len(raw) < scene.threshold and room.fits(len(raw)):

@@ -96,13 +96,3 @@ def test_views_saved_in_format_version_1_still_open(tmp_path):
     assert "of item30;" in talk.ask(f"{document(60)}\n\n{wish('item30')}")
     assert "of item50;" in talk.ask(wish("item50"))
     assert (talk.report["decision"], talk.report["turn"], talk.scorer.calls) == ("repeat", 2, 0)
-
-
-def test_the_store_holds_sixteen_views():
-    store = ViewStore()
-    talks = [Talk(store=store) for _ in range(17)]
-    for number, talk in enumerate(talks):
-        talk.ask(document(60, f"chat{number}_") + "\n\nWhat?")
-    for talk, decision in ((talks[1], "repeat"), (talks[0], "region")):
-        talk.send()
-        assert talk.report["decision"] == decision

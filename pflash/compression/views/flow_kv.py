@@ -3,6 +3,7 @@ comes out the same on every turn and the prefix cache holds."""
 
 import hashlib
 import logging
+import threading
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -24,9 +25,11 @@ _SHORT_QUESTION_TOKENS = 1000
 class FlowKv:
     def __init__(self) -> None:
         self._memo = LRUCache[tuple[bytes, float], Pieces | None](256)
+        self._lock = threading.Lock()
 
     def forget(self) -> None:
-        self._memo.clear()
+        with self._lock:
+            self._memo.clear()
 
     def serve(self, scene: Scene) -> Outcome:
         if all(message.role not in ("assistant", "tool") for message in scene.chat.messages):
@@ -48,20 +51,21 @@ class FlowKv:
     def _compress(self, scene: Scene, index: int) -> Pieces | None:
         message, ratio = scene.chat.messages[index], keep_ratio(scene.settings, len(scene.raw))
         key = hashlib.sha256(message.role.encode() + message.data).digest(), ratio
-        if key not in self._memo:
+        with self._lock:
+            is_known, pieces = key in self._memo, self._memo.get(key)
+        if not is_known:
             chat = parse_chat([{"role": "user", "content": message.text}])
             alone = Scene(chat, scene.models.renderer.prompt(chat), scene.settings, scene.room, scene.models)
             try:
                 turns = list(alone.turns.values())
-                self._memo[key] = select(alone, turns, ratio, scene.settings.paragraph_join).served.view.shortened.get(
-                    0
-                )
+                pieces = select(alone, turns, ratio, scene.settings.paragraph_join).served.view.shortened.get(0)
             except CompressionError as error:
                 if scene.settings.fail_closed:
                     raise
                 log.warning("%s; message %d stays whole", error, index)
                 return None
-        pieces = self._memo[key]
+            with self._lock:
+                self._memo[key] = pieces
         return pieces and tuple(replace(p, message=index) if isinstance(p, Excerpt) else p for p in pieces)
 
 

@@ -11,12 +11,14 @@ from pflash.compression.views.view import Paste
 from pflash.prompt.chat import Chat
 
 
-def with_material_put_back(chat: Chat, keys: list[str], pastes: Iterable[Paste]) -> Chat:
+def with_material_put_back(chat: Chat, pastes: Iterable[Paste]) -> Chat:
     users = [index for index, message in enumerate(chat.messages) if message.role == "user"]
-    for paste in sorted(pastes, key=lambda paste: paste.message):
-        if paste.message in users[:-1] and keys[paste.message] == paste.history_key:
-            messages = list(chat.messages)
-            if question := _new_question(paste.text, messages[paste.message].text, messages[users[-1]].text):
+    earlier = set(users[:-1])
+    for paste in pastes:
+        if paste.message in earlier and 4 * len(chat.messages[users[-1]].text) > len(paste.text):
+            asked_before, wrapped_now = (chat.messages[index].text for index in (paste.message, users[-1]))
+            if question := _new_question(paste.text, asked_before, wrapped_now):
+                messages = list(chat.messages)
                 messages[paste.message] = messages[paste.message].with_text(paste.text)
                 messages[users[-1]] = messages[users[-1]].with_text(question)
                 return replace(chat, messages=tuple(messages))

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
+import sys
+import threading
+from collections import Counter, OrderedDict
 from dataclasses import replace
 
 import pydantic
-from cachetools import Cache, LRUCache
 
 from pflash.compression.views.view import Paste, View
 from pflash.config.settings import Settings, view_fingerprint
 from pflash.prompt.chat import Chat
 from pflash.runtime.disk import Shelf
 
-_VIEWS, _BYTES = 16, 256 << 20
+_PRELOADED = 64  # a moved paste is recognised only by the views in memory
 _AS_JSON = pydantic.TypeAdapter(View)
 
 
@@ -30,57 +32,96 @@ def history_keys(chat: Chat, settings: Settings) -> list[str]:
 
 
 class ViewStore:
-    def __init__(self, shelf: Shelf | None = None) -> None:
-        self._shelf = shelf
-        self._views = LRUCache[str, View](_BYTES, _charged_bytes)
-        for key in shelf.names()[-_VIEWS:] if shelf else ():
+    """Any thread may use it. A turn that a later one continues serves only edits and forks, so it leaves first."""
+
+    def __init__(self, shelf: Shelf | None = None, budget_bytes: int = 256 << 20) -> None:
+        self._shelf, self._budget_bytes, self._lock = shelf, budget_bytes, threading.Lock()
+        self._views = OrderedDict[str, tuple[View, int]]()  # with their sizes; the least recently used first
+        self._superseded = OrderedDict[str, None]()
+        self._pastes: dict[str, Counter[Paste]] = {}  # by their history key, with how many views have each
+        self.size_bytes = 0
+        for key in shelf.names()[-_PRELOADED:] if shelf else ():
             self._load(key)
 
     def nearest(self, keys: list[str]) -> View | None:
-        return next((view for key in reversed(keys) if (view := self._views.get(key) or self._load(key))), None)
+        return next((view for key in reversed(keys) if (view := self._use(key) or self._load(key))), None)
 
     def add(self, chat: Chat, keys: list[str], view: View, parent: View | None) -> View:
         """Returns the view as it is stored: as one more turn of its lineage."""
         earlier_ends = [end for end in (parent.turn_ends if parent else ()) if end < len(chat.messages)]
         pasted = [region.message for region in view.regions if chat.messages[region.message].role == "user"]
+        pasted = [message for message in pasted if message in view.shortened]
         paste = parent.paste if parent else None
         if pasted and (paste is None or paste.message < pasted[-1]):
             paste = Paste(pasted[-1], keys[pasted[-1]], chat.messages[pasted[-1]].text)
         lineage = parent.lineage if parent else keys[-1][:16]
         stored = replace(view, turn_ends=(*earlier_ends, len(chat.messages)), lineage=lineage, paste=paste)
-        self._views[keys[-1]] = stored
+        self._keep(keys[-1], stored, supersedes=keys[earlier_ends[-1]] if earlier_ends else None)
         if shelf := self._shelf:
             shelf.disk.in_background(lambda: shelf.write(_AS_JSON.dump_json(stored), keys[-1]))
         return stored
 
     def forget(self, keys: list[str] | None = None) -> None:
         """Without keys, empties the memory and leaves the files."""
-        if keys is None:
-            self._views.clear()
+        with self._lock:
+            for key in list(self._views) if keys is None else keys:
+                self._drop(key)
         for key in keys or ():
-            self._views.pop(key, None)
             if self._shelf:
                 self._shelf.remove(key)
 
-    def pastes(self) -> set[Paste]:
-        return {view.paste for view in map(self._peek, self._views) if view.paste}
+    def pastes(self, keys: list[str]) -> list[Paste]:
+        """Those that stood after some beginning of this history, the earliest first."""
+        with self._lock:
+            return [paste for key in keys for paste in self._pastes.get(key, ())]
 
-    def _peek(self, key: str) -> View:
-        """Looking must not count as using."""
-        return Cache.__getitem__(self._views, key)
+    def _use(self, key: str) -> View | None:
+        with self._lock:
+            for order in (self._views, self._superseded):
+                if key in order:
+                    order.move_to_end(key)
+            return self._views[key][0] if key in self._views else None
+
+    def _keep(self, key: str, view: View, supersedes: str | None = None) -> None:
+        size = _size_in_memory(view)
+        with self._lock:
+            self._drop(key)
+            if supersedes in self._views:
+                self._superseded[supersedes] = None
+            while self._views and self.size_bytes + size > self._budget_bytes:
+                self._drop(next(iter(self._superseded or self._views)))
+            self._views[key] = view, size
+            self.size_bytes += size
+            if view.paste:
+                self._pastes.setdefault(view.paste.history_key, Counter())[view.paste] += 1
+
+    def _drop(self, key: str) -> None:
+        self._superseded.pop(key, None)
+        view, size = self._views.pop(key, (View(), 0))
+        self.size_bytes -= size
+        if paste := view.paste:
+            holders = self._pastes[paste.history_key]
+            holders[paste] -= 1
+            if not holders[paste]:
+                del holders[paste]
+            if not holders:
+                del self._pastes[paste.history_key]
 
     def _load(self, key: str) -> View | None:
         if not self._shelf or not self._shelf.has(key) or (data := self._shelf.read(key)) is None:
             return None
         try:
-            view = self._views[key] = _AS_JSON.validate_json(bytes(data))
+            view = _AS_JSON.validate_json(bytes(data))
         except pydantic.ValidationError:
             self._shelf.ignore(key, "it does not hold a view")
             return None
+        self._keep(key, view)
         return view
 
 
-def _charged_bytes(view: View) -> int:
-    """At least a slot's share, so that one limit bounds count and size; at most all, so that the newest stays."""
-    size = 100 * sum(len(region.cuts) for region in view.regions) + (4 * len(view.paste.text) if view.paste else 0)
-    return min(_BYTES, max(_BYTES // _VIEWS, size))
+def _size_in_memory(view: View) -> int:
+    """As if it shared nothing with the turns before it."""
+    pieces = sum(map(len, (*view.shortened.values(), *view.recalled.values())))
+    regions = sum(600 + 50 * len(region.cuts) for region in view.regions)
+    paste = sys.getsizeof(view.paste.text) if view.paste else 0
+    return 2000 + 40 * len(view.turn_ends) + 250 * pieces + regions + paste
