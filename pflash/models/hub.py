@@ -1,41 +1,52 @@
 """Turns MODEL, a path or hf:owner/repo[:type], into a GGUF file on disk."""
 
 import logging
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
-import huggingface_hub.constants
+from huggingface_hub import constants
+from huggingface_hub.errors import CacheNotFound, GatedRepoError, RepositoryNotFoundError
 
 from pflash.errors import ModelError
 from pflash.models.convert.conversion import CONVERSION_TYPES, convert
-from pflash.models.split_files import part_names, unsplit_name
+from pflash.models.hub_names import best_file, choose_file, model_files, parse_name
+from pflash.models.split_files import part_names
 
 log = logging.getLogger(__name__)
 
 _CONVERTED_FOLDER = "converted-v1"  # a new number makes every repository convert again
+_LISTINGS_FOLDER = "listings-v1"
 _DEFAULT_CONVERSION = "q8_0"
-_PREFERRED_TYPES = ("iq4_xs", "q4_k_m", "q4_0", "q8_0", "bf16", "f16")
 
 
 def locate_model(model: str, cache_dir: Path) -> Path:
+    """The hub is asked only for what is not on disk."""
     if not model.startswith("hf:"):
         return Path(model).expanduser()
-    match = re.fullmatch(r"hf:([\w.-]+/[\w.-]+)(?::(\w+))?", model)
-    if not match:
-        raise ModelError(f"{model!r} is not of the form hf:owner/repo or hf:owner/repo:type")
-    repository, wanted = match[1], (match[2] or "").lower()
+    repository, wanted = parse_name(model)
     conversion = wanted or _DEFAULT_CONVERSION
     converted = cache_dir / _CONVERTED_FOLDER / f"{repository.replace('/', '--')}.{conversion}.gguf"
     if converted.is_file():
         return converted
 
-    with _hub_errors(repository):
-        ready = [name for name in _list_files(repository) if name.endswith(".gguf") and "mmproj" not in name]
-        if ready:
-            return _download_parts(repository, choose_file(repository, ready, wanted), ready)
+    # The last listing tells whether a downloaded file is the one meant, or only the nearest to it.
+    listing = cache_dir / _LISTINGS_FOLDER / repository.replace("/", "--")
+    downloaded = downloaded_files(repository)
+    names = [*downloaded, *(listing.read_text("utf-8", "replace").splitlines() if listing.is_file() else ())]
+    if (first := best_file(names, wanted)) and _is_whole(first, downloaded):
+        return downloaded[first]
+    if model_files(names) or not any(name.endswith(".safetensors") for name in downloaded):
+        names = list_files(repository)
+        with suppress(OSError):  # the cache may be read-only
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            listing.write_text("\n".join(names), "utf-8")
+    if model_files(names):
+        return _download_parts(repository, choose_file(repository, names, wanted), names)
+
+    if not any(name.endswith(".safetensors") for name in names):
+        raise ModelError(f"{repository} has neither a model's GGUF nor safetensors; it has {', '.join(names):.300}")
     if conversion not in CONVERSION_TYPES:
         raise ModelError(f"{repository} has no GGUF files, and can be converted only to {', '.join(CONVERSION_TYPES)}")
     log.info("converting %s to %s, once", repository, conversion)
@@ -45,52 +56,61 @@ def locate_model(model: str, cache_dir: Path) -> Path:
     return converted
 
 
+def list_files(repository: str) -> list[str]:
+    with hub_errors(repository):
+        return huggingface_hub.list_repo_files(repository)
+
+
+def downloaded_files(repository: str) -> dict[str, Path]:
+    """Each name's latest download, by any program that uses the hub's cache."""
+    files: dict[str, Path] = {}
+    with hub_errors(repository), suppress(CacheNotFound):
+        for cached in huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos:
+            if (cached.repo_type, cached.repo_id) == ("model", repository):
+                for revision in sorted(cached.revisions, key=lambda it: ("main" in it.refs, it.last_modified)):
+                    paths = (file.file_path for file in revision.files)
+                    files |= {str(path.relative_to(revision.snapshot_path)): path for path in paths}
+    return files
+
+
 def download_checkpoint(repository: str) -> Path:
-    with _hub_errors(repository):
+    with hub_errors(repository):
         patterns = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors", "model*.index.json"]
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
 
 
-def choose_file(repository: str, names: list[str], wanted: str) -> str:
-    """Of a split model, the first part."""
-    names = list(dict.fromkeys(part_names(name)[0] for name in names))
-    for type_name in [wanted] if wanted else _PREFERRED_TYPES:
-        ending = re.compile(rf"(^|[-._/]){type_name}\.gguf$", re.IGNORECASE)
-        if matching := [name for name in names if ending.search(unsplit_name(name))]:
-            return min(matching, key=len)
-    if len(names) == 1 and not wanted:
-        return names[0]
-    raise ModelError(f"{repository} has no single GGUF of type {wanted or 'that is usual'}; it has {', '.join(names)}")
-
-
-def _download_parts(repository: str, first: str, listed: list[str]) -> Path:
-    if missing := [name for name in part_names(first) if name not in listed]:
-        raise ModelError(f"{repository} lacks parts of a split model: {', '.join(missing)}")
-    paths = [Path(huggingface_hub.hf_hub_download(repository, name)) for name in part_names(first)]
-    return paths[0]
-
-
-def _list_files(repository: str) -> list[str]:
-    try:
-        return list(huggingface_hub.list_repo_files(repository))
-    except Exception:
-        # Without a network, what was downloaded before will do.
-        for cached in huggingface_hub.scan_cache_dir().repos if _has_cache() else ():
-            if cached.repo_id == repository:
-                return [str(file.file_path.relative_to(r.snapshot_path)) for r in cached.revisions for file in r.files]
-        raise
-
-
-def _has_cache() -> bool:
-    return Path(huggingface_hub.constants.HF_HUB_CACHE).is_dir()
-
-
 @contextmanager
-def _hub_errors(repository: str) -> Iterator[None]:
+def hub_errors(repository: str) -> Iterator[None]:
     try:
         yield
     except ModelError:
         raise
     except Exception as error:  # the hub client lets its HTTP library's errors through, and has changed library
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"could not download {repository} from the Hugging Face hub: {reason}") from None
+        raise ModelError(f"could not download {repository} from the Hugging Face hub: {_cause(error)}") from None
+
+
+def _cause(error: BaseException) -> str:
+    has_token = huggingface_hub.get_token()
+    token = "check that the token in HF_TOKEN (or from `hf auth login`) is" if has_token else "set HF_TOKEN to a token"
+    advice = f"{token} of an account that may read it"
+    for link in (error, error.__cause__):
+        if isinstance(link, GatedRepoError):
+            return f"the repository is gated. Accept its terms on its page, and {advice}"
+        if isinstance(link, RepositoryNotFoundError):
+            return f"the repository does not exist, or is private. Check its name; if it is private, {advice}"
+        if (status := getattr(getattr(link, "response", None), "status_code", None)) in (401, 403):
+            return f"access was refused (HTTP {status}). If the repository is gated or private, {advice}"
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _is_whole(first: str, downloaded: dict[str, Path]) -> bool:
+    """Parts of different revisions lie in different folders."""
+    return downloaded.keys() >= set(parts := part_names(first)) and len({downloaded[it].parent for it in parts}) == 1
+
+
+def _download_parts(repository: str, first: str, listed: list[str]) -> Path:
+    if missing := [name for name in part_names(first) if name not in listed]:
+        raise ModelError(f"{repository} lacks parts of a split model: {', '.join(missing)}")
+    with hub_errors(repository):
+        paths = [Path(huggingface_hub.hf_hub_download(repository, name)) for name in part_names(first)]
+    return paths[0]

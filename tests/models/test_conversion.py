@@ -5,7 +5,8 @@ import pytest
 
 from pflash.errors import ModelError
 from pflash.models.convert.conversion import CONVERSION_TYPES, convert
-from pflash.models.hub import choose_file, locate_model
+from pflash.models.hub import locate_model
+from pflash.models.hub_names import choose_file
 from pflash.models.model_file import ModelFile
 from support.decoding import all_logits, load, random_tokens, worst_row_error
 from support.servers import run_module

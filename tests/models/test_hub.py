@@ -1,0 +1,145 @@
+"""The real hub client, against a stand-in for the hub."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+
+from pflash.errors import ModelError
+from pflash.models.hub import locate_model
+from pflash.models.hub_names import choose_file
+
+COMMIT = "a" * 40
+PUBLISHED = [
+    "README.md",
+    "imatrix_unsloth.gguf",
+    "mmproj-BF16.gguf",
+    "mtp-Q-Q4_0.gguf",
+    "MTP/Q-Q5_0.gguf",
+    "dflash-Q8_0.gguf",
+    "Eagle3-Q-F16.gguf",
+    "dspark-Q-Q4_1.gguf",
+    "Qwen3.8-27B-Q4_0.gguf",
+    "Qwen3.8-27B-Q8_0.gguf",
+    "Qwen3.8-27B-UD-Q4_K_XL.gguf",
+    "Qwen3.8-27B-UD-Q4_K_M.gguf",
+    "Qwen3.8-27B-MTP-Q6_K.gguf",
+    "Qwen3.8-27B-IQ2_S-imat.gguf",
+    "Q4_K_M/Qwen3.8-27B-Q4_K_M-00001-of-00002.gguf",
+    "Q4_K_M/Qwen3.8-27B-Q4_K_M-00002-of-00002.gguf",
+    "BF16/model-00001-of-00001.gguf",
+]
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        is_listing, code = self.path.startswith("/api/"), None
+        if "/absent" in self.path:
+            status, code = 401, "RepoNotFound"
+        elif "/gated" in self.path and not is_listing and self.headers["Authorization"] != "Bearer good":
+            status, code = 401, "GatedRepo"
+        else:
+            status = 403 if "/barred" in self.path and not is_listing else 200
+        listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in PUBLISHED]
+        body = (json.dumps({} if code else listing) if is_listing else self.path.split("/", 5)[-1]).encode()
+        self.send_response(status)
+        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT, "Content-Length": len(body)}
+        for name, value in (headers | ({"X-Error-Code": code} if code else {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Each file holds its own name."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests, address = 0, f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    for name, value in {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,  # or the client asks for more, and keeps the answer in the user's cache
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_each_name_gives_its_file_whatever_was_downloaded_before_and_then_needs_no_hub(hub, tmp_path):
+    wanted = {
+        ":UD-Q4_K_XL": "Qwen3.8-27B-UD-Q4_K_XL.gguf",
+        ":ud_q4_k_xl": "Qwen3.8-27B-UD-Q4_K_XL.gguf",
+        ":Q4_K_XL": "Qwen3.8-27B-UD-Q4_K_XL.gguf",
+        ":UD-Q4_K_M": "Qwen3.8-27B-UD-Q4_K_M.gguf",
+        ":q4_0": "Qwen3.8-27B-Q4_0.gguf",
+        ":Qwen3.8-27B-Q8_0.gguf": "Qwen3.8-27B-Q8_0.gguf",
+        ":q8_0": "Qwen3.8-27B-Q8_0.gguf",
+        ":bf16": "BF16/model-00001-of-00001.gguf",
+        ":MTP-Q6_K": "Qwen3.8-27B-MTP-Q6_K.gguf",
+        ":IQ2_S": "Qwen3.8-27B-IQ2_S-imat.gguf",
+        ":Q4_K_M": "Q4_K_M/Qwen3.8-27B-Q4_K_M-00001-of-00002.gguf",
+        "": "Q4_K_M/Qwen3.8-27B-Q4_K_M-00001-of-00002.gguf",
+    }
+    for _ in range(2):
+        hub.requests = 0
+        assert {end: locate_model(f"hf:u/Qwen3.8-27B-GGUF{end}", tmp_path).read_text() for end in wanted} == wanted
+    assert hub.requests == 0
+
+
+def test_what_the_client_downloaded_by_itself_starts_offline(hub, tmp_path, monkeypatch):
+    path = huggingface_hub.hf_hub_download("u/m", "Qwen3.8-27B-Q8_0.gguf")
+    huggingface_hub.hf_hub_download("u/m", "Q4_K_M/Qwen3.8-27B-Q4_K_M-00001-of-00002.gguf")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert str(locate_model("hf:u/m:q8_0", tmp_path)) == path
+    for lacking in ("q4_0", "q4_k_m"):
+        with pytest.raises(ModelError, match=r"could not download u/m.*offline"):
+            locate_model(f"hf:u/m:{lacking}", tmp_path)
+
+
+@pytest.mark.parametrize("type_name", ["f16", "q4_1", "q5_0", "q6_k", "unsloth"])
+def test_a_side_file_is_never_taken_for_the_model(type_name):
+    with pytest.raises(ModelError, match="has no single GGUF"):
+        choose_file("u/m", PUBLISHED, type_name)
+
+
+@pytest.mark.parametrize("name", ["M-MTP-Q4_0.gguf", "M-Imatrix-Q4_0.gguf", "Smtp-Q4_0.gguf", "only.GGUF"])
+def test_a_model_may_be_named_after_what_it_was_made_with(name):
+    assert choose_file("u/m", ["mtp-Q4_0.gguf", "M.imatrix", "imatrix.gguf", name], "") == name
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gated", "is gated. Accept its terms.*set HF_TOKEN"),
+        ("absent", "does not exist, or is private.*set HF_TOKEN"),
+        ("barred", "HTTP 403.*set HF_TOKEN"),
+    ],
+)
+def test_a_refusal_names_its_cause(hub, tmp_path, name, message):
+    with pytest.raises(ModelError, match=f"u/{name}.*{message}"):
+        locate_model(f"hf:u/{name}:q4_0", tmp_path)
+
+
+def test_a_token_opens_a_gated_repository(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "bad")
+    with pytest.raises(ModelError, match="check that the token in HF_TOKEN"):
+        locate_model("hf:u/gated:q4_0", tmp_path)
+    monkeypatch.setenv("HF_TOKEN", "good")
+    assert locate_model("hf:u/gated:q4_0", tmp_path).read_text() == "Qwen3.8-27B-Q4_0.gguf"
