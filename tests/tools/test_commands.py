@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pflash
+from pflash.errors import RequestError
 from pflash.models.loading import as_floats
 from pflash.models.model_file import ModelFile
 from pflash.models.shape import tensor_shapes
@@ -60,14 +61,29 @@ def test_compress_names_the_bad_line_before_it_starts(line, message):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_documents_are_read_however_they_were_saved(tmp_path, encoding, line_end):
     (tmp_path / "a").write_bytes(f"Café “crème”{line_end}€5{line_end}".encode(encoding))
-    assert read_document(str(tmp_path / "a")) == "Café “crème”\n€5\n"
+    assert read_document(str(tmp_path / "a"), "cp1252" if encoding == "cp1252" else None) == "Café “crème”\n€5\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("é\n“crème”".encode()[:-1], "line 2 is not UTF-8, or has a character cut short"),
+        ("é\r\n\r\n€".encode("utf-8-sig")[:-1] + b" and on\r\n", "line 3 is not UTF-8"),
+        ("é\r€".encode("utf-16")[:-1], "line 2 is not UTF-16"),
+        ("Tea\nCafé".encode("cp1252"), "line 2 .*--encoding cp1252"),
+    ],
+)
+def test_a_cut_character_never_changes_how_the_rest_is_read(tmp_path, data, message):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(RequestError, match=message):
+        read_document(str(tmp_path / "a"))
 
 
 def test_compress_shortens_documents_for_a_question(synthetic, tmp_path):
     texts = {"a.txt": numbered_lines(200), "b.txt": numbered_lines(200, "café")}
     for name, text in texts.items():
         (tmp_path / name).write_text(text, "cp1252")
-    flags = ["--drafter", synthetic("tiny-llama"), "--keep-ratio", "0.3"]
+    flags = ["--drafter", synthetic("tiny-llama"), "--keep-ratio", "0.3", "--encoding", "windows-1252"]
     result = pflash_command("compress", *flags, "--question", "Which café is 919?", *texts, cwd=tmp_path)
     _, *kept = re.split(r"==> [ab].txt <==\n", result.stdout)
     for part, text in zip(kept, texts.values(), strict=True):

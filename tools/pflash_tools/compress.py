@@ -15,7 +15,7 @@ from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import parse_value
 from pflash.errors import PflashError, RequestError
 from pflash.prompt.chat import Chat, parse_chat
-from pflash_tools.documents import read_document
+from pflash_tools.documents import add_encoding_flag, read_document
 from pflash_tools.json_lines import read_json_lines
 from pflash_tools.options import check_output
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='plain text with --question, else one {"messages": [...]} per line; - or none reads standard input',
     )
     parser.add_argument("--question", metavar="Q", help="what the documents are read for")
+    add_encoding_flag(parser)
     parser.add_argument("--html", metavar="OUT.html", type=Path, help="also write a page that shows what was kept")
     parser.add_argument("--drafter", dest="model", metavar="MODEL", help="default: Qwen3.5-0.8B")
     parser.add_argument(
@@ -46,6 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.least = parse_value("threshold", arguments.least, "--threshold")
     if not arguments.files and sys.stdin.isatty():
         raise RequestError("name a FILE, or pipe the input in")
+    if arguments.encoding and arguments.question is None:
+        raise RequestError("--encoding is for plain text, with --question; JSON is always Unicode")
     files = list(dict.fromkeys(arguments.files or ["-"]))
     if arguments.html:
         check_output("--html", arguments.html, files)
@@ -59,7 +62,7 @@ def _compress_documents(files: list[str], arguments: argparse.Namespace) -> Iter
     # In an ASCII locale, Python leaves the other bytes of an argument undecoded.
     if not (question := arguments.question.encode(errors="surrogateescape").decode(errors="replace").strip()):
         raise RequestError("--question is empty")
-    texts = [read_document(file) for file in files]
+    texts = [read_document(file, arguments.encoding) for file in files]
     if not any(text.strip() for text in texts):
         raise RequestError(f"there is no text in {', '.join(files)}")
     chat = parse_chat([{"role": "user", "content": text} for text in (*texts, question)])

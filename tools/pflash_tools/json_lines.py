@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pflash.errors import RequestError
-from pflash_tools.documents import read_bytes
+from pflash_tools.documents import decode, read_bytes
 
 
 def read_json_lines(file: str, data: bytes | None = None) -> Iterator[tuple[str, Any]]:
@@ -17,14 +17,10 @@ def read_json_lines(file: str, data: bytes | None = None) -> Iterator[tuple[str,
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error):
         raise RequestError(f"{file}: the gzip file is damaged or cut short") from None
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{file}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    text = decode(file, data, None, "save the file as UTF-8")
 
     # Not splitlines(): JSON strings may hold other line separators as they are.
-    for number, content in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
+    for number, content in enumerate(text.split("\n"), start=1):
         where = f"{file}, line {number}"
         try:
             if content.strip():

@@ -9,7 +9,7 @@ import numpy as np
 from pflash import _native
 from pflash.config.command_line import add_flags, given_flags
 from pflash.errors import RequestError, SettingsError
-from pflash_tools.documents import read_document
+from pflash_tools.documents import add_encoding_flag, read_document
 from pflash_tools.kl.comparing import print_table, run_against, saved_against, summarise
 from pflash_tools.kl.predictions import SUFFIX, Predictions
 from pflash_tools.kl.running import Setting
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='"MODEL FLAGS" in quotes, or saved logits. Flags alone keep the model before. The first is the baseline',
     )
     parser.add_argument("--text", metavar="FILE", help="plain text to cut the windows from")
+    add_encoding_flag(parser)
     parser.add_argument("--windows", type=count, metavar="N", help=f"default: {_WINDOWS}")
     parser.add_argument(
         "--window-tokens", type=count, metavar="N", help=f"the second half is scored; default: {_WINDOW_TOKENS}"
@@ -54,7 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
     phase = _PHASES[arguments.phase]
     if isinstance(source, Setting):
         size = arguments.windows or _WINDOWS, arguments.window_tokens or _WINDOW_TOKENS
-        reference = source.predict(source.cut_windows(read_document(arguments.text), *size), arguments.top, phase)
+        text = read_document(arguments.text, arguments.encoding)
+        reference = source.predict(source.cut_windows(text, *size), arguments.top, phase)
     else:
         reference = source.top(arguments.top)
     if arguments.save:
