@@ -1,13 +1,33 @@
 """From logits to a token."""
 
+import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pflash.errors import PflashError
 from pflash.models.gguf_file import GgufFile
+
+log = logging.getLogger(__name__)
+
+# A model file's `general.sampling` keys: our field, its type and its range.
+_IN_FILES: dict[str, tuple[str, type, float, float]] = {
+    "temp": ("temperature", float, -1, 1000),
+    "top_p": ("top_p", float, 0, 1),
+    "top_k": ("top_k", int, -1, 2**32),
+    "min_p": ("min_p", float, 0, 1),
+    "penalty_repeat": ("repetition_penalty", float, 0.001, 1000),
+    "penalty_present": ("presence_penalty", float, -1000, 1000),
+    "penalty_freq": ("frequency_penalty", float, -1000, 1000),
+    "penalty_last_n": ("rep_window", int, -1, 2**32),
+}
+# Samplers that we lack are off at 0, or at these values. Their other parameters then mean nothing.
+_LACKING = {"typical_p": 1, "top_n_sigma": -1, "sequence": ""}
+_OF_THE_LACKING = ("xtc_threshold", "mirostat_", "dry_base", "dry_allowed", "dry_penalty", "dry_seq", "dynatemp_exp")
 
 
 @dataclass(frozen=True)
@@ -25,10 +45,20 @@ class Sampling:
 
     @classmethod
     def recommended_by(cls, file: GgufFile) -> "Sampling":
-        key = "general.sampling."
-        return cls(
-            file.get(key + "temp", float, 1.0), file.get(key + "top_p", float, 1.0), file.get(key + "top_k", int, 0)
-        )
+        fields: dict[str, Any] = {}
+        for key, value in file.metadata.items():
+            if (name := key.removeprefix("general.sampling.")) == key:
+                continue
+            if name in _IN_FILES:
+                ours, kind, lowest, highest = _IN_FILES[name]
+                if not isinstance(value, int | float) or not lowest <= value <= highest:
+                    raise file.error(f"{key} is {value!r:.40}, but must be a number from {lowest} to {highest}")
+                fields[ours] = kind(value)
+            elif value != _LACKING.get(name, 0) and not name.startswith(_OF_THE_LACKING):
+                log.warning("%s: %s is %.60r, but pflash has no such sampler, and ignores it", file.path, key, value)
+        if fields.get("rep_window") == -1:
+            fields["rep_window"] = sys.maxsize
+        return cls(**fields)
 
 
 class Sampler:

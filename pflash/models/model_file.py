@@ -10,6 +10,7 @@ from pflash.models.shape_metadata import read_shape
 from pflash.models.split_files import open_gguf
 from pflash.models.tensor_layouts import plain_tensors
 from pflash.models.tokenizer import Tokenizer
+from pflash.models.unread_keys import check_unread_keys
 from pflash.models.vocabulary import Vocabulary
 
 
@@ -17,6 +18,7 @@ class ModelFile:
     def __init__(self, path: Path) -> None:
         self.file = open_gguf(path)
         self.shape = read_shape(self.file)
+        check_unread_keys(self.file, self.shape)
         expected = tensor_shapes(self.shape)
         trunk = {name: tensor for name, tensor in self.file.tensors.items() if self._in_trunk(name)}
         self.tensors = plain_tensors(self.file, trunk, expected)

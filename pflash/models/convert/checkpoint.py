@@ -13,7 +13,15 @@ from pflash.models.rope import Floats, llama3_divisors, yarn_gain
 from pflash.models.shape import ROPE_DIVISORS, DeltaShape, ModelShape, RopeScaling, hybrid_blocks
 
 _ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
-_SAMPLING = {"temperature": ("temp", float), "top_p": ("top_p", float), "top_k": ("top_k", int)}
+# generation_config.json's names, and theirs under `general.sampling`.
+_SAMPLING = {
+    "temperature": "temp",
+    "repetition_penalty": "penalty_repeat",
+    "presence_penalty": "penalty_present",
+    "frequency_penalty": "penalty_freq",
+    **{name: name for name in ("top_p", "top_k", "min_p", "penalty_repeat", "penalty_last_n", "typical_p")},
+    **{name: name for name in ("xtc_probability", "mirostat", "no_repeat_ngram_size")},
+}
 
 
 def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any], dict[str, Floats]]:
@@ -124,7 +132,10 @@ def _metadata(folder: Path, config: dict[str, Any], shape: ModelShape) -> dict[s
         metadata["tokenizer.chat_template"] = template
 
     generation = _read_json(folder / "generation_config.json", required=False)
-    for name, (key, kind) in _SAMPLING.items():
-        if generation.get(name) is not None:
-            metadata[f"general.sampling.{key}"] = kind(generation[name])
+    for name, key in _SAMPLING.items():
+        if (value := generation.get(name)) is not None:
+            is_count = key in ("top_k", "penalty_last_n", "mirostat")  # -1 is "all", and counts are unsigned
+            metadata[f"general.sampling.{key}"] = int(value) % 2**31 if is_count else float(value)
+    if generation.get("do_sample") is False:
+        metadata["general.sampling.temp"] = 0.0
     return metadata
