@@ -42,6 +42,8 @@ SENTENCEPIECE = "sentencepiece"  # in place of a pre-tokenizer's name
 
 _KEY = "tokenizer.ggml."
 _ROLES = ("bos", "eos", "eot", "eom")
+# Tokens that only templates use: their names in `transformers`, and in GGUF, which misspells one.
+NAMED_TOKENS = {"unk": "unknown", "pad": "padding", "sep": "seperator", "cls": "cls", "mask": "mask"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Vocabulary:
     adds_bos: bool = False
     scores: list[float] = field(default_factory=list)  # SentencePiece has these in place of merges
     adds_space: bool = False  # before each run of text
+    named: dict[str, int] = field(default_factory=dict, compare=False)  # token ids, by the names in NAMED_TOKENS
 
     @classmethod
     def read(cls, file: GgufFile) -> "Vocabulary":
@@ -75,7 +78,9 @@ class Vocabulary:
             raise file.error("the tokenizer is damaged: it must have a score for each token")
         adds_bos = file.get(_KEY + "add_bos_token", bool, pre in (SENTENCEPIECE, "llama-bpe"))
         adds_space = is_scored and file.get(_KEY + "add_space_prefix", bool, True)
-        return cls(pre, tokens, types, merges, roles, adds_bos, scores, adds_space)
+        ids = {name: file.get(f"{_KEY}{key}_token_id", int, -1) for name, key in NAMED_TOKENS.items()}
+        named = {name: token for name, token in ids.items() if 0 <= token < len(tokens)}
+        return cls(pre, tokens, types, merges, roles, adds_bos, scores, adds_space, named)
 
     def metadata(self) -> dict[str, Any]:
         listed = {"tokens": self.tokens, "token_type": self.types}
@@ -84,6 +89,7 @@ class Vocabulary:
             keys = {"model": "llama", "pre": "default", **listed, "scores": self.scores}
             keys["add_space_prefix"] = self.adds_space
         roles = {f"{role}_token_id": token for role, token in self.roles.items()}
+        roles |= {f"{NAMED_TOKENS[name]}_token_id": token for name, token in self.named.items()}
         return {_KEY + key: value for key, value in (keys | roles | {"add_bos_token": self.adds_bos}).items()}
 
     def text_of(self, role: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from pflash.errors import RequestError
@@ -13,6 +14,7 @@ Render = Callable[[list[Any], list[Any] | None, dict[str, Any]], str]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 _USER, _ASSISTANT = {"role": "user", "content": "sample_question"}, {"role": "assistant", "content": "sample_answer"}
+_SYSTEM = {"role": "system", "content": "sample_rule"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": "sample", "description": "sample_tool", "parameters": _PARAMETERS}}
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "sample", "arguments": {"key": "value"}}}
@@ -32,21 +34,27 @@ class Dialect:
     late_system: bool = False
     thinks: bool = False
     efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that it takes
+    takes_system: bool = True
+    needs_user: bool = True  # it refuses a chat in which the user says nothing
+    alternates: bool = False  # it refuses two user messages in a row
+    thinks_beside_calls: bool = True  # it takes a message with `thinking`, text and calls
 
     @classmethod
     def of(cls, source: str, render: Render) -> "Dialect":
-        def sample(*messages: dict[str, Any], tools: list[Any] | None = None, **options: Any) -> str:
+        def alone(*messages: dict[str, Any], tools: list[Any] | None = None, **options: Any) -> str:
             try:
-                return render([_USER, *messages], tools, options)
+                return render(list(messages), tools, options)
             except RequestError:
                 return ""
+
+        sample = partial(alone, _USER)
 
         def with_calls(count: int) -> str:
             return sample(_ASSISTANT | {"tool_calls": [_CALL] * count}, *[_RESULT] * count, tools=[_TOOL])
 
         shows_tools = "sample_tool" in sample(tools=[_TOOL])
         formats = (name for name, pattern in _CALL_FORMATS.items() if re.search(pattern, with_calls(1)))
-        late = sample(_ASSISTANT, {"role": "system", "content": "sample_rule"}, _USER)
+        late = sample(_ASSISTANT, _SYSTEM, _USER)
         return cls(
             shows_tools,
             next(formats, None) if shows_tools else "json",
@@ -54,6 +62,10 @@ class Dialect:
             "sample_rule" in late.partition(_ASSISTANT["content"])[2],
             "</think>" in source or "<think>" in source,
             tuple(name for name in EFFORTS if "reasoning_effort" in source and sample(reasoning_effort=name)),
+            "sample_rule" in alone(_SYSTEM, _USER) or not sample(),
+            bool(sample()) and not alone(_ASSISTANT),
+            bool(sample()) and not sample(_USER),
+            bool(sample(_ASSISTANT | {"thinking": ".", "tool_calls": [_CALL]}, _RESULT, tools=[_TOOL])),
         )
 
     def nearest_effort(self, effort: str) -> str | None:

@@ -56,8 +56,9 @@ class Renderer:
         self.tokenizer.refuse_far_too_long([it.text for it in chat.messages if it.role != "assistant"], bounds)
         return Prompt.encode(self.render(chat), self.tokenizer, bounds)
 
-    def continuing(self, chat: Chat, begun: Message) -> Prompt:
+    def continuing(self, chat: Chat, begun: Message, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Ends inside one more message, where its text does."""
+        self.tokenizer.refuse_far_too_long([begun.text], bounds)
         end = uuid.uuid4().hex
         whole = self.render(replace(chat, messages=(*chat.messages, replace(begun, text=begun.text + end))))
         if (cut := whole.text.find(end.encode())) < 0:
@@ -65,7 +66,7 @@ class Renderer:
         reserved = tuple(span for span in whole.reserved if span.end <= cut)
         turns = tuple(turn for turn in whole.turns if turn.message < len(chat.messages))
         starts = tuple(start for start in whole.starts if start < cut)
-        return Prompt.encode(Rendering(whole.text[:cut], reserved, turns, starts), self.tokenizer)
+        return Prompt.encode(Rendering(whole.text[:cut], reserved, turns, starts), self.tokenizer, bounds)
 
     def verbatim(self, text: str, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Without the template. The client has applied its own, so reserved strings are tokens."""

@@ -7,7 +7,7 @@ from gguf import TokenType
 
 from pflash.models.encoders import BYTE_TOKEN, SPACE, scored_merges
 from pflash.models.gguf_file import unsupported
-from pflash.models.vocabulary import PRE_TOKENIZERS, SENTENCEPIECE, Vocabulary
+from pflash.models.vocabulary import NAMED_TOKENS, PRE_TOKENIZERS, SENTENCEPIECE, Vocabulary
 
 Json = dict[str, Any]
 
@@ -25,18 +25,19 @@ def read_vocabulary(spec: Json, options: Json, config: Json, size: int) -> Vocab
     padded = [entries.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
 
     ids = {text: token for token, (text, _) in entries.items()}
-    roles = {}
-    for role in ("bos", "eos"):
+    roles: dict[str, int] = {}
+    others: dict[str, int] = {}
+    for role in ("bos", "eos", *NAMED_TOKENS):
         named = options.get(f"{role}_token")
         token = ids.get(named["content"] if isinstance(named, dict) else named, config.get(f"{role}_token_id"))
-        if isinstance(token, int) and token < size:
-            roles[role] = token
+        if isinstance(token, int) and 0 <= token < size:
+            (others if role in NAMED_TOKENS else roles)[role] = token
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     adds_bos = bool(options.get("add_bos_token", _opens_with_a_token(spec)))
     tokens, types = [text for text, _ in padded], [int(kind) for _, kind in padded]
     if model.get("byte_fallback"):
-        return _with_scores(Vocabulary(SENTENCEPIECE, tokens, types, merges, roles, adds_bos), spec)
-    return Vocabulary(_pre_tokenizer_name(spec), tokens, types, merges, roles, adds_bos)
+        return _with_scores(Vocabulary(SENTENCEPIECE, tokens, types, merges, roles, adds_bos, named=others), spec)
+    return Vocabulary(_pre_tokenizer_name(spec), tokens, types, merges, roles, adds_bos, named=others)
 
 
 def _steps(spec: Json, stage: str, listed_as: str) -> dict[str, Json]:
