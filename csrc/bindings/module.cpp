@@ -286,6 +286,12 @@ void bind_scoring(py::module_& module) {
            [](Reading& reading, int probe) { return computed([&] { return reading.probe_values(probe); }); })
       .def("features",
            [](Reading& reading, int begin, int end) { return computed([&] { return reading.features(begin, end); }); });
+  py::class_<ReadingPass>(module, "ReadingPass")
+      .def(py::init([](Reading& reading, std::vector<Feed> feeds, const Array<int>& keys, const Array<int>& queries) {
+             return std::make_unique<ReadingPass>(reading, std::move(feeds), to_vector(keys), to_vector(queries));
+           }),
+           py::keep_alive<1, 2>())
+      .def("advance", &ReadingPass::advance, ReleaseGil());
 }
 
 void bind_selection(py::module_& module) {

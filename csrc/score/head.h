@@ -38,6 +38,7 @@ class Head {
 
  private:
   friend class Reading;
+  friend class ReadingPass;
 
   struct Tap {
     TapShape shape;

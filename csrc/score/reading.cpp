@@ -62,37 +62,58 @@ void Reading::for_each_run(const int* slots, int count, const std::function<void
 }
 
 void Reading::read(std::vector<Feed> feeds, const std::vector<int>& key_slots, const std::vector<int>& query_slots) {
-  require(!spilled_, "the reading is on the host");
+  for (ReadingPass pass(*this, std::move(feeds), key_slots, query_slots); pass.advance();) continue;
+}
+
+ReadingPass::ReadingPass(Reading& reading, std::vector<Feed> feeds, std::vector<int> key_slots,
+                         const std::vector<int>& query_slots)
+    : reading_(reading), key_slots_(std::move(key_slots)) {
+  require(!reading.spilled_, "the reading is on the host");
   size_t rows = 0;
   for (Feed& feed : feeds) {
     rows += feed.tokens.size();
     feed.logit_rows = 0;
   }
-  require_slots(key_slots, rows, key_slots_);
-  require_slots(query_slots, rows, query_slots_);
+  require_slots(key_slots_, rows, reading.key_slots_);
+  require_slots(query_slots, rows, reading.query_slots_);
 
-  Backend& backend = head_->backend();
-  Pass pass(head_->drafter_, std::move(feeds), Phase::Prefill);
-  int* slots = head_->slots_.reserve<int>(backend, 2 * rows);
-  backend.upload(slots, query_slots.data(), rows * sizeof(int));
-  backend.upload(slots + rows, key_slots.data(), rows * sizeof(int));
+  Head& head = *reading.head_;
+  pass_.emplace(head.drafter_, std::move(feeds), Phase::Prefill);
+  slots_ = head.slots_.reserve<int>(head.backend(), 2 * rows);
+  head.backend().upload(slots_, query_slots.data(), rows * sizeof(int));
+  head.backend().upload(slots_ + rows, key_slots_.data(), rows * sizeof(int));
+}
 
-  Rows residual{};
-  for (size_t index = 0; index < taps_.size(); ++index) {
-    const TapMemory& memory = taps_[index];
-    residual = pass.run_until(head_->taps_[index].shape.block);
-    head_->project(head_->taps_[index], residual, pass.batch().tables.rows,
-                   {slots, floats(memory.queries), query_slots_}, {slots + rows, floats(memory.keys), key_slots_});
-    if (!memory.features) continue;
-    for_each_run(key_slots.data(), residual.count, [&](int row, size_t slot, int count) {
-      backend.copy(floats(memory.features) + slot * residual.width, residual.row<float>(row),
-                   sizeof(float) * count * residual.width);
-    });
+bool ReadingPass::advance() {
+  require(pass_ && !reading_.spilled_, "the pass has finished, or its reading is on the host");
+  Head& head = *reading_.head_;
+  const Rows residual = pass_->run_until(block_);
+  for (; tap_ < head.taps_.size() && head.taps_[tap_].shape.block <= block_; ++tap_) read_tap(residual);
+  ++block_;
+  if (tap_ < head.taps_.size()) return true;
+
+  for (size_t index = 0; index < head.probes_.size(); ++index) {
+    head.backend().run_probe(
+        {head.probes_[index], slots_ + residual.count, floats(reading_.probe_values_[index]), reading_.key_slots_},
+        residual);
   }
-  for (size_t index = 0; index < probe_values_.size(); ++index) {
-    backend.run_probe({head_->probes_[index], slots + rows, floats(probe_values_[index]), key_slots_}, residual);
-  }
-  pass.finish(nullptr);
+  pass_->finish(nullptr);
+  pass_.reset();
+  return false;
+}
+
+void ReadingPass::read_tap(Rows residual) {
+  Head& head = *reading_.head_;
+  const Reading::TapMemory& memory = reading_.taps_[tap_];
+  require(head.taps_[tap_].shape.block == block_, "a head's taps must ascend");
+  head.project(head.taps_[tap_], residual, pass_->batch().tables.rows,
+               {slots_, floats(memory.queries), reading_.query_slots_},
+               {slots_ + residual.count, floats(memory.keys), reading_.key_slots_});
+  if (!memory.features) return;
+  Reading::for_each_run(key_slots_.data(), residual.count, [&](int row, size_t slot, int count) {
+    head.backend().copy(floats(memory.features) + slot * residual.width, residual.row<float>(row),
+                        sizeof(float) * count * residual.width);
+  });
 }
 
 void Reading::copy_planes(const Buffer& to, int to_slots, const Buffer& from, int from_slots, int planes, size_t size,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "score/head.h"
 
 namespace pflash {
@@ -33,6 +35,8 @@ class Reading {
   void spill(bool pinned);
 
  private:
+  friend class ReadingPass;
+
   struct TapMemory {
     Buffer queries, keys;  // [heads][slots][head size]
     Buffer features;       // [slots][width], or null
@@ -53,6 +57,26 @@ class Reading {
   std::vector<TapMemory> taps_;
   std::vector<Buffer> probe_values_;
   bool spilled_ = false;
+};
+
+// Reading::read, a block of the drafter at a time, so that others can use the device in between. A head has one open.
+class ReadingPass {
+ public:
+  ReadingPass(Reading& reading, std::vector<Feed> feeds, std::vector<int> key_slots,
+              const std::vector<int>& query_slots);
+
+  // Returns whether there is more to do.
+  bool advance();
+
+ private:
+  void read_tap(Rows residual);
+
+  Reading& reading_;
+  std::vector<int> key_slots_;
+  std::optional<Pass> pass_;  // empty once finished
+  int* slots_;                // on the device: each row's query slot, then each row's key slot
+  int block_ = 0;
+  size_t tap_ = 0;
 };
 
 }  // namespace pflash

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from pflash.compression.assets.own_heads import default_drafter
-from pflash.compression.drafting import Drafting
+from pflash.compression.drafter import Drafter
 from pflash.compression.pipeline import Pipeline, Prepared
 from pflash.compression.views.room import Room
 from pflash.config.resolve import parse_value, resolve_settings
@@ -57,10 +57,10 @@ class Shortener:
         opened = open_device(self._settings.device, self._settings.threads, self._settings.gpu_kernels)
         model = ModelFile(locate_model(name, self._settings.cache_dir))
         renderer = Renderer(ChatTemplate.of(model), model.tokenizer)
-        drafting = Drafting.open(model, renderer, opened, self._settings)
-        self._scorer, self._pipeline = drafting.scorer, Pipeline(renderer, drafting.scorer, trace=drafting.trace)
+        loaded = Drafter.open(model, renderer, opened, self._settings)
+        self._scorer, self._pipeline = loaded.scorer, Pipeline(renderer, loaded.scorer, trace=loaded.trace)
         self._one_at_a_time = threading.Lock()
-        self.renderer, self.identity = renderer, drafting.identity
+        self.renderer, self.identity = renderer, loaded.identity
 
     def prepare(self, chat: Chat, keep_ratio: float | None, threshold: int) -> Prepared:
         least = parse_value("threshold", str(threshold), "threshold")

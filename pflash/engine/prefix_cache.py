@@ -4,6 +4,7 @@ import numpy as np
 
 from pflash import _native
 from pflash.engine.saved_snapshots import SavedSnapshots
+from pflash.engine.scheduler import Job
 from pflash.engine.snapshot import Snapshot
 from pflash.models.tokenizer import Tokens, shared_length
 
@@ -48,8 +49,8 @@ class PrefixCache:
     def longest_on_disk(self, tokens: Tokens) -> int:
         return self._saved.longest(tokens) if self._saved else 0
 
-    def load(self, tokens: Tokens) -> Snapshot | None:
-        snapshot = self._saved.load(tokens, self._decoder) if self._saved else None
+    def load(self, job: Job, tokens: Tokens) -> Snapshot | None:
+        snapshot = self._saved.load(job, tokens, self._decoder) if self._saved else None
         if snapshot:
             self.use(snapshot)
         return snapshot

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.engine.scheduler import Job, Scheduler
 from pflash.engine.snapshot import Snapshot
 from pflash.models.tokenizer import Tokens
 from pflash.runtime.devices import Device
@@ -20,9 +21,11 @@ T = TypeVar("T")
 
 
 class SavedSnapshots:
-    def __init__(self, disk: Disk, model_identity: str, device: Device, least_tokens: int) -> None:
+    def __init__(
+        self, disk: Disk, model_identity: str, device: Device, scheduler: Scheduler, least_tokens: int
+    ) -> None:
         identity = f"{model_identity} {'gpu' if device.is_gpu else 'cpu'}"
-        self._disk, self._device, self._least_tokens = disk, device, least_tokens
+        self._disk, self._scheduler, self._least_tokens = disk, scheduler, least_tokens
         self._lists, self._blocks = Shelf(disk, "snapshot", identity), Shelf(disk, "block", identity)
         lengths = (name.partition("-")[0] for name in self._lists.names())
         self._lengths = frozenset(int(length) for length in lengths if length.isdecimal())  # replaced, never changed
@@ -30,20 +33,25 @@ class SavedSnapshots:
     def longest(self, tokens: Tokens) -> int:
         return max((length for length, name in self._prefix_names(tokens) if self._lists.has(name)), default=0)
 
-    def load(self, tokens: Tokens, decoder: _native.Decoder) -> Snapshot | None:
-        """After a failure, `longest` no longer offers that snapshot."""
-        name = _name(tokens)
-        if (listing := self._lists.read(name)) is None:
-            return None
+    def load(self, job: Job, tokens: Tokens, decoder: _native.Decoder) -> Snapshot | None:
+        """Others have the device while files are read and checked. After a failure, `longest` omits the snapshot."""
         sequence = decoder.new_sequence()
-        sequence.start_restoring(len(tokens))
+        sequence.start_restoring(len(tokens))  # first, before another job takes the room that was made for it
+        with job.aside():
+            listing = self._lists.read(name := _name(tokens))
+        if listing is None:
+            return None
         blocks = json.loads(bytes(listing))
         for index, block in zip(range(sequence.block_count), blocks, strict=True):
-            if (data := self._blocks.read(block)) is None:
+            with job.aside():
+                job.cancellation.check()
+                data = self._blocks.read(block)
+            if data is None:
                 self._lists.ignore(name, "one of its blocks is damaged or gone")
                 return None
             sequence.write_block(index, np.frombuffer(data, np.uint8))
-        self._touch(name, blocks)
+        with job.aside():
+            self._touch(name, blocks)
         return Snapshot(tokens.copy(), sequence, saved_pages=blocks[: len(tokens) // _native.PAGE_TOKENS])
 
     def save_later(self, snapshot: Snapshot) -> None:
@@ -54,7 +62,7 @@ class SavedSnapshots:
 
     def _save(self, reference: Callable[[], Snapshot | None]) -> None:
         def with_snapshot(use: Callable[[Snapshot], T]) -> T | None:
-            with self._device.lock:
+            with self._scheduler.job():
                 return None if (snapshot := reference()) is None else use(snapshot)
 
         facts = with_snapshot(

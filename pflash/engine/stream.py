@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,16 @@ from pflash.engine.speculation.pace import Costs, Pace
 from pflash.engine.speculation.speculator import Speculator
 
 Logits = NDArray[np.float32]
-_CHEAP_ROWS = 8  # that share one reading of the weights
+
+
+class Guide(Protocol):
+    """What must happen between one token and the next, such as a grammar's mask. It runs on the decode thread, ahead
+    of the reply's reader."""
+
+    def steer(self, logits: Logits) -> Logits: ...
+
+    def accept(self, token: int) -> bool:
+        """Returns whether the reply goes on."""
 
 
 @dataclass
@@ -56,8 +66,8 @@ class Stream:
             self._is_unwanted = True
             self._is_released.wait()
 
-    def next_tokens(self, streams: int) -> list[int]:
-        """The last token and then guesses; or nothing, if the reply has ended. The device is locked."""
+    def next_tokens(self, most: int) -> list[int]:
+        """The last token and then guesses; or nothing, if the reply has ended. The caller has the device."""
         try:
             if self._is_unwanted:
                 self.end()
@@ -65,7 +75,7 @@ class Stream:
             if self._guesses:
                 self._decoder.rewind(self._sequence, self._sequence.length - len(self._guesses) + self._accepted)
                 self._pace.note(len(self._guesses), self._accepted)
-            count = self._pace.guesses(self._evidence, min(self._left, _CHEAP_ROWS // streams) - 1)
+            count = self._pace.guesses(self._evidence, min(self._left, most) - 1)
             self._guesses, self._accepted = self._speculator.guess(count) if self._speculator and count else [], 0
         except Exception as error:
             self.end(error)
@@ -97,6 +107,8 @@ class Stream:
 
     def end(self, error: Exception | None = None) -> None:
         if not self.has_ended:
+            if self._guesses and not error:
+                self._decoder.rewind(self._sequence, self._sequence.length)  # only frees the memory for undoing
             self._picked.append(error)
             self.has_ended = True
 

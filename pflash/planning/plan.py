@@ -2,15 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from pflash import _native
+from pflash.engine.limits import Limits
 from pflash.models.loading import KvTypes
 from pflash.planning.footprint import MIB
-
-SPARE_PAGES = 6  # per request: each snapshot that it takes keeps a partly filled page
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // _native.PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,13 @@ class Plan:
     devices: dict[str, DevicePlan]
     limits: dict[str, int] = field(default_factory=dict)  # on what the target's and the drafter's back end allocate
     scored_tokens: int = 0  # the longest prompt that the drafter has room for
+
+    @property
+    def engine_limits(self) -> Limits:
+        it = self.choices
+        return Limits(
+            self.context, self.pages, self.cache_bytes, it.kv, it.chunk, it.parallel, it.speculator, it.cached_states
+        )
 
     def summary(self) -> str:
         choices = self.choices

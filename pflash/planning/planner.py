@@ -7,12 +7,13 @@ from functools import cached_property
 
 from pflash import _native
 from pflash.config.settings import Settings
+from pflash.engine.limits import SPARE_PAGES, pages_for
 from pflash.errors import SettingsError
 from pflash.models.fp8 import Fp8
 from pflash.models.model_file import ModelFile
 from pflash.models.prediction_block import prediction_block_fault
 from pflash.planning.footprint import MIB, Footprint
-from pflash.planning.plan import SPARE_PAGES, Choices, DevicePlan, Plan, pages_for
+from pflash.planning.plan import Choices, DevicePlan, Plan
 from pflash.runtime.devices import default_chunk
 
 log = logging.getLogger(__name__)
@@ -177,12 +178,12 @@ class _Planner:
             lines[self._home] |= {
                 "weights": target.weights,
                 "KV": pages * target.page(choices.kv),
-                "recurrent state": choices.parallel * (target.state + undo),
+                "recurrent state": choices.parallel * (target.state + undo) + target.state,
                 "snapshots": states + snapshot_pages * target.page(choices.kv),
                 "workspace": target.workspace(choices.chunk, choices.kv, context),
             }
         if draft := self._draft:
-            held = (pages + snapshot_pages) * draft.page() + 2 * choices.parallel * draft.state
+            held = (pages + snapshot_pages) * draft.page() + 2 * (choices.parallel + 1) * draft.state
             lines[names["draft"]]["draft model"] = draft.weights + draft.workspace(choices.chunk) + held
         if self._drafters:
             lines[names["drafter"]] |= {"drafter": self._drafter_bytes, "sessions": self._sessions_bytes(choices)}

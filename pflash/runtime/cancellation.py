@@ -2,6 +2,8 @@
 
 import threading
 
+POLL_SECONDS = 0.05  # how soon a waiting request notices that its client has left
+
 
 class CancelledError(Exception):
     """Nobody is waiting for the result any more."""

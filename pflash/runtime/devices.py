@@ -4,12 +4,11 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from pflash import _native
 from pflash.errors import ModelError
-from pflash.runtime.fair_lock import FairLock
 from pflash.runtime.memory import available_bytes
 
 _TOOLKITS = {"cuda": ("an NVIDIA GPU", "the CUDA toolkit"), "hip": ("an AMD GPU", "ROCm")}
@@ -19,7 +18,6 @@ _TOOLKITS = {"cuda": ("an NVIDIA GPU", "the CUDA toolkit"), "hip": ("an AMD GPU"
 class Device:
     backend: _native.Backend
     is_gpu: bool
-    lock: FairLock = field(default_factory=FairLock)  # a back end serves one thread at a time
 
     @property
     def chunk_tokens(self) -> int:

@@ -1,24 +1,27 @@
 """Loads what a launch names, and puts the service together from it."""
 
 import logging
+from collections.abc import Mapping
 
 from luce_server.launch import Launch
 from luce_server.local_target import LocalTarget
 from luce_server.service import Service
 from luce_server.target import Target
 from luce_server.upstream import Upstream
-from pflash.compression.drafting import Drafting
+from pflash.compression.drafter import Drafter
 from pflash.compression.pipeline import Pipeline
-from pflash.compression.placement import PlacedScorer
+from pflash.compression.placement import PlacedScorer, Residency
 from pflash.compression.saved_views import view_shelf
 from pflash.compression.views.store import ViewStore
 from pflash.config.settings import Settings
+from pflash.engine.engine import Engine
+from pflash.engine.scheduler import Scheduler
+from pflash.engine.speculation.draft_model import DraftModel
 from pflash.planning.plan import Plan
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
-from pflash.runtime.fair_lock import FairLock
 
 log = logging.getLogger(__name__)
 
@@ -27,26 +30,39 @@ def open_service(model: str | None, settings: Settings) -> Service:
     launch = Launch.of(model, settings)
     renderer = Renderer(ChatTemplate.of(launch.model, settings.chat_template_file), launch.model.tokenizer)
     devices, plan = _planned_devices(launch)
-    disk, preparing = _open_disk(settings), FairLock()
+    disk, names = _open_disk(settings), launch.device_names
+    by_name = {name: Scheduler() for name in names.values()}
+    schedulers = {role: by_name[name] for role, name in names.items()}
 
-    scorer, shelf, trace = None, None, None
+    residency, shelf, trace = None, None, None
     if launch.drafter:  # first, since it may have to leave the device before the target fits
-        drafting = Drafting.open(launch.drafter, renderer, devices["drafter"], settings, launch.assets)
-        scorer, trace = (
-            PlacedScorer(drafting.scorer, devices["drafter"], plan.choices, settings, preparing),
-            drafting.trace,
-        )
+        drafter = Drafter.open(launch.drafter, renderer, devices["drafter"], settings, launch.assets)
+        residency, trace = Residency(drafter.scorer, plan.choices, settings), drafter.trace
         shelf = view_shelf(disk, launch.model, launch.drafter, renderer.template, settings) if disk else None
 
     target: Target
     if settings.upstream:
-        target = Upstream(settings.upstream, settings)
+        engine, target = None, Upstream(settings.upstream, settings)
     else:
-        target = LocalTarget(launch, renderer, devices, plan, disk)
-        if scorer:
-            scorer.park_target = target.engine.parked
+        engine = open_engine(launch, plan, devices, schedulers, disk)
+        target = LocalTarget(launch, renderer, engine, devices["target"])
+    scorer = residency and PlacedScorer(residency, schedulers["drafter"], engine if plan.choices.parks else None)
     pipeline = Pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace)
-    return Service(launch, plan, devices, renderer, pipeline, scorer, target, disk, preparing)
+    return Service(launch, plan, devices, renderer, pipeline, scorer, target, disk)
+
+
+def open_engine(
+    launch: Launch,
+    plan: Plan,
+    devices: dict[str, Device],
+    schedulers: Mapping[str, Scheduler],
+    disk: Disk | None = None,
+) -> Engine:
+    """Devices and schedulers go by role."""
+    limits, draft_model = plan.engine_limits, None
+    if launch.draft:
+        draft_model = DraftModel(launch.draft, devices["draft"], schedulers["draft"], launch.model, limits.chunk)
+    return Engine(launch.model, devices["target"], schedulers["target"], limits, launch.settings, disk, draft_model)
 
 
 def _planned_devices(launch: Launch) -> tuple[dict[str, Device], Plan]:

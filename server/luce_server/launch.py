@@ -1,6 +1,6 @@
 """The models of a launch, their devices and their memory plan. Nothing is loaded yet."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pflash.compression.assets.loading import Assets, load_assets
 from pflash.compression.assets.own_heads import default_drafter
@@ -66,16 +66,14 @@ class Launch:
 
     def open_devices(self) -> dict[str, Device]:
         """By role. Beside the target, the drafter has a back end of its own, so that neither can take the other's
-        memory, and the same lock, so that they take turns."""
+        memory."""
         settings, names = self.settings, self.device_names
         devices = {"target": open_device(settings.device, settings.threads, settings.gpu_kernels)}
         for role, name in list(names.items())[1:]:
-            beside = next((device for other, device in devices.items() if names[other] == name), None)
             if role == "draft" and name == names["target"]:
                 devices[role] = devices["target"]
             else:
-                opened = open_device(name, settings.threads, settings.gpu_kernels)
-                devices[role] = replace(opened, lock=beside.lock) if beside else opened
+                devices[role] = open_device(name, settings.threads, settings.gpu_kernels)
         return devices
 
     def prove_cards(self, devices: dict[str, Device]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
@@ -20,10 +21,8 @@ from pflash.compression.pipeline import Prepared
 from pflash.compression.views.room import Room
 from pflash.engine.engine import Engine
 from pflash.engine.sampling import Sampling
-from pflash.engine.speculation.draft_model import DraftModel
 from pflash.errors import RequestError
 from pflash.models.tokenizer import Tokens
-from pflash.planning.plan import Plan
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
 from pflash.replies.grammar import Constraint, Grammars
@@ -31,23 +30,18 @@ from pflash.replies.parser import CALL, THINK, ReplyParser
 from pflash.replies.steering import Steering
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
-from pflash.runtime.disk import Disk
 
 log = logging.getLogger(__name__)
 
 
 class LocalTarget:
-    def __init__(
-        self, launch: Launch, renderer: Renderer, devices: dict[str, Device], plan: Plan, disk: Disk | None
-    ) -> None:
-        model, settings, device = launch.model, launch.settings, devices["target"]
+    def __init__(self, launch: Launch, renderer: Renderer, engine: Engine, device: Device) -> None:
+        model, settings = launch.model, launch.settings
         self._settings, self._tokenizer, self._dialect = settings, renderer.tokenizer, renderer.template.dialect
         self._renderer = renderer
         self._recommended, self._vocabulary_size = Sampling.recommended_by(model.file), model.shape.vocabulary
         self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
-        draft = DraftModel(launch.draft, devices["draft"], model, device, plan.choices.chunk) if launch.draft else None
-        self.engine, self.context = Engine(model, device, plan, settings, disk, draft), plan.context
-        self._device, self._workers = device, Workers(plan.choices.parallel, "request", self.engine.tidy)
+        self.engine, self.context, self._workers = engine, engine.context, Workers("request", engine.tidy)
         self.description = f"{model.file.path.name} on {device.backend.description}"
         if self._dialect.call_format is None:
             log.warning("the chat template's format of tool calls is not supported; calls will come back as text")
@@ -87,8 +81,7 @@ class LocalTarget:
         return {"prefix_cache": {"snapshots": len(self.engine.cache)}, "capabilities": asdict(self._dialect)}
 
     def forget(self) -> None:
-        with self._device.lock:
-            self.engine.cache.clear()
+        self.engine.forget()
 
     async def close(self) -> None:
         await self._workers.close()
@@ -101,7 +94,6 @@ class LocalTarget:
         activity: Activity,
         cancellation: Cancellation,
     ) -> Iterator[Event]:
-        activity.enter("prefill")
         prompt = prepared.served.prompt
         if request.continued:
             prompt = self._renderer.continuing(prepared.served.chat, request.continued)
@@ -123,11 +115,14 @@ class LocalTarget:
             events.append(list(reply.add(token)))
             return not reply.has_ended
 
-        with self.engine.admitted(len(tokens) + limit, cancellation):
-            prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation)
+        with self.engine.admitted(tokens, limit, cancellation) as reservation:
+            activity.enter("prefill")
+            prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation, reservation)
             prefilled = replace(prefilled, raw_prompt=prepared.raw)
             with closing(
-                self.engine.decode(prefilled, sampling, limit, cancellation, reply.steer, accept)
+                self.engine.decode(
+                    prefilled, sampling, limit, cancellation, SimpleNamespace(steer=reply.steer, accept=accept)
+                )
             ) as generated:
                 for _ in generated:
                     yield from events.popleft()

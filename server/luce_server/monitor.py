@@ -87,13 +87,13 @@ class Activity:
 
 
 class Monitor:
-    def __init__(self, keeps_text: bool) -> None:
+    def __init__(self, keeps_text: bool, parallel: int) -> None:
         self.live: list[Activity] = []
         self.recent: deque[Activity] = deque(maxlen=_RECENT)  # the newest first
         self.totals: Tally[str] = Tally()
         self.decisions: dict[str, Tally[str]] = {kind: Tally() for kind in ("failures", "unified", "keep_history")}
         self.is_draining = False
-        self._keeps_text = keeps_text
+        self._keeps_text, self._parallel = keeps_text, parallel
 
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -117,7 +117,10 @@ class Monitor:
 
     @property
     def waiting(self) -> int:
-        return sum(activity.stage == "queue" for activity in self.live)
+        """Prompts that are being prepared count too, once there are more requests than places."""
+        stages = Tally(activity.stage for activity in self.live)
+        free = max(0, self._parallel - stages["prefill"] - stages["decode"])
+        return stages["queue"] + max(0, stages["compress"] - free)
 
     @contextmanager
     def watching(self, request_id: str, route: str) -> Iterator[Activity]:

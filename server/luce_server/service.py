@@ -17,12 +17,12 @@ from pflash.compression.pipeline import Pipeline, Prepared
 from pflash.compression.placement import PlacedScorer
 from pflash.compression.tracing.view_trace import ViewTrace
 from pflash.compression.views.room import threshold
+from pflash.models.tokenizer import Bounds
 from pflash.planning.plan import Plan
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
-from pflash.runtime.fair_lock import FairLock
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +38,14 @@ class Service:
         scorer: PlacedScorer | None,
         target: Target,
         disk: Disk | None,
-        preparing: FairLock,
     ) -> None:
         self.settings = settings = launch.settings
         self.plan, self.devices, self.device, self.renderer = plan, devices, devices["target"], renderer
-        self.target, self.monitor = target, Monitor(settings.inspect)
+        self.target, self.monitor = target, Monitor(settings.inspect, plan.choices.parallel)
         self.drafter_name = launch.drafter.file.path.name if launch.drafter else None
-        self._pipeline, self._scorer, self._disk, self._preparing = pipeline, scorer, disk, preparing
+        self._pipeline, self._scorer, self._disk = pipeline, scorer, disk
         self._trace = ViewTrace(settings.view_trace) if settings.view_trace else None
-        self._workers, self._counter = Workers(plan.choices.parallel, "preparing"), Workers(1, "counting")
+        self._workers = Workers("preparing")
 
     @property
     def backends(self) -> set[_native.Backend]:
@@ -77,29 +76,28 @@ class Service:
                 asyncio.get_running_loop().run_in_executor(None, self._scorer.tidy)
 
     async def count_tokens(self, request: Request) -> int:
-        """It does not wait for replies that are being generated."""
-        return await self._counter.result(lambda _: len(self.renderer.prompt(self.target.chat_of(request))))
+        """Up to the length of the longest prompt that could be served."""
+        chat, most = self.target.chat_of(request), max(self.context, self.settings.max_raw_tokens)
+        return await self._workers.result(lambda stop: len(self.renderer.prompt(chat, Bounds(most, stop))))
 
     async def close(self) -> None:
-        for part in (self._workers, self._counter, self.target):
+        for part in (self._workers, self.target):
             await part.close()
         if self._disk:
             await asyncio.to_thread(self._disk.close, self.settings.disk_flush_seconds)
 
     def forget(self) -> None:
         """Empties the caches in memory, so that a benchmark's next request starts cold."""
-        with self._preparing:
-            self._pipeline.forget()
+        self._pipeline.forget()
         self.target.forget()
 
     def _prepare(self, request: Request, activity: Activity, cancellation: Cancellation) -> Prepared:
         activity.enter("compress")
         settings = self.settings if request.compress else replace(self.settings, enabled=False)
         prepare = self._pipeline.prepare_verbatim if request.verbatim else self._pipeline.prepare
-        with self._preparing.unless(cancellation):
-            prepared = prepare(self.target.chat_of(request), settings, self.target.room_for(request), cancellation)
-            if self._scorer and (seconds := self._scorer.parking_seconds.get(cancellation)):
-                prepared.report["park_ms"] = 1000 * seconds
-            if self._trace:
-                self._trace.write(request.id, prepared.chat, prepared.raw_tokens, prepared.served, prepared.report)
+        prepared = prepare(self.target.chat_of(request), settings, self.target.room_for(request), cancellation)
+        if self._scorer and (seconds := self._scorer.parking_seconds.get(cancellation)):
+            prepared.report["park_ms"] = 1000 * seconds
+        if self._trace:
+            self._trace.write(request.id, prepared.chat, prepared.raw_tokens, prepared.served, prepared.report)
         return prepared

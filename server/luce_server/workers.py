@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import traceback
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +16,10 @@ T = TypeVar("T")
 
 
 class Workers:
-    def __init__(self, count: int, name: str, afterwards: Callable[[], None] = lambda: None) -> None:
-        self._threads, self._afterwards = ThreadPoolExecutor(count, name), afterwards
-        # Work waits here, not in the threads' queue, so that it is freed at once if its client leaves.
-        self._free = asyncio.Semaphore(count)
+    """Each piece of work starts at once, on a thread of its own. --max-queue bounds their number."""
+
+    def __init__(self, name: str, afterwards: Callable[[], None] = lambda: None) -> None:
+        self._threads, self._afterwards = ThreadPoolExecutor(sys.maxsize, name), afterwards
 
     async def result(self, work: Callable[[Cancellation], T]) -> T:
         (result,) = [result async for result in self.results(lambda cancellation: [work(cancellation)])]
@@ -42,9 +43,7 @@ class Workers:
             loop.call_soon_threadsafe(queue.put_nowait, outcome)
             self._afterwards()
 
-        await self._free.acquire()
-        # Released when the work ends, however slowly the client reads.
-        loop.run_in_executor(self._threads, run).add_done_callback(lambda _: self._free.release())
+        loop.run_in_executor(self._threads, run)
         try:
             while (result := await queue.get()) is not None:
                 if isinstance(result, Exception):

@@ -8,12 +8,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pflash import _native
-from pflash.engine.admission import Admission
+from pflash.engine import scheduler
 from pflash.engine.sampling import Sampling
 from pflash.engine.speculation.pace import Pace
-from pflash.runtime import fair_lock
-from pflash.runtime.cancellation import Cancellation, CancelledError
-from support.decoding import CancelledAfter, engine_of, random_tokens
+from pflash.runtime.cancellation import Cancellation
+from support.decoding import engine_of, guide, random_tokens
 from support.scripted import scripted_server
 from support.talks import document
 
@@ -27,11 +26,11 @@ def passes(monkeypatch):
 
 
 def logits_of(engine, prompt, count):
-    with engine.admitted(len(prompt) + count, Cancellation()):
-        prefilled, seen = engine.prefill(prompt.astype(np.int32), [], count, Cancellation()), []
+    with engine.admitted(prompt, count, Cancellation()) as reservation:
+        prefilled, seen = engine.prefill(prompt.astype(np.int32), [], count, Cancellation(), reservation), []
         list(
             engine.decode(
-                prefilled, Sampling(temperature=0), count, Cancellation(), lambda row: seen.append(row) or row
+                prefilled, Sampling(temperature=0), count, Cancellation(), guide(lambda row: seen.append(row) or row)
             )
         )
     return np.array(seen)
@@ -58,26 +57,23 @@ def test_a_reply_is_the_same_alone_and_in_a_batch(synthetic, fastest, passes, mo
 def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastest, passes, monkeypatch):
     engine, prompt = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024), random_tokens(1000).astype(np.int32)
     wanted = engine_of(synthetic("tiny-qwen35"), fastest, chunk=1024).prefill(prompt, [], 1, Cancellation()).logits
-    short, tokens, counts, share = (
-        engine.prefill(prompt[::100], [], 8000, Cancellation()),
-        [],
-        [],
-        fair_lock.FairLock.share,
+    short, tokens, counts, pause = engine.prefill(prompt[::100], [], 8000, Cancellation()), [], [], scheduler.Job.pause
+    stream = engine.decode(
+        short, Sampling(), 8000, Cancellation(), guide(accept=lambda token: not tokens.append(token))
     )
-    stream = engine.decode(short, Sampling(), 8000, Cancellation(), accept=lambda token: not tokens.append(token))
     next(stream), next(stream)
 
-    def share_with_the_waiting_stream(lock):
-        while len(lock._line) < 2:
+    def pause_for_the_waiting_stream(job):
+        while not engine._scheduler._waiting:
             pass
         counts.append(len(tokens))
-        share(lock)
+        pause(job)
 
-    monkeypatch.setattr(fair_lock, "_SLICE_SECONDS", 0)
-    monkeypatch.setattr(fair_lock.FairLock, "share", share_with_the_waiting_stream)
+    monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(scheduler.Job, "pause", pause_for_the_waiting_stream)
     assert_array_equal(engine.prefill(prompt, [], 1, Cancellation()).logits, wanted)
     stream.close()
-    assert np.diff(counts).tolist() == [1] * 6  # a token after each block
+    assert np.diff(counts).tolist() == [1] * 8  # a token at each pause: between the blocks, and before each pass
     assert len(tokens) < 8000
 
 
@@ -88,7 +84,7 @@ def test_a_failing_reply_ends_alone(synthetic, cpu):
         other = pool.submit(logits_of, engine, prompt, 200)
         prefilled = engine.prefill(prompt.astype(np.int32), [], 9, Cancellation())
         with pytest.raises(ZeroDivisionError):
-            list(engine.decode(prefilled, Sampling(), 9, Cancellation(), lambda row: row + 1 / (3 - next(rows))))
+            list(engine.decode(prefilled, Sampling(), 9, Cancellation(), guide(lambda row: row + 1 / (3 - next(rows)))))
     assert len(other.result()) == 200
 
 
@@ -100,31 +96,13 @@ def test_requests_with_one_long_prefix_read_it_once(synthetic, cpu):
     assert sorted(cached) == [0, 1200, 1200]
 
 
-def test_a_full_pool_lets_requests_in_by_arrival():
-    admission, order = Admission(10), []
-
-    def enter(pages):
-        with admission.reserved(pages, Cancellation()):
-            order.append(pages)
-
-    with ThreadPoolExecutor(2) as pool, admission.reserved(6, Cancellation()):
-        with pytest.raises(CancelledError), admission.reserved(5, CancelledAfter(1)):
-            pass
-        pool.submit(enter, 10)
-        while not admission._line.is_held:
-            pass
-        pool.submit(enter, 1)  # it would fit
-        assert order == []
-    assert order == [10, 1]
-
-
 def test_requests_wait_for_memory_and_none_fails(synthetic):
     """The pool holds little more than one of these, and the device nothing else."""
     flags = {"max_context": 16384, "parallel": 4, "cache_mib": 1, "memory_limit": "200M"}
     with scripted_server(synthetic("tiny-llama"), **flags) as server, ThreadPoolExecutor(4) as pool:
         engine, running, most = server.service.target.engine, [], []
         prefill = engine.prefill
-        engine.prefill = lambda *given: most.append(len(engine._final_lengths)) or prefill(*given)
+        engine.prefill = lambda *given: most.append(len(engine._allowed_lengths)) or prefill(*given)
         server.says("Yes.")
         for number in range(6):
             running.append(pool.submit(server.ask, document(9, f"text{number}_"), max_tokens=9000))

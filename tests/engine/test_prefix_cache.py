@@ -8,7 +8,7 @@ from pflash.engine.sampling import Sampling
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation, CancelledError
 from pflash.runtime.disk import Disk
-from support.decoding import CancelledAfter, engine_of, worst_row_error
+from support.decoding import CancelledAfter, engine_of, guide, worst_row_error
 from support.prompts import conversation, prompt_of, real_template, renderer
 from support.talks import document
 
@@ -56,7 +56,7 @@ def test_tidying_does_not_hold_up_a_running_reply(engine_for, monkeypatch):
         spills_at_each_token.append(len(spills))
         return logits
 
-    list(engine.decode(prefilled, Sampling(temperature=0), 4, Cancellation(), another_reply_ends))
+    list(engine.decode(prefilled, Sampling(temperature=0), 4, Cancellation(), guide(another_reply_ends)))
     engine.tidy()
     assert spills_at_each_token == [1, 1, 1, 1] and len(spills) == 2  # the first token needs no pass
 

@@ -43,7 +43,7 @@ def test_the_lines_of_the_27b(plan_for):
     lines = plan.devices["cuda:0"].lines
     assert 13.32 * GIB < lines["weights"] < 13.65 * GIB
     assert lines["KV"] == pytest.approx(139264 * 16 * 4 * 2 * 144, rel=0.03)
-    assert lines["recurrent state"] == pytest.approx(2 * 48 * 48 * 128 * 128 * 4, rel=0.35)
+    assert lines["recurrent state"] == pytest.approx(3 * 48 * 48 * 128 * 128 * 4, rel=0.35)
     assert plan.devices["cuda:0"].peak <= 24 * GIB and plan.choices.sessions_stay and plan.scored_tokens >= 262144
 
 

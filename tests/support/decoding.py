@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 
+from luce_server.assembly import open_engine
 from luce_server.launch import Launch
 from pflash import _native
 from pflash.config.resolve import resolve_settings
-from pflash.engine.engine import Engine
-from pflash.engine.speculation.draft_model import DraftModel
+from pflash.engine.scheduler import Scheduler
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.runtime.cancellation import Cancellation
@@ -28,9 +30,12 @@ def engine_of(path, device, disk=None, **flags):
     launch = Launch.of(
         str(path), resolve_settings({name: str(value) for name, value in given.items() if value is not None})
     )
-    plan = launch.plan({"target": device})
-    draft = launch.draft and DraftModel(launch.draft, device, launch.model, device, plan.choices.chunk)
-    return Engine(launch.model, device, plan, launch.settings, disk, draft)
+    devices, schedulers = (dict.fromkeys(launch.device_names, one) for one in (device, Scheduler()))
+    return open_engine(launch, launch.plan({"target": device}), devices, schedulers, disk)
+
+
+def guide(steer=lambda logits: logits, accept=lambda token: True):
+    return SimpleNamespace(steer=steer, accept=accept)
 
 
 def load(path, device):

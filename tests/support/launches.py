@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pflash.compression.drafting import Drafting
+from pflash.compression.drafter import Drafter
 from pflash.compression.pipeline import Pipeline
 from pflash.compression.views.room import Room
 from pflash.models.loading import as_floats
@@ -45,8 +45,8 @@ class Launch:
         }
         given |= {"PFLASH_CHAT_SKELETON_TOKENS": "20"}
         self.settings = by_default({"threshold": "0", "keep_ratio": "0.4"} | (flags or {}), **given | environment)
-        drafting = Drafting.open(ModelFile(self.drafter), renderer(), self.device, self.settings)
-        self._pipeline = Pipeline(renderer(), drafting.scorer, trace=drafting.trace)
+        loaded = Drafter.open(ModelFile(self.drafter), renderer(), self.device, self.settings)
+        self._pipeline = Pipeline(renderer(), loaded.scorer, trace=loaded.trace)
         return self
 
     def send(self, turns=TURNS):

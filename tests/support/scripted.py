@@ -9,6 +9,7 @@ import numpy as np
 from luce_server.app import listening
 from luce_server.assembly import open_service
 from pflash.config.resolve import resolve_settings
+from support.decoding import guide
 from support.servers import Endpoint
 
 WEATHER = {
@@ -67,7 +68,7 @@ class Scripted(Endpoint):
         self.may_prefill.wait()
         return self._prefill(tokens, *rest)
 
-    def _scripted_decode(self, prefilled, sampling, limit, cancellation, steer, accept):
+    def _scripted_decode(self, prefilled, sampling, limit, cancellation, given):
         if isinstance(self.script, Exception):
             raise self.script
         renderer = self.service.renderer
@@ -75,13 +76,13 @@ class Scripted(Endpoint):
         closing = renderer.tokenizer.reserved["</think>"]
 
         def steered(logits):
-            return steer(logits + np.float32(1000) * np.isin(np.arange(len(logits)), wanted[:1]))
+            return given.steer(logits + np.float32(1000) * np.isin(np.arange(len(logits)), wanted[:1]))
 
         def accepted(token):
             del wanted[: wanted.index(closing) + 1 if token == closing and closing in wanted else 1]
-            return accept(token)
+            return given.accept(token)
 
-        yield from self._decode(prefilled, sampling, limit, cancellation, steered, accepted)
+        yield from self._decode(prefilled, sampling, limit, cancellation, guide(steered, accepted))
 
 
 @contextmanager

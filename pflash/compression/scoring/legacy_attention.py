@@ -7,10 +7,10 @@ from pflash.compression.scoring.query import Query
 from pflash.compression.scoring.sessions import Sessions
 from pflash.compression.scoring.whole_prompt import WholePromptReader
 from pflash.compression.selection.scores import Mass
+from pflash.engine.scheduler import Job
 from pflash.errors import CompressionError
 from pflash.models.model_file import ModelFile
 from pflash.prompt.prompt import Prompt
-from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 
 SMOOTHING = 13  # tokens
@@ -22,12 +22,12 @@ class LegacyAttention:
         self._reader = WholePromptReader(decoder, self.head, device.chunk_tokens, keeps_features=False)
         self._context = drafter.shape.context
 
-    def mass(self, prompt: Prompt, query: Query, cancellation: Cancellation) -> Mass:
+    def mass(self, prompt: Prompt, query: Query, job: Job) -> Mass:
         if len(prompt) > self._context:
             problem = f"the legacy scorer reads at most {self._context} tokens; set PFLASH_SELECT_MODE to use the head"
             raise CompressionError("compress_failed", problem)
         main = query.windows[0]
-        session = self._reader.read(prompt, Query((main,), (), False), Sessions(0), cancellation)
+        session = self._reader.read(prompt, Query((main,), (), False), Sessions(0), job)
         peaks = session.reading.peak_mass(*session.query_slots[0], main.rows.begin)
         sums, counts = (
             np.convolve(np.pad(values, SMOOTHING // 2), np.ones(SMOOTHING), "valid")

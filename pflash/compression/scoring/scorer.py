@@ -26,6 +26,7 @@ from pflash.compression.scoring.whole_prompt import WholePromptReader
 from pflash.compression.scoring.windows import WindowReader
 from pflash.compression.selection.scores import Boundaries, Mass, Scores
 from pflash.config.settings import Settings
+from pflash.engine.scheduler import Job, Scheduler
 from pflash.errors import CompressionError
 from pflash.models.model_file import ModelFile
 from pflash.prompt.pins import Mask, with_pins
@@ -42,9 +43,14 @@ class Scorer:
         self._legacy = LegacyAttention(drafter, device) if settings.scorer_in_use != "head" else None
 
     def score(self, task: Task, cancellation: Cancellation) -> Scores:
+        """Without letting anyone else use the device."""
+        with Scheduler().job(cancellation=cancellation) as job:
+            return self.score_as(job, task)
+
+    def score_as(self, job: Job, task: Task) -> Scores:
         for _attempt in range(2):
             try:
-                scores = self._score_once(task, cancellation)
+                scores = self._score_once(task, job)
                 if all(np.isfinite(mass).all() for mass in (scores.mass, scores.second_mass) if mass is not None):
                     return scores
                 failure = "nonfinite_scores", "the drafter's attention is not finite"
@@ -72,10 +78,10 @@ class Scorer:
         if self._by_head:
             self._by_head.sessions.recent.clear()
 
-    def _score_once(self, task: Task, cancellation: Cancellation) -> Scores:
-        legacy_mass = self._legacy.mass(task.prompt, task.query, cancellation) if self._legacy else None
+    def _score_once(self, task: Task, job: Job) -> Scores:
+        legacy_mass = self._legacy.mass(task.prompt, task.query, job) if self._legacy else None
         if self._by_head:
-            return replace(self._by_head.score(task, cancellation), second_mass=legacy_mass)
+            return replace(self._by_head.score(task, job), second_mass=legacy_mass)
         assert legacy_mass is not None
         return Scores(legacy_mass)
 
@@ -104,28 +110,29 @@ class _HeadScorer:
         self._windows = WindowReader(decoder, self.head, self._context, asks_later and not reads_again)
         self.sessions = Sessions(0 if assets.combiner else settings.drafter_sessions)
 
-    def score(self, task: Task, cancellation: Cancellation) -> Scores:
+    def score(self, task: Task, job: Job) -> Scores:
         started = time.perf_counter()
-        inquiry = self._read(task, cancellation)
+        inquiry = self._read(task, job)
         if not np.isfinite(inquiry.window_mass).all():  # this also waits for the device
             return Scores(inquiry.window_mass)
         forward_ms = 1000 * (time.perf_counter() - started)
-        scores = self._scores(inquiry, self._ask(inquiry))
+        scores = self._scores(job, inquiry, self._ask(inquiry))
         if self._grid and self._assets.request_probe:
-            self._grid.run(inquiry, self._assets.request_probe, partial(self._scores, inquiry), forward_ms)
+            self._grid.run(inquiry, self._assets.request_probe, partial(self._scores, job, inquiry), forward_ms)
         return replace(scores, forward_ms=forward_ms)
 
-    def _read(self, task: Task, cancellation: Cancellation) -> Inquiry:
+    def _read(self, task: Task, job: Job) -> Inquiry:
         length, assets = len(task.prompt), self._assets
         reader = self._windows if assets.head.in_windows or length > self._context else self._whole_prompt
-        session = reader.read(task.prompt, task.query, self.sessions, cancellation)
+        session = reader.read(task.prompt, task.query, self.sessions, job)
         boundaries, logits = None, np.zeros(length, np.float32)
         if probe := assets.segment_probe:
             probabilities = probe.probabilities(session.reading.probe_values(0).reshape(-1, length))
             boundaries = Boundaries(probabilities[0], probabilities[-1], probe.rules)
         if assets.request_probe and assets.request_probe.network:
             logits = session.reading.probe_values(len(self._networks) - 1)
-        return Inquiry(task, session, boundaries, logits)
+        with job.aside():
+            return Inquiry(task, session, boundaries, logits)
 
     def _ask(self, inquiry: Inquiry) -> Asked:
         """The one place where the way of finding the question is chosen."""
@@ -145,24 +152,25 @@ class _HeadScorer:
                 asked = RankedUnits(inquiry, settings).ask(asked)
         return replace(asked, details={"request_probe": asked.details})
 
-    def _scores(self, inquiry: Inquiry, asked: Asked) -> Scores:
+    def _scores(self, job: Job, inquiry: Inquiry, asked: Asked) -> Scores:
         pinned = with_pins(inquiry.task.pinned, asked.pins)
         questions = [
-            _Question(self._attention(inquiry, window.rows, asked), [window.rows], window.weight)
+            _Question(self._attention(job, inquiry, window.rows, asked), [window.rows], window.weight)
             for window in asked.questions
         ] or [_Question(inquiry.mass(asked), inquiry.task.query.wording, 1)]
-        mass = self._fused(inquiry, questions, pinned)
+        with job.aside():
+            mass = self._fused(inquiry, questions, pinned)
         reused = inquiry.session.reused_tokens
         return Scores(mass, reused, None, inquiry.boundaries, asked.pins, asked.is_vague, asked.details)
 
-    def _attention(self, inquiry: Inquiry, rows: Span, asked: Asked) -> Mass:
+    def _attention(self, job: Job, inquiry: Inquiry, rows: Span, asked: Asked) -> Mass:
         """No question sees another, nor itself."""
         visible = ~with_pins(~inquiry.keys, (window.rows for window in asked.questions))
         visible[0] = True
         reading = inquiry.session.reading
         if not inquiry.session.windows:
             return reading.mass_of_rows(np.arange(*rows), visible, False).astype(np.float64)
-        slots = self._windows.read_question(inquiry.session, inquiry.task.prompt, rows)
+        slots = self._windows.read_question(job, inquiry.session, inquiry.task.prompt, rows)
         return reading.mass(*slots, visible).astype(np.float64)
 
     def _fused(self, inquiry: Inquiry, questions: list[_Question], pinned: Mask) -> Mass:

@@ -6,9 +6,10 @@ A resumed reading gives the very scores of a cold one, because both cut the prom
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pflash import _native
+from pflash.engine.scheduler import Job
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.prompt import Span
 
@@ -24,6 +25,14 @@ class Session:
     checkpoint: _native.Sequence | None = None
     # If it is read in windows: from each window's tokens to its first key.
     windows: dict[bytes, int] = field(default_factory=dict)
+
+    def read(self, job: Job, feed: _native.Feed, key_slots: ArrayLike, query_slots: ArrayLike) -> None:
+        """One pass of the drafter, with a pause before each of its blocks. No pause waits for a GPU to finish."""
+        progress = _native.ReadingPass(self.reading, [feed], key_slots, query_slots)
+        job.pause()
+        while progress.advance():
+            job.pause()
+        job.tokens_left = max(0, job.tokens_left - np.size(key_slots))
 
 
 class Sessions:

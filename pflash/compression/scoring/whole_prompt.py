@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from pflash import _native
 from pflash.compression.scoring.query import Query
 from pflash.compression.scoring.sessions import Session, Sessions
+from pflash.engine.scheduler import Job
 from pflash.models.tokenizer import shared_length
 from pflash.prompt.prompt import Prompt, Span
-from pflash.runtime.cancellation import Cancellation
 
 _UNSETTLED_TOKENS = 64  # the end of a prompt is rendered differently once the reply follows it
 _CARRIED_QUERIES = 2048  # rows of earlier questions, which later turns ask with again
@@ -19,16 +19,17 @@ class WholePromptReader:
         self._decoder, self._head, self._pass_tokens = decoder, head, pass_tokens
         self._keeps_features = keeps_features
 
-    def read(self, prompt: Prompt, query: Query, sessions: Sessions, cancellation: Cancellation) -> Session:
+    def read(self, prompt: Prompt, query: Query, sessions: Sessions, job: Job) -> Session:
         session = self._open(prompt, query, sessions)
         sequence = session.checkpoint.fork() if session.checkpoint else self._decoder.new_sequence()
         query_slots = np.full(len(prompt), -1, np.int32)
         query_slots[session.query_rows] = np.arange(len(session.query_rows))
+        job.tokens_left = len(prompt) - sequence.length
         for begin in range(sequence.length, len(prompt), self._pass_tokens):
-            cancellation.check()
+            job.cancellation.check()
             end = min(begin + self._pass_tokens, len(prompt))
             feed = _native.Feed(sequence, prompt.tokens[begin:end])
-            session.reading.read([feed], np.arange(begin, end), query_slots[begin:end])
+            session.read(job, feed, np.arange(begin, end), query_slots[begin:end])
             if end <= len(prompt) - _UNSETTLED_TOKENS:
                 session.checkpoint = sequence.fork()
         return session

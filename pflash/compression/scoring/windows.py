@@ -7,9 +7,9 @@ import numpy as np
 from pflash import _native
 from pflash.compression.scoring.query import Query
 from pflash.compression.scoring.sessions import Session, Sessions
+from pflash.engine.scheduler import Job
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.prompt import Prompt, Span
-from pflash.runtime.cancellation import Cancellation
 
 _WINDOW_TOKENS = 1024
 OVERLAP = 16  # a window's first few tokens attract attention for being first, so they are read but not scored
@@ -36,29 +36,34 @@ class WindowReader:
         self._decoder, self._head, self._keeps_features = decoder, head, keeps_features
         self._size = window_size(context)
 
-    def read(self, prompt: Prompt, query: Query, sessions: Sessions, cancellation: Cancellation) -> Session:
+    def read(self, prompt: Prompt, query: Query, sessions: Sessions, job: Job) -> Session:
         ends = accumulate((window.rows.size for window in query.windows), initial=0)
         slots = [Span(*pair) for pair in pairwise(ends)]
         spare = _WINDOW_TOKENS * query.is_left_to_probe
+        with job.aside():
+            windows = [(rows, with_lead_in(prompt, rows, OVERLAP)) for rows in self._key_windows(prompt)]
         reading = sessions.new_reading(self._head, len(prompt), slots[-1].end + spare, self._keeps_features)
         session = Session(reading, prompt.tokens, slots)
-        windows = [(rows, with_lead_in(prompt, rows, OVERLAP)) for rows in self._key_windows(prompt)]
 
-        for rows, tokens in self._reuse_keys(session, windows, sessions):
-            cancellation.check()
-            self._read_apart(session, tokens, keys=rows)
+        unread = self._reuse_keys(session, windows, sessions)
+        job.tokens_left = len(prompt) - session.reused_tokens
+        for rows, tokens in unread:
+            job.cancellation.check()
+            self._read_apart(job, session, tokens, keys=rows)
             session.windows[_content(rows, tokens)] = rows.begin
         for window, span in zip(query.windows, slots, strict=True):
-            cancellation.check()
-            self._read_apart(session, with_lead_in(prompt, window.rows, min(window.lead_in, self._size)), queries=span)
+            job.cancellation.check()
+            self._read_apart(
+                job, session, with_lead_in(prompt, window.rows, min(window.lead_in, self._size)), queries=span
+            )
         return session
 
-    def read_question(self, session: Session, prompt: Prompt, rows: Span) -> Span:
+    def read_question(self, job: Job, session: Session, prompt: Prompt, rows: Span) -> Span:
         """Reads what the probe found once more, without the material around it. Returns its query slots, which the
         next call overwrites."""
         rows = Span(max(rows.begin, rows.end - self._size), rows.end)
         slots = Span(session.query_slots[-1].end, session.query_slots[-1].end + rows.size)
-        self._read_apart(session, with_lead_in(prompt, rows, 0), queries=slots)
+        self._read_apart(job, session, with_lead_in(prompt, rows, 0), queries=slots)
         return slots
 
     def _key_windows(self, prompt: Prompt) -> list[Span]:
@@ -85,14 +90,14 @@ class WindowReader:
         return unread
 
     def _read_apart(
-        self, session: Session, tokens: Tokens, keys: Span | None = None, queries: Span | None = None
+        self, job: Job, session: Session, tokens: Tokens, keys: Span | None = None, queries: Span | None = None
     ) -> None:
         """Each window has a pass to itself: in a batch, its last bits would depend on the batch's size."""
         slots = np.full((2, len(tokens)), -1, np.int32)
         for side, span in zip(slots, (keys, queries), strict=True):
             if span:
                 side[-span.size :] = np.arange(*span)
-        session.reading.read([_native.Feed(self._decoder.new_sequence(), tokens)], slots[0], slots[1])
+        session.read(job, _native.Feed(self._decoder.new_sequence(), tokens), slots[0], slots[1])
 
 
 def with_lead_in(prompt: Prompt, rows: Span, lead_in: int) -> Tokens:

@@ -5,7 +5,9 @@ from contextlib import nullcontext
 import numpy as np
 
 from pflash import _native
-from pflash.engine.prefilling import FEW_TOKENS, Prefiller
+from pflash.engine.limits import FEW_TOKENS, SHORT_TOKENS
+from pflash.engine.prefilling import Prefiller
+from pflash.engine.scheduler import Priority, Scheduler
 from pflash.engine.speculation.speculator import NEUTRAL_EVIDENCE
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
@@ -21,20 +23,22 @@ def check_vocabulary(draft: ModelFile, target: ModelFile) -> None:
 
 
 class DraftModel:
-    def __init__(self, model: ModelFile, device: Device, target: ModelFile, target_device: Device, chunk: int) -> None:
-        self.decoder, self.chunk = load_decoder(model, device.backend), chunk
-        self.lock = nullcontext() if device is target_device else device.lock  # the target's is held while guessing
+    def __init__(self, model: ModelFile, device: Device, scheduler: Scheduler, target: ModelFile, chunk: int) -> None:
+        self.decoder, self.scheduler, self.chunk = load_decoder(model, device.backend), scheduler, chunk
         self.vocabulary = min(model.shape.vocabulary, target.shape.vocabulary)  # they may be padded differently
         self.prefiller = Prefiller(self.decoder, model.shape.blocks, device)
 
 
-class Drafts:
-    def __init__(self, model: DraftModel, prompt: Tokens, cancellation: Cancellation) -> None:
-        self._model, self._sequence = model, model.decoder.new_sequence()
+class DraftModelSpeculator:
+    def __init__(self, model: DraftModel, prompt: Tokens, beside_target: bool, cancellation: Cancellation) -> None:
+        self._model, self._sequence, self._beside_target = model, model.decoder.new_sequence(), beside_target
         self._unread: list[int] = []
-        for start in range(0, len(prompt), model.chunk):
-            cancellation.check()
-            model.prefiller.read(self._sequence, np.minimum(prompt[start : start + model.chunk], model.vocabulary - 1))
+        known = np.minimum(prompt, model.vocabulary - 1)
+        # A reply is waiting, so this goes before any long prompt.
+        with model.scheduler.job(Priority.of(len(prompt)), min(len(prompt), SHORT_TOKENS), cancellation) as job:
+            for start in range(0, len(prompt), model.chunk):
+                cancellation.check()
+                model.prefiller.read(job, self._sequence, known[start : start + model.chunk])
 
     def add(self, token: int) -> int:
         self._unread.append(min(token, self._model.vocabulary - 1))
@@ -42,7 +46,7 @@ class Drafts:
 
     def guess(self, count: int) -> list[int]:
         """Its own guesses go to a fork, so the sequence holds only what the target has confirmed."""
-        with self._model.lock:
+        with nullcontext() if self._beside_target else self._model.scheduler.job(Priority.DECODE):
             self._model.decoder.unpark()
             unread, self._unread = self._unread, []
             for start in range(0, len(unread), self._model.chunk):

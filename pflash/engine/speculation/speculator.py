@@ -12,7 +12,7 @@ class Speculator(Protocol):
         """Takes the reply's next token. Returns the evidence for guessing now, as `Pace` counts it."""
 
     def guess(self, count: int) -> list[int]:
-        """Up to `count` tokens that may follow. The target's device is locked."""
+        """Up to `count` tokens that may follow. The caller has the target's device."""
 
 
 class PredictionBlock:

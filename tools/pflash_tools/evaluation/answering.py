@@ -9,6 +9,7 @@ from luce_server.launch import Launch
 from pflash.config.resolve import resolve_settings
 from pflash.engine.engine import Engine
 from pflash.engine.sampling import Sampling
+from pflash.engine.scheduler import Scheduler
 from pflash.errors import RequestError
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.prompt import Span
@@ -44,7 +45,7 @@ class Answerer:
         plan = launch.plan(devices)
         self.identity, self._context = target.file.identity, plan.context
         self._renderer = Renderer(ChatTemplate.of(target), target.tokenizer)
-        self._engine = Engine(target, devices["target"], plan, launch.settings)
+        self._engine = Engine(target, devices["target"], Scheduler(), plan.engine_limits, launch.settings)
 
     def answer(self, message: str, question: str, answers: Sequence[str]) -> Answer:
         """Greedily. It stops once the reply holds an answer, because no later token can undo that."""

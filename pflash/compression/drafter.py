@@ -1,4 +1,4 @@
-"""Sets up everything that the settings ask of a drafter."""
+"""The drafter is the small model that scores prompts. This sets up all that the settings ask of it."""
 
 from dataclasses import dataclass
 
@@ -12,18 +12,18 @@ from pflash.runtime.devices import Device
 
 
 @dataclass(frozen=True)
-class Drafting:
+class Drafter:
     scorer: Scorer
     trace: SelectionTrace | None
     identity: tuple[str, ...]  # of the drafter and its assets
 
     @classmethod
     def open(
-        cls, drafter: ModelFile, renderer: Renderer, device: Device, settings: Settings, assets: Assets | None = None
-    ) -> "Drafting":
+        cls, model: ModelFile, renderer: Renderer, device: Device, settings: Settings, assets: Assets | None = None
+    ) -> "Drafter":
         """`renderer` is the target's."""
-        assets = assets or load_assets(drafter, settings)
+        assets = assets or load_assets(model, settings)
         trace = None
         if settings.selection_trace:
-            trace = SelectionTrace(settings.selection_trace, renderer, drafter.vocabulary)
-        return cls(Scorer(drafter, device, assets, settings), trace, (drafter.file.identity, *assets.hashes))
+            trace = SelectionTrace(settings.selection_trace, renderer, model.vocabulary)
+        return cls(Scorer(model, device, assets, settings), trace, (model.file.identity, *assets.hashes))

@@ -1,0 +1,27 @@
+"""What the engine may hold. The memory plan works it out, and relies on the constants here."""
+
+from dataclasses import dataclass
+
+from pflash import _native
+from pflash.models.loading import KvTypes
+
+SHORT_TOKENS = 512  # up to here a prefill is short. One longer pass is open at a time, for it holds a large residual
+FEW_TOKENS = 16  # up to here the decode kernels beat expanding the weights for prefill
+CHEAP_ROWS = 8  # of a decode step, that share one reading of the weights
+SPARE_PAGES = 6  # per request: each snapshot that it takes keeps a partly filled page
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // _native.PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int
+    pages: int  # of KV, for requests and snapshots together
+    cache_bytes: int  # the default size of the prefix cache
+    kv: KvTypes
+    chunk: int
+    parallel: int  # one more request runs if short and long ones meet
+    speculator: str
+    cached_states: int  # of snapshots; the others' recurrent states lie on the host
