@@ -20,6 +20,7 @@ from pflash.prompt.prompt import Prompt, Rendering, Span, Turn
 from pflash.prompt.template import ChatTemplate
 
 _MARKER_CODES = (range(0xFDD0, 0xFDF0), range(0xF0000, 0xFFFFE))  # noncharacters, then private use
+_MOST_SENT = 1 << 21  # tokens
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class _Markers:
             text = json.dumps(client_data, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the messages and tools must be JSON data: {error}") from None
-        used = set() if text.isascii() else set(text)
+        used = set(text) if any(chr(code) in text for code in _MARKER_CODES[0][:3]) else set()
         free = list(islice((chr(code) for code in chain(*_MARKER_CODES) if chr(code) not in used), 3))
         if len(free) < 3:
             raise RequestError("the request contains every private-use character, which cannot be rendered")
@@ -52,14 +53,13 @@ class Renderer:
         self._controls = _any_of(tokenizer.controls)
 
     def prompt(self, chat: Chat, bounds: Bounds = UNBOUNDED) -> Prompt:
-        # Rendering copies the text several times. Templates may leave out what the assistant wrote, but nothing else.
-        self.tokenizer.refuse_far_too_long([it.text for it in chat.messages if it.role != "assistant"], bounds)
+        self._refuse_far_too_long(chat, bounds)
         return Prompt.encode(self.render(chat), self.tokenizer, bounds)
 
     def continuing(self, chat: Chat, begun: Message, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Ends inside one more message, where its text does."""
-        self.tokenizer.refuse_far_too_long([begun.text], bounds)
         end = uuid.uuid4().hex
+        self._refuse_far_too_long(Chat((begun,)), bounds)
         whole = self.render(replace(chat, messages=(*chat.messages, replace(begun, text=begun.text + end))))
         if (cut := whole.text.find(end.encode())) < 0:
             raise RequestError("the model's chat template does not show the final message, so it cannot be continued")
@@ -94,15 +94,23 @@ class Renderer:
         rendering = self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
         return replace(rendering, starts=_turn_starts(rendering, self.template.generation_prompt(options).encode()))
 
+    def _refuse_far_too_long(self, chat: Chat, bounds: Bounds) -> None:
+        """Before rendering, which copies every text several times."""
+        shown = [message.text for message in chat.messages if message.role != "assistant"]
+        self.tokenizer.refuse_far_too_long(shown, bounds)
+        # Templates may leave out any of the rest, so it is held to a limit that no context lowers.
+        rest = [chat.tools, dict(chat.template_options), *(message.original for message in chat.messages)]
+        self.tokenizer.refuse_far_too_long(_strings(rest), replace(bounds, tokens=max(bounds.tokens, _MOST_SENT)))
+
     def _scan(self, marked: str, messages: tuple[Message, ...], markers: _Markers) -> Rendering:
         # Every branch starts with a literal, which lets the search skip plain text quickly.
         opening = f"{markers.opening}(?P<message>\\d+){markers.opening}"
-        pattern = f"{opening}|{markers.closing}|{markers.shield}|{self._reserved.pattern}"
+        pattern = f"{opening}|{markers.closing}|{self._reserved.pattern}"
         text = bytearray()
         reserved, turns = [], []
         position, opened = 0, None
         for match in re.finditer(pattern, marked):
-            text += marked[position : match.start()].encode()
+            text += marked[position : match.start()].replace(markers.shield, "").encode()
             position = match.end()
             if match["message"]:
                 opened = int(match["message"]), len(text)
@@ -113,10 +121,11 @@ class Renderer:
                 if text[begin:] == message.text[content].encode():
                     offset = len(message.text[: content.start].encode())
                     turns.append(Turn(index, message.role, Span(begin, len(text)), offset))
-            elif match[0] not in (markers.closing, markers.shield):
+            elif match[0] != markers.closing:
                 reserved.append(Span(len(text), len(text) + len(match[0].encode())))
                 text += match[0].encode()
-        return Rendering(bytes(text + marked[position:].encode()), tuple(reserved), tuple(turns))
+        text += marked[position:].replace(markers.shield, "").encode()
+        return Rendering(bytes(text), tuple(reserved), tuple(turns))
 
 
 def _turn_starts(rendering: Rendering, generation_prompt: bytes) -> tuple[int, ...]:
@@ -130,6 +139,16 @@ def _turn_starts(rendering: Rendering, generation_prompt: bytes) -> tuple[int, .
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(strings, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _strings(value: Any) -> list[str]:
+    found, unread = [], [value]
+    while unread:
+        if isinstance(item := unread.pop(), str):
+            found.append(item)
+        elif isinstance(item, dict | list):
+            unread += [*item, *item.values()] if isinstance(item, dict) else item
+    return found
 
 
 def _shield(value: Any, reserved: re.Pattern[str], markers: _Markers) -> Any:

@@ -16,6 +16,7 @@ _COUNTER = (
 )
 _BILLING = r"x-anthropic-billing-header:(?:(?: ?\w+=[^;\s]*;)+|.*)"
 _VOLATILE = re.compile(rf"<system-reminder>\n?(?:{_COUNTER})\n?</system-reminder>|{_COUNTER}|^{_BILLING}", re.M)
+_VOLATILE_WORDS = ("<total_tokens>", "Token usage", "USD budget", "x-anthropic-")  # far quicker to look for
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
 _NO_RESULT = "[This call has no result.]"
 
@@ -52,7 +53,8 @@ def _thought(value: object) -> str:
 
 def _without_bookkeeping(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
-        if message.role not in ("system", "developer") or len(pieces := _VOLATILE.split(message.text)) == 1:
+        is_suspect = message.role in ("system", "developer") and any(word in message.text for word in _VOLATILE_WORDS)
+        if not is_suspect or len(pieces := _VOLATILE.split(message.text)) == 1:
             yield message
             continue
         # What is left must not depend on how many lines there were, so each goes with the gap before it.
