@@ -8,15 +8,17 @@ from dataclasses import replace
 from functools import partial
 
 from luce_server.exchange import Event, Request
+from luce_server.failures import Failure
 from luce_server.launch import Launch
 from luce_server.monitor import Activity, Monitor
-from luce_server.target import Target
+from luce_server.target import Target, TighterRoom
 from luce_server.workers import Workers
 from pflash import _native
 from pflash.compression.pipeline import Pipeline, Prepared
 from pflash.compression.placement import PlacedScorer
 from pflash.compression.tracing.view_trace import ViewTrace
-from pflash.compression.views.room import threshold
+from pflash.compression.views.room import Room, threshold
+from pflash.errors import ContextOverflowError
 from pflash.models.tokenizer import Bounds
 from pflash.planning.plan import Plan
 from pflash.prompt.renderer import Renderer
@@ -25,6 +27,8 @@ from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
 
 log = logging.getLogger(__name__)
+
+_MOST_REFITS = 3
 
 
 class Service:
@@ -66,11 +70,23 @@ class Service:
         """Closing the generator stops the work."""
         answer = await self.target.accept(request)
         try:
-            prepared = await self._workers.result(partial(self._prepare, request, activity))
-            activity.prepared(prepared)
-            async with aclosing(answer(prepared, activity)) as events:
-                async for event in events:
-                    yield event
+            room, refusals = self.target.room_for(request), list[Failure]()
+            while len(refusals) <= _MOST_REFITS:
+                try:
+                    prepared = await self._workers.result(partial(self._prepare, request, room, activity))
+                    activity.prepared(prepared)
+                    async with aclosing(answer(prepared, activity)) as events:
+                        async for event in events:
+                            yield event
+                    return
+                except TighterRoom as asked:
+                    room = asked.room
+                    refusals.append(asked.failure)
+                except ContextOverflowError:
+                    if not refusals:
+                        raise
+                    break
+            raise refusals[0]
         finally:
             if self._scorer:
                 asyncio.get_running_loop().run_in_executor(None, self._scorer.tidy)
@@ -91,11 +107,11 @@ class Service:
         self._pipeline.forget()
         self.target.forget()
 
-    def _prepare(self, request: Request, activity: Activity, cancellation: Cancellation) -> Prepared:
+    def _prepare(self, request: Request, room: Room, activity: Activity, cancellation: Cancellation) -> Prepared:
         activity.enter("compress")
         settings = self.settings if request.compress else replace(self.settings, enabled=False)
         prepare = self._pipeline.prepare_verbatim if request.verbatim else self._pipeline.prepare
-        prepared = prepare(self.target.chat_of(request), settings, self.target.room_for(request), cancellation)
+        prepared = prepare(self.target.chat_of(request), settings, room, cancellation)
         if self._scorer and (seconds := self._scorer.parking_seconds.get(cancellation)):
             prepared.report["park_ms"] = 1000 * seconds
         if self._trace:

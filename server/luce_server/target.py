@@ -1,9 +1,13 @@
 """What the request path asks of whatever writes the replies: our own engine, or an upstream server."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+from aiohttp import web
+
 from luce_server.exchange import Event, Request
+from luce_server.failures import Failure
 from luce_server.monitor import Activity
 from pflash.compression.pipeline import Prepared
 from pflash.compression.views.room import Room
@@ -12,6 +16,16 @@ from pflash.prompt.chat import Chat
 
 # Replies to one request, once its prompt is prepared. Closing the generator stops the work.
 Answer = Callable[[Prepared, Activity], AsyncGenerator[Event, None]]
+# Replies to a POST, given its body.
+Route = Callable[[web.Request, bytes], Awaitable[web.StreamResponse]]
+
+
+@dataclass
+class TighterRoom(Exception):
+    """An Answer that has not begun asks for a shorter prompt: the target counted more tokens than we did."""
+
+    room: Room
+    failure: Failure  # for the client, if there is none
 
 
 class Target(Protocol):

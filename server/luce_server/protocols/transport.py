@@ -15,6 +15,7 @@ from luce_server.failures import Failure
 from luce_server.monitor import Activity
 from luce_server.protocols.protocol import Chunks, Protocol
 from luce_server.service import Service
+from luce_server.target import Route
 from pflash.errors import RequestError
 from pflash.prompt.chat import parse_json
 
@@ -24,7 +25,7 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cac
 
 
 async def generate(service: Service, kind: type[Protocol], http: web.Request) -> web.StreamResponse:
-    with _admitted(service, kind, http) as activity:
+    with _admitted(service, kind.id_prefix, http) as activity:
         protocol = await _read(service, kind, http, activity)
         async with aclosing(_watched(service, protocol, activity)) as events:
             if protocol.request.streams:
@@ -36,17 +37,26 @@ async def generate(service: Service, kind: type[Protocol], http: web.Request) ->
 
 
 async def count_tokens(service: Service, kind: type[Protocol], http: web.Request) -> web.Response:
-    with _admitted(service, kind, http) as activity:
+    with _admitted(service, kind.id_prefix, http) as activity:
         count = await service.count_tokens((await _read(service, kind, http, activity)).request)
         activity.status, activity.tokens = 200, {"prompt": count}
         return web.json_response({"input_tokens": count})
 
 
+async def pass_on(service: Service, route: Route, http: web.Request) -> web.StreamResponse:
+    with _admitted(service, "req_", http) as activity:
+        data = await _received(http)
+        activity.enter("prefill")
+        response = await route(http, data)
+        activity.status = response.status
+        return response
+
+
 @contextmanager
-def _admitted(service: Service, kind: type[Protocol], http: web.Request) -> Iterator[Activity]:
+def _admitted(service: Service, id_prefix: str, http: web.Request) -> Iterator[Activity]:
     monitor = service.monitor
     is_full = monitor.waiting >= service.settings.max_queue and bool(monitor.live)
-    with monitor.watching(new_id(kind.id_prefix), http.path) as activity:
+    with monitor.watching(new_id(id_prefix), http.path) as activity:
         try:
             if (http.content_length or 0) > MAX_BODY_BYTES:
                 raise Failure(413, f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
@@ -63,16 +73,21 @@ def _admitted(service: Service, kind: type[Protocol], http: web.Request) -> Iter
             raise failure from None
 
 
-async def _read(service: Service, kind: type[Protocol], http: web.Request, activity: Activity) -> Protocol:
-    received = time.perf_counter()
+async def _received(http: web.Request) -> bytes:
     try:
-        body = parse_json((await asyncio.wait_for(http.read(), _BODY_SECONDS)).removeprefix(b"\xef\xbb\xbf"))
-    except ValueError as error:
-        raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
+        return await asyncio.wait_for(http.read(), _BODY_SECONDS)
     except asyncio.TimeoutError:
         raise Failure(408, f"the request body did not arrive within {_BODY_SECONDS} seconds") from None
     except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
         raise RequestError("the request body is cut short, or its encoding is damaged") from None
+
+
+async def _read(service: Service, kind: type[Protocol], http: web.Request, activity: Activity) -> Protocol:
+    received = time.perf_counter()
+    try:
+        body = parse_json((await _received(http)).removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the request body should be an object")
     protocol = kind(activity.id, service.settings.model_name, http.headers)
