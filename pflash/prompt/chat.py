@@ -34,7 +34,7 @@ class Message:
     def with_text(self, text: str) -> "Message":
         if text == self.text:
             return self
-        content = text if isinstance(self.original["content"], str) else [text_part(text)]
+        content = text if isinstance(self.original.get("content"), str) else [text_part(text)]
         return replace(self, text=text, original={**self.original, "content": content})
 
     def parts(self) -> list[dict[str, Any]]:
@@ -151,7 +151,7 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes | bytearray) -> Any:
     """Raises ValueError, also for NaN and for more than 200 levels."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     try:

@@ -9,7 +9,7 @@ _REPLACEMENTS = {6: rb"\ufffd", 3: "\ufffd".encode()}  # by length: an escape, o
 _IN_TEXT = re.compile("[\ud800-\udfff]")
 
 
-def mended_json(data: bytes) -> bytearray:
+def mended_json(data: bytes | bytearray) -> bytearray:
     mended = bytearray(data)
     for match in _IN_JSON.finditer(data.replace(b"\\\\", b"__")):  # an escaped backslash opens no escape
         mended[match.start() : match.end()] = _REPLACEMENTS[len(match[0])]

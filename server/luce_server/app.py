@@ -15,8 +15,9 @@ from luce_server.failures import Failure
 from luce_server.protocols import messages, models
 from luce_server.protocols.chat_completions import ChatCompletions
 from luce_server.protocols.completions import Completions
+from luce_server.protocols.cutoff import CUTOFF, Cutoff
 from luce_server.protocols.responses import Responses
-from luce_server.protocols.transport import MAX_BODY_BYTES, count_tokens, generate
+from luce_server.protocols.transport import count_tokens, generate
 from luce_server.service import Service
 from pflash.errors import SettingsError
 
@@ -56,7 +57,9 @@ def create_app(service: Service) -> web.Application:
                 }
             )
 
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[guarded])
+    app = web.Application(middlewares=[guarded])
+    app[CUTOFF] = Cutoff()
+    app.on_shutdown.append(app[CUTOFF].cut)
     app.on_response_prepare.append(add_headers)
     for path, page in {
         "/": pages.health,

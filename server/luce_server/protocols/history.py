@@ -6,7 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from luce_server.protocols.attachments import split_attachments, with_tool_images_in_results
+from pflash.errors import ContextOverflowError, RequestError
 from pflash.prompt.chat import Chat, Message, parse_chat, text_part
+
+MAX_MESSAGES, MAX_TOOLS = 16_384, 4096
 
 # Claude Code's bookkeeping. It changes with every request, and is about another service's limits.
 _COUNTER = (
@@ -23,6 +26,10 @@ _NO_RESULT = "[This call has no result.]"
 
 def read_history(given: list[Any], tools: list[Any] | None, template_options: dict[str, Any]) -> Chat:
     """Takes messages in the form of Chat Completions."""
+    if len(given) > MAX_MESSAGES:  # as an overflow, on which agents compact
+        raise ContextOverflowError(f"there are {len(given)} messages, and the limit is {MAX_MESSAGES}")
+    if len(tools or ()) > MAX_TOOLS:
+        raise RequestError(f"there are {len(tools or ())} tools, and the limit is {MAX_TOOLS}")
     split = [split_attachments(_with_reasoning(message)) for message in given]
     chat = parse_chat([message for message, _ in split], tools, template_options)
     messages = [replace(message, attachments=own) for message, (_, own) in zip(chat.messages, split, strict=True)]

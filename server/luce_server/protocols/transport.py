@@ -8,19 +8,16 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
 from luce_server.exchange import Event, Finished, new_id
 from luce_server.failures import Failure
 from luce_server.monitor import Activity
-from luce_server.protocols.protocol import Chunks, Protocol
+from luce_server.protocols.bodies import MAX_BODY_BYTES, read_body, received, too_large
+from luce_server.protocols.cutoff import CUTOFF
+from luce_server.protocols.protocol import Chunks, Json, Protocol
 from luce_server.service import Service
 from luce_server.target import Route
-from pflash.errors import RequestError
-from pflash.prompt.chat import parse_json
 
-MAX_BODY_BYTES = 64 << 20
-_BODY_SECONDS = 120  # or a stalled upload would hold its place in the queue
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -45,7 +42,7 @@ async def count_tokens(service: Service, kind: type[Protocol], http: web.Request
 
 async def pass_on(service: Service, route: Route, http: web.Request) -> web.StreamResponse:
     with _admitted(service, "req_", http) as activity:
-        data = await _received(http)
+        data = bytes(await received(http))
         activity.enter("prefill")
         response = await route(http, data)
         activity.status = response.status
@@ -59,42 +56,31 @@ def _admitted(service: Service, id_prefix: str, http: web.Request) -> Iterator[A
     with monitor.watching(new_id(id_prefix), http.path) as activity:
         try:
             if (http.content_length or 0) > MAX_BODY_BYTES:
-                raise Failure(413, f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+                raise too_large()
             if monitor.is_draining:
                 raise Failure.busy("the server is shutting down")
             if is_full:
                 raise Failure.busy(
                     f"the queue is full: at most {service.settings.max_queue} requests may wait (--max-queue)"
                 )
-            yield activity
+            with http.app[CUTOFF].as_failure():
+                yield activity
         except Exception as error:
             failure = Failure.of(error)
             activity.status = failure.status
             raise failure from None
 
 
-async def _received(http: web.Request) -> bytes:
-    try:
-        return await asyncio.wait_for(http.read(), _BODY_SECONDS)
-    except asyncio.TimeoutError:
-        raise Failure(408, f"the request body did not arrive within {_BODY_SECONDS} seconds") from None
-    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
-        raise RequestError("the request body is cut short, or its encoding is damaged") from None
-
-
 async def _read(service: Service, kind: type[Protocol], http: web.Request, activity: Activity) -> Protocol:
-    received = time.perf_counter()
-    try:
-        body = parse_json((await _received(http)).removeprefix(b"\xef\xbb\xbf"))
-    except ValueError as error:
-        raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
-    if not isinstance(body, dict):
-        raise RequestError("the request body should be an object")
-    protocol = kind(activity.id, service.settings.model_name, http.headers)
-    protocol.read(body)
-    protocol.request = replace(protocol.request, received=received)
-    _ = protocol.request.tools  # a bad tool_choice is refused before it waits in the queue
-    return protocol
+    protocol, arrived = kind(activity.id, service.settings.model_name, http.headers), time.perf_counter()
+
+    def interpret(body: Json) -> Protocol:
+        protocol.read(body)
+        protocol.request = replace(protocol.request, received=arrived)
+        _ = protocol.request.tools  # a bad tool_choice is refused before it waits in the queue
+        return protocol
+
+    return await read_body(http, interpret)
 
 
 async def _watched(service: Service, protocol: Protocol, activity: Activity) -> AsyncGenerator[Event, None]:
@@ -115,8 +101,9 @@ class _Stream:
     async def send(self, events: AsyncIterator[Event]) -> web.StreamResponse:
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
-            async for event in events:
-                await self._write(self._protocol.chunks(event))
+            with self._http.app[CUTOFF].as_failure():
+                async for event in events:
+                    await self._write(self._protocol.chunks(event))
         except ConnectionError:  # the client left
             return self._response
         except Exception as error:
@@ -128,8 +115,9 @@ class _Stream:
                 await self._write(self._protocol.on_failure(failure))
         finally:
             keeping_alive.cancel()
+        is_done = not self._protocol.names_events and not self._http.app[CUTOFF].is_due
         with suppress(ConnectionError):
-            await self._response.write_eof(b"" if self._protocol.names_events else b"data: [DONE]\n\n")
+            await self._response.write_eof(b"data: [DONE]\n\n" if is_done else b"")
         return self._response
 
     async def _keep_alive(self) -> None:

@@ -1,0 +1,86 @@
+"""Reads a request's JSON, within limits that keep its time and memory in proportion."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from luce_server.failures import Failure
+from pflash.errors import RequestError
+from pflash.prompt.chat import parse_json
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 64 << 20
+MAX_VALUES = 500_000  # each takes about a hundred bytes once it is parsed, and may take two in the body
+_BODY_SECONDS = 120  # or a stalled upload would hold its place in the queue
+_SMALL_BYTES = 16 << 10  # read in less time than a thread takes to hand it back
+_BLOCK_BYTES = 1 << 20
+_readers = {is_huge: ThreadPoolExecutor(1, "reading") for is_huge in (False, True)}  # a usual one waits for no huge one
+
+
+def too_large() -> Failure:
+    return Failure(413, f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+
+
+async def read_body(http: web.Request, interpret: Callable[[dict[str, Any]], T]) -> T:
+    """What `interpret` makes of the body. Only a small one is read on the event loop."""
+    data = await received(http)
+    if len(data) <= _SMALL_BYTES:
+        return interpret(_parsed(data))
+    reader = _readers[len(data) > 2 * _BLOCK_BYTES]
+    return await asyncio.get_running_loop().run_in_executor(reader, lambda: interpret(_parsed(data)))
+
+
+async def received(http: web.Request) -> bytearray:
+    try:
+        return await asyncio.wait_for(_pieces(http), _BODY_SECONDS)
+    except asyncio.TimeoutError:
+        raise Failure(408, f"the request body did not arrive within {_BODY_SECONDS} seconds") from None
+    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        raise RequestError("the request body is cut short, or its encoding is damaged") from None
+
+
+async def _pieces(http: web.Request) -> bytearray:
+    """Piece by piece, because aiohttp's `read` inflates a compressed body in one step, and keeps a copy."""
+    data = bytearray()
+    async for piece in http.content.iter_any():
+        data += piece
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large()
+        await asyncio.sleep(0)
+    return data
+
+
+def _parsed(data: bytearray) -> dict[str, Any]:
+    """Empties `data`."""
+    if data.startswith(b"\xef\xbb\xbf"):
+        del data[:3]
+    try:
+        if len(data) > MAX_VALUES and _has_too_many_values(data):
+            raise Failure(413, f"the request body is over the limit of {MAX_VALUES} JSON values")
+        body = parse_json(data)
+    except ValueError as error:
+        raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
+    finally:
+        data.clear()
+    if not isinstance(body, dict):
+        raise RequestError("the request body should be an object")
+    return body
+
+
+def _has_too_many_values(data: bytearray) -> bool:
+    """Counts commas and opening brackets outside strings."""
+    count, start, in_string = 0, 0, False
+    while start < len(data) and count <= MAX_VALUES:
+        block = data[start : start + _BLOCK_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        start += len(block) + block.endswith(b"\\")  # past the character that it escapes
+        codes = np.frombuffer(block, np.uint8)
+        inside = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
+        count += int(np.count_nonzero(((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{"))) & ~inside))
+        in_string = bool(inside[-1])
+    return count > MAX_VALUES
