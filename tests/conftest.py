@@ -8,8 +8,9 @@ from hypothesis import settings
 from pflash import _native
 from pflash.config.resolve import resolve_settings
 from pflash.errors import ModelError
+from pflash.models.architectures import ARCHITECTURES
 from pflash.models.hub import locate_model
-from pflash.models.shape import DeltaShape
+from pflash.models.layers import DeltaNet
 from pflash.models.tensor_types import TYPE_NAMED
 from pflash.runtime.devices import Device, open_device, physical_cores
 from pflash_tools.synth import PRESETS, synthesize
@@ -95,13 +96,9 @@ def smollm():
 @pytest.fixture(scope="session")
 def slim_drafter(tmp_path_factory):
     """Qwen3.5-0.8B's width and attention, which the original assets need, with little else."""
-    shape = replace(
-        PRESETS["qwen3.5-0.8b"],
-        vocabulary=2048,
-        ffn_width=64,
-        recurrent=(True,) * 15 + (False,),
-        delta=DeltaShape(1, 1),
-    )
+    real = PRESETS["qwen3.5-0.8b"]
+    layers = ARCHITECTURES["qwen35"].layers([DeltaNet(1, 1)] * 15 + [real.attention], ffn_width=64)
+    shape = replace(real, vocabulary=2048, layers=layers)
     path = tmp_path_factory.mktemp("slim") / "drafter.gguf"
     synthesize(shape, path, TYPE_NAMED["F16"])
     return path

@@ -6,8 +6,8 @@ import numpy as np
 
 from pflash.errors import ModelError
 from pflash.models.gguf_file import StoredTensor
+from pflash.models.layers import TensorShapes
 from pflash.models.model_file import ModelFile
-from pflash.models.shape import TensorShapes, tensor_shapes
 from pflash.models.tensor_layouts import plain_tensors
 from pflash.models.tensor_types import BLOCK_SIZES, TENSOR_TYPES
 
@@ -50,8 +50,7 @@ def joining_weights(model: ModelFile) -> dict[str, list[StoredTensor]]:
 
 def _expected(model: ModelFile) -> TensorShapes:
     shape = model.shape
-    one_block = tensor_shapes(replace(shape, recurrent=(False,)))
-    sizes = {name.removeprefix("blk.0."): size for name, size in one_block.items() if name.startswith("blk.0.")}
-    sizes |= {f"nextn.{name}.weight": (shape.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    sizes: TensorShapes = {f"nextn.{name}.weight": (shape.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
     sizes["nextn.eh_proj.weight"] = (shape.width, 2 * shape.width)
-    return {f"blk.{shape.blocks}.{name}": size for name, size in sizes.items()}
+    joining = {f"blk.{shape.blocks}.{name}": size for name, size in sizes.items()}
+    return shape.prediction_layer.tensor_shapes(shape.width, shape.blocks) | joining

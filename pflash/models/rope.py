@@ -12,7 +12,7 @@ Floats = NDArray[np.float32]
 
 def rope_frequencies(shape: ModelShape) -> Floats:
     """Radians per position, for each pair. A file's `rope_freqs.weight` divides them further."""
-    size, scaling = shape.rotary_size, shape.rope_scaling
+    size, scaling = shape.attention.rotary_size, shape.rope_scaling
     plain = 1 / (shape.rope_base ** (np.arange(0, size, 2) / size)).astype(np.float32)
     slowed = _yarn_shares(shape, scaling) if scaling.kind == "yarn" else np.ones(len(plain))
     return (plain * (1 - slowed + slowed / scaling.factor)).astype(np.float32)
@@ -32,10 +32,11 @@ def llama3_divisors(shape: ModelShape, factor: float, original_context: int, few
 
 def _yarn_shares(shape: ModelShape, scaling: RopeScaling) -> NDArray[np.float64]:
     """How much of the slowing each pair gets: none for the fast ones, rising evenly to all of it for the slow ones."""
+    size = shape.attention.rotary_size
 
     def pair_that_turns(times: float) -> float:
-        return shape.rotary_size / 2 * math.log(scaling.original_context / (2 * math.pi * times), shape.rope_base)
+        return size / 2 * math.log(scaling.original_context / (2 * math.pi * times), shape.rope_base)
 
     first = max(math.floor(pair_that_turns(scaling.fast_turns)), 0)
-    last = min(math.ceil(pair_that_turns(scaling.slow_turns)), shape.rotary_size - 1)
-    return np.clip((np.arange(shape.rotary_size // 2, dtype=np.float64) - first) / max(last - first, 1e-3), 0, 1)
+    last = min(math.ceil(pair_that_turns(scaling.slow_turns)), size - 1)
+    return np.clip((np.arange(size // 2, dtype=np.float64) - first) / max(last - first, 1e-3), 0, 1)

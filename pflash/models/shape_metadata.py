@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+from pflash.models.architectures import ARCHITECTURES, Architecture, interleaved
 from pflash.models.gguf_file import GgufFile
+from pflash.models.layers import Attention, DeltaNet, Mixer
 from pflash.models.rope import yarn_gain
-from pflash.models.shape import ARCHITECTURES, ROPE_DIVISORS, DeltaShape, ModelShape, RopeScaling, hybrid_blocks
+from pflash.models.shape import ROPE_DIVISORS, ModelShape, RopeScaling
 
 _ROPE_SCALINGS = ("none", "linear", "yarn")
 _LARGEST_SIZE = 2**24  # far above any real model, and keeps sums of sizes inside 32 bits
@@ -40,49 +42,52 @@ def read_shape(file: GgufFile) -> ModelShape:
     if "token_embd.weight" not in file.tensors:
         raise file.error("tensor token_embd.weight is missing")
 
-    width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
-    head_size = keys.size("attention.key_length", width // heads)
+    row, width = ARCHITECTURES[architecture], keys.size("embedding_length")
     shape = ModelShape(
         architecture=architecture,
         vocabulary=file.tensors["token_embd.weight"].shape[0],
         width=width,
-        ffn_width=keys.size("feed_forward_length"),
-        recurrent=_read_blocks(keys, hybrid=architecture == "qwen35"),
-        heads=heads,
-        kv_heads=keys.size("attention.head_count_kv", heads),
-        head_size=head_size,
-        rotary_size=keys.size("rope.dimension_count", head_size),
+        layers=row.layers(_read_mixers(keys, row, width), keys.size("feed_forward_length")),
         rope_base=keys.positive("rope.freq_base", 10000.0),
         epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
         context=keys.size("context_length"),
         tied="output.weight" not in file.tensors,
-        delta=_read_delta(keys) if architecture == "qwen35" else None,
         rope_scaling=_read_rope_scaling(keys),
         has_rope_divisors=ROPE_DIVISORS in file.tensors,
     )
     if shape.rope_base <= 1:
         raise file.error(f"{keys.prefix}rope.freq_base is {shape.rope_base}, but must be above 1")
-    if heads % shape.kv_heads:
-        raise file.error(f"{heads} query heads cannot share {shape.kv_heads} KV heads evenly")
-    if shape.rotary_size % 2 or shape.rotary_size > head_size:
-        raise file.error(f"cannot rotate {shape.rotary_size} dimensions of heads of size {head_size}")
+    if not shape.attention_blocks:
+        raise file.unsupported(f"variant of {architecture}: none of its blocks has attention")
     return shape
 
 
-def _read_blocks(keys: _Keys, hybrid: bool) -> tuple[bool, ...]:
+def _read_attention(keys: _Keys, row: Architecture, width: int) -> Attention:
+    heads = keys.size("attention.head_count")
+    kv_heads, head_size = keys.size("attention.head_count_kv", heads), keys.size("attention.key_length", width // heads)
+    rotary_size = keys.size("rope.dimension_count", head_size)
+    if heads % kv_heads:
+        raise keys.file.error(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
+    if rotary_size % 2 or rotary_size > head_size:
+        raise keys.file.error(f"cannot rotate {rotary_size} dimensions of heads of size {head_size}")
+    return row.attention(heads, kv_heads, head_size, rotary_size)
+
+
+def _read_mixers(keys: _Keys, row: Architecture, width: int) -> list[Mixer]:
+    attention = _read_attention(keys, row, width)
     count = keys.size("block_count") - keys.size("nextn_predict_layers", 0, lowest=0)
     if count < 1:
         raise keys.file.error("the model has no blocks besides its multi-token-prediction blocks")
     if count > len(keys.file.tensors):
         raise keys.file.error(f"tensors are missing: {len(keys.file.tensors)} cannot make {count} blocks")
-    if not hybrid:
-        return (False,) * count
-    listed = keys.file.get(keys.prefix + "attention.recurrent_layers", list, [])
+    if not row.has_delta_nets:
+        return [attention] * count
+    delta, listed = _read_delta(keys), keys.file.get(keys.prefix + "attention.recurrent_layers", list, [])
     if not listed:
-        return hybrid_blocks(count, keys.size("full_attention_interval", 4))
+        return interleaved(delta, attention, count, keys.size("full_attention_interval", 4))
     if len(listed) < count or any(flag not in (0, 1) for flag in listed):
         raise keys.file.error(f"{keys.prefix}attention.recurrent_layers must have one flag per block")
-    return tuple(bool(flag) for flag in listed[:count])
+    return [delta if flag else attention for flag in listed[:count]]
 
 
 def _read_rope_scaling(keys: _Keys) -> RopeScaling:
@@ -109,7 +114,7 @@ def _read_rope_scaling(keys: _Keys) -> RopeScaling:
     )
 
 
-def _read_delta(keys: _Keys) -> DeltaShape:
+def _read_delta(keys: _Keys) -> DeltaNet:
     key_heads, value_heads = keys.size("ssm.group_count"), keys.size("ssm.time_step_rank")
     key_size = keys.size("ssm.state_size")
     value_width = keys.size("ssm.inner_size", value_heads * key_size)
@@ -117,21 +122,22 @@ def _read_delta(keys: _Keys) -> DeltaShape:
         raise keys.file.error(
             f"{value_heads} value heads do not fit {key_heads} key heads and a width of {value_width}"
         )
-    return DeltaShape(key_heads, value_heads, key_size, value_width // value_heads, keys.size("ssm.conv_kernel"))
+    return DeltaNet(key_heads, value_heads, key_size, value_width // value_heads, keys.size("ssm.conv_kernel"))
 
 
 def shape_metadata(shape: ModelShape) -> dict[str, Any]:
+    attention, mixers = shape.attention, [layer.mixer for layer in shape.layers]
     keys: dict[str, Any] = {
         "block_count": shape.blocks,
         "context_length": shape.context,
         "embedding_length": shape.width,
-        "feed_forward_length": shape.ffn_width,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": shape.head_size,
-        "attention.value_length": shape.head_size,
+        "feed_forward_length": shape.layers[0].feed_forward.hidden,
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_size,
+        "attention.value_length": attention.head_size,
         "attention.layer_norm_rms_epsilon": float(shape.epsilon),
-        "rope.dimension_count": shape.rotary_size,
+        "rope.dimension_count": attention.rotary_size,
         "rope.freq_base": float(shape.rope_base),
     }
     if (scaling := shape.rope_scaling).kind != "none":
@@ -143,19 +149,19 @@ def shape_metadata(shape: ModelShape) -> dict[str, Any]:
             "rope.scaling.yarn_beta_fast": float(scaling.fast_turns),
             "rope.scaling.yarn_beta_slow": float(scaling.slow_turns),
         }
-    if shape.delta:
-        pairs = shape.rotary_size // 2
-        interval = (*shape.recurrent, False).index(False) + 1
+    if delta := shape.delta:
+        pairs = attention.rotary_size // 2
+        interval = shape.attention_blocks[0] + 1
         keys |= {
             # How image models share the pairs among three axes. For text, all three are the position.
             "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
-            "ssm.conv_kernel": shape.delta.taps,
-            "ssm.state_size": shape.delta.key_size,
-            "ssm.group_count": shape.delta.key_heads,
-            "ssm.time_step_rank": shape.delta.value_heads,
-            "ssm.inner_size": shape.delta.value_width,
+            "ssm.conv_kernel": delta.taps,
+            "ssm.state_size": delta.key_size,
+            "ssm.group_count": delta.key_heads,
+            "ssm.time_step_rank": delta.value_heads,
+            "ssm.inner_size": delta.value_width,
             "full_attention_interval": interval,
         }
-        if shape.recurrent != hybrid_blocks(shape.blocks, interval):
-            keys["attention.recurrent_layers"] = list(shape.recurrent)
+        if mixers != interleaved(delta, attention, shape.blocks, interval):
+            keys["attention.recurrent_layers"] = [mixer == delta for mixer in mixers]
     return {f"{shape.architecture}.{key}": value for key, value in keys.items()}

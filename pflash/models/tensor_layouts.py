@@ -8,7 +8,7 @@ from itertools import accumulate
 from gguf import GGMLQuantizationType
 
 from pflash.models.gguf_file import GgufFile, StoredTensor
-from pflash.models.shape import TensorShapes
+from pflash.models.layers import TensorShapes
 
 # Rows stacked in this order. A delta net's `attn_qkv` is a tensor of its own, and its block has no `attn_q`.
 _STACKS = {

@@ -55,7 +55,7 @@ def _is_as_we_compute(key: str, value: Any, shape: ModelShape) -> bool:
     if not (any(value) if isinstance(value, list) else value):  # as converters say that something is off
         return True
     if key == "attention.scale":
-        return isinstance(value, float) and math.isclose(value, shape.head_size**-0.5, rel_tol=1e-6)
+        return isinstance(value, float) and math.isclose(value, shape.attention.head_size**-0.5, rel_tol=1e-6)
     if key == "attention.sliding_window":
         return isinstance(value, int) and value >= shape.context
     if key == "hidden_activation":

@@ -88,9 +88,9 @@ class Launch:
             return None
         shape, assets, scorer = self.drafter.shape, self.assets, self.settings.scorer_in_use
         specs = [assets.head] * (scorer != "legacy") + [real_attention(self.drafter)] * (scorer != "head")
-        group = shape.heads // shape.kv_heads
+        group = shape.attention.group
         floats = sum(len({head // group for head in heads}) for spec in specs for heads in spec.taps.values())
-        floats *= shape.head_size
+        floats *= shape.attention.head_size
         if assets.request_probe or self.settings.identifier_query == "heur":
             floats += len(assets.head.taps) * shape.width
         stops, reads_whole = tuple(max(spec.taps) for spec in specs), not all(spec.in_windows for spec in specs)

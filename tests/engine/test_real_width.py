@@ -13,11 +13,10 @@ from pflash import _native
 from pflash.models.convert.conversion import _source_name
 from pflash.models.loading import as_floats, load_decoder
 from pflash.models.model_file import ModelFile
-from pflash.models.shape import hybrid_blocks
 from pflash_tools.synth import PRESETS, synthesize
 from support.decoding import DECODE, PREFILL, feed, random_tokens, worst_row_error
 
-SHAPE = replace(PRESETS["qwen3.8-27b"], recurrent=hybrid_blocks(8, 4), vocabulary=8192)
+SHAPE = replace(PRESETS["qwen3.8-27b"], layers=PRESETS["qwen3.8-27b"].layers[:8], vocabulary=8192)
 PREFILLED, DECODED, CHECKED_PER_CHUNK = 32768, 4, 96
 
 

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -12,7 +11,7 @@ from pflash import _native
 from pflash.models.gguf_file import GgufFile
 from pflash.models.model_file import ModelFile
 from pflash.runtime.devices import Device
-from pflash_tools.synth import PRESETS, synthesize
+from pflash_tools.synth import preset, synthesize
 from support.decoding import DECODE, all_logits, feed, load, random_tokens, worst_row_error
 from support.gguf_editing import dequantized, finish
 
@@ -69,7 +68,7 @@ def test_a_mix_of_the_smallest_types_from_llama_quantize(cpu, tmp_path, changes)
         "token_embd": "Q2_K",
     } | changes
     source, path, importance = (tmp_path / name for name in ("f16.gguf", "mixed.gguf", "importance.gguf"))
-    shape = replace(PRESETS["tiny-llama"], vocabulary=512, ffn_width=256, recurrent=(False,))
+    shape = preset("llama", (4, 2, 64, 64), blocks=1, ffn_width=256, vocabulary=512, tied=True)
     synthesize(shape, source, gguf.GGMLQuantizationType.F16)
     write_even_importance(source, importance)
     choices = [word for name, kind in mix.items() for word in ("--tensor-type", f"{name}={kind}")]

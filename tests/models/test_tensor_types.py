@@ -1,7 +1,5 @@
 """Every weight that a kernel multiplies by, one at a time, against the `gguf` package."""
 
-from dataclasses import replace
-
 import gguf
 import numpy as np
 import pytest
@@ -10,12 +8,12 @@ from pflash.models.convert.writing import write_model
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.tensor_types import TENSOR_TYPES, TYPE_NAMED
 from pflash_tools.random_weights import random_tensor
-from pflash_tools.synth import PRESETS
+from pflash_tools.synth import preset
 from support.decoding import all_logits, load
 from support.gguf_editing import decoded_elsewhere, rewrite
 
 WIDTH, ROWS = 256, 512
-SHAPE = replace(PRESETS["tiny-qwen3"], vocabulary=ROWS, ffn_width=32, recurrent=(False,), heads=1, kv_heads=1)
+SHAPE = preset("qwen3", (1, 1, 128, 128), blocks=1, ffn_width=32, vocabulary=ROWS)
 CODEBOOKS = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 
 

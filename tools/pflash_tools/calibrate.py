@@ -80,8 +80,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 def calibrate(drafter: ModelFile, device: Device, documents: int) -> HeadSpec:
     everything = real_attention(drafter)
-    if not everything.taps:
-        raise drafter.file.error("a drafter needs a full-attention block, and this model has none")
     names = [(block, head) for block, heads in everything.taps.items() for head in heads]
     composer = Composer(drafter.tokenizer, _TOKENS, PLAIN_STYLES[:1], "calibration")
     sets = library_sets(documents * _PER_DOCUMENT)

@@ -1,7 +1,6 @@
 """Writes a model with a real shape and seeded random weights, for benchmarks and tests."""
 
 import argparse
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, product
 from pathlib import Path
@@ -9,59 +8,40 @@ from string import ascii_letters, ascii_lowercase
 
 from gguf import TokenType
 
+from pflash.models.architectures import ARCHITECTURES, interleaved
 from pflash.models.convert.writing import write_model
-from pflash.models.shape import DeltaShape, ModelShape, hybrid_blocks
+from pflash.models.layers import DeltaNet
+from pflash.models.shape import ModelShape
 from pflash.models.tensor_types import TENSOR_TYPES, TYPE_NAMED, TensorType
 from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
 from pflash_tools.random_weights import random_tensor
 
-_QWEN_27B = ModelShape(
-    architecture="qwen35",
-    vocabulary=248320,
-    width=5120,
-    ffn_width=17408,
-    recurrent=hybrid_blocks(64, 4),
-    heads=24,
-    kv_heads=4,
-    head_size=256,
-    rotary_size=64,
-    rope_base=1e7,
-    epsilon=1e-6,
-    context=262144,
-    tied=False,
-    delta=DeltaShape(16, 48),
-)
-_TINY_HYBRID = replace(
-    _QWEN_27B,
-    vocabulary=2048,
-    width=256,
-    ffn_width=512,
-    recurrent=hybrid_blocks(8, 4),
-    heads=2,
-    kv_heads=1,
-    context=32768,
-    delta=DeltaShape(2, 4),
-)
-_TINY = replace(
-    _TINY_HYBRID, recurrent=(False,) * 4, heads=4, kv_heads=2, head_size=64, rotary_size=64, rope_base=1e6, delta=None
-)
 
+def preset(
+    architecture: str,
+    heads: tuple[int, int, int, int],  # query heads, KV heads, head size and rotary size
+    delta: DeltaNet | None = None,
+    blocks: int = 4,
+    width: int = 256,
+    ffn_width: int = 512,
+    vocabulary: int = 2048,
+    context: int = 32768,
+    tied: bool = False,
+) -> ModelShape:
+    row = ARCHITECTURES[architecture]
+    attention = row.attention(*heads)
+    layers = row.layers(interleaved(delta, attention, blocks, 4) if delta else [attention] * blocks, ffn_width)
+    return ModelShape(architecture, vocabulary, width, layers, 1e7 if delta else 1e6, 1e-6, context, tied)
+
+
+_qwen35 = partial(preset, "qwen35", vocabulary=248320, context=262144)
 PRESETS = {
-    "qwen3.8-27b": _QWEN_27B,
-    "qwen3.5-0.8b": replace(
-        _QWEN_27B,
-        width=1024,
-        ffn_width=3584,
-        recurrent=hybrid_blocks(24, 4),
-        heads=8,
-        kv_heads=2,
-        tied=True,
-        delta=DeltaShape(16, 16),
-    ),
-    "tiny-llama": replace(_TINY, architecture="llama", tied=True),
-    "tiny-qwen2": replace(_TINY, architecture="qwen2"),
-    "tiny-qwen3": replace(_TINY, architecture="qwen3", head_size=128, rotary_size=128),
-    "tiny-qwen35": _TINY_HYBRID,
+    "qwen3.8-27b": _qwen35((24, 4, 256, 64), DeltaNet(16, 48), blocks=64, width=5120, ffn_width=17408),
+    "qwen3.5-0.8b": _qwen35((8, 2, 256, 64), DeltaNet(16, 16), blocks=24, width=1024, ffn_width=3584, tied=True),
+    "tiny-llama": preset("llama", (4, 2, 64, 64), tied=True),
+    "tiny-qwen2": preset("qwen2", (4, 2, 64, 64)),
+    "tiny-qwen3": preset("qwen3", (4, 2, 128, 128)),
+    "tiny-qwen35": preset("qwen35", (2, 1, 256, 64), DeltaNet(2, 4), blocks=8),
 }
 
 _PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen2": "qwen2", "qwen3": "qwen2", "qwen35": "qwen35"}

@@ -70,7 +70,7 @@ class AssetFile:
                 "runtime_gguf_sha256", f"is {wanted}, but the drafter {self.drafter.file.path} has {actual}"
             )
         shape = self.drafter.shape
-        if shape.blocks <= ORIGINAL_BLOCK or shape.recurrent[ORIGINAL_BLOCK]:
+        if ORIGINAL_BLOCK not in shape.attention_blocks:
             raise self.error("feature_tap", f"needs block {ORIGINAL_BLOCK} of the drafter to be a full-attention block")
         return True
 

@@ -68,8 +68,8 @@ def read_combiner(asset: AssetFile, head: HeadSpec, head_sha256: str, probe: Req
     asset.get("stage1_checkpoint_sha256", str, allowed, lambda value: value and value == probe.checkpoint)
     if probe.rule != SEEDED_RULE:
         raise asset.error("stage1_candidate_rule", "is not the request probe's candidate_rule")
-    if is_original and shape.heads != heads:
-        raise asset.error("heads", f"is {heads}, but the drafter has {shape.heads}")
+    if is_original and shape.attention.heads != heads:
+        raise asset.error("heads", f"is {heads}, but the drafter has {shape.attention.heads}")
     if is_original and head.taps != {ORIGINAL_BLOCK: tuple(range(heads))}:
         raise asset.error("heads", f"needs a scoring head that uses all of block {ORIGINAL_BLOCK}, and no other")
 

@@ -34,12 +34,11 @@ class HeadSpec:
 def read_head(asset: AssetFile) -> HeadSpec:
     shape = asset.drafter.shape
     if asset.check_schema("qwen3_5_0_8b_nope_qk_mass_v1"):
-        heads = tuple(range(shape.heads))
+        heads = tuple(range(shape.attention.heads))
         return HeadSpec({ORIGINAL_BLOCK: heads}, False, projections={ORIGINAL_BLOCK: _projection(asset, "", heads)})
 
-    attention_blocks = [block for block, recurrent in enumerate(shape.recurrent) if not recurrent]
-    blocks = _distinct(asset, "blocks", attention_blocks)
-    taps = {block: _distinct(asset, f"blk.{block}.heads", list(range(shape.heads))) for block in blocks}
+    blocks = _distinct(asset, "blocks", shape.attention_blocks)
+    taps = {block: _distinct(asset, f"blk.{block}.heads", list(range(shape.attention.heads))) for block in blocks}
     trained = [
         block for block in blocks if asset.has(f"blk.{block}.attn_q.weight") or asset.has(f"blk.{block}.attn_k.weight")
     ]
@@ -67,10 +66,12 @@ def _distinct(asset: AssetFile, key: str, options: list[int]) -> tuple[int, ...]
 
 def _projection(asset: AssetFile, prefix: str, heads: tuple[int, ...]) -> tuple[Floats, Floats]:
     shape = asset.drafter.shape
-    key_heads = {head // (shape.heads // shape.kv_heads) for head in heads}
+    key_heads = {head // shape.attention.group for head in heads}
     return (
-        asset.tensor(f"{prefix}attn_q.weight", len(heads) * shape.head_size, shape.width, half_allowed=True),
-        asset.tensor(f"{prefix}attn_k.weight", len(key_heads) * shape.head_size, shape.width, half_allowed=True),
+        asset.tensor(f"{prefix}attn_q.weight", len(heads) * shape.attention.head_size, shape.width, half_allowed=True),
+        asset.tensor(
+            f"{prefix}attn_k.weight", len(key_heads) * shape.attention.head_size, shape.width, half_allowed=True
+        ),
     )
 
 

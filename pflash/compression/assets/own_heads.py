@@ -41,13 +41,10 @@ def own_head(drafter: ModelFile, settings: Settings) -> HeadSpec:
 
 def _choose(drafter: ModelFile, warns: bool) -> HeadSpec:
     shape = drafter.shape
-    known = _KNOWN.get(drafter_signature(drafter))
-    if known and all(not shape.recurrent[block] and max(heads) < shape.heads for block, heads in known.taps.items()):
+    known, candidates, count = _KNOWN.get(drafter_signature(drafter)), shape.attention_blocks, shape.attention.heads
+    if known and all(block in candidates and max(heads) < count for block, heads in known.taps.items()):
         return known
-    candidates = [block for block, recurrent in enumerate(shape.recurrent) if not recurrent]
-    if not candidates:
-        raise drafter.file.error("a drafter needs a full-attention block, and this model has none")
     block = min(candidates, key=lambda candidate: abs(candidate - _USUAL_DEPTH * shape.blocks))
     if warns:
         log.warning("no heads are known for this drafter; scoring with all of block %d, which may choose badly", block)
-    return HeadSpec({block: tuple(range(shape.heads))}, in_windows=False)
+    return HeadSpec({block: tuple(range(count))}, in_windows=False)

@@ -15,8 +15,8 @@ from pflash.models.shape import ModelShape
 
 def real_attention(drafter: ModelFile) -> HeadSpec:
     """What the legacy scorer reads: every head of every full-attention block."""
-    heads = tuple(range(drafter.shape.heads))
-    return HeadSpec({block: heads for block, recurrent in enumerate(drafter.shape.recurrent) if not recurrent}, False)
+    heads = tuple(range(drafter.shape.attention.heads))
+    return HeadSpec(dict.fromkeys(drafter.shape.attention_blocks, heads), False)
 
 
 def load_head(
@@ -26,7 +26,7 @@ def load_head(
     taps, probe_shapes = [], []
     weights: dict[str, list[StoredTensor]] = {}
     for index, (block, heads) in enumerate(sorted(spec.taps.items())):
-        met = [head // (drafter.shape.heads // drafter.shape.kv_heads) for head in heads]
+        met = [head // drafter.shape.attention.group for head in heads]
         key_heads = sorted(set(met))
         taps.append(_native.TapShape(block, [key_heads.index(key_head) for key_head in met]))
         weights |= {f"{index}.{role}": parts for role, parts in _tap_weights(drafter, spec, block, key_heads).items()}
@@ -58,7 +58,7 @@ def _tap_weights(drafter: ModelFile, spec: HeadSpec, block: int, key_heads: list
 def _head_rows(
     shape: ModelShape, queries: StoredTensor, keys: StoredTensor, heads: tuple[int, ...], key_heads: list[int]
 ) -> list[StoredTensor]:
-    size, query_stride = shape.head_size, shape.query_width // shape.heads
+    size, query_stride = shape.attention.head_size, shape.attention.query_stride
     return [queries.rows(head * query_stride, head * query_stride + size) for head in heads] + [
         keys.rows(head * size, (head + 1) * size) for head in key_heads
     ]

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from pflash.errors import ModelError
+from pflash.models.architectures import ARCHITECTURES, interleaved
 from pflash.models.convert.checkpoint_vocabulary import read_vocabulary
 from pflash.models.gguf_file import unsupported
+from pflash.models.layers import DeltaNet, Mixer
 from pflash.models.rope import Floats, llama3_divisors, yarn_gain
-from pflash.models.shape import ROPE_DIVISORS, DeltaShape, ModelShape, RopeScaling, hybrid_blocks
+from pflash.models.shape import ROPE_DIVISORS, ModelShape, RopeScaling
 
-_ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_ARCHITECTURES = {kind: name for name, row in ARCHITECTURES.items() for kind in row.model_types}
 # generation_config.json's names, and theirs under `general.sampling`.
 _SAMPLING = {
     "temperature": "temp",
@@ -63,29 +65,27 @@ def _shape(config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
     ):
         raise ValueError("sliding windows, quantised checkpoints and activations other than SiLU are not supported")
 
-    blocks, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    row, blocks, heads = ARCHITECTURES[architecture], config["num_hidden_layers"], config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
-    recurrent, delta = (False,) * blocks, None
-    if architecture == "qwen35":
-        listed = tuple(kind == "linear_attention" for kind in config.get("layer_types") or ())
-        recurrent = listed or hybrid_blocks(blocks, config.get("full_attention_interval", 4))
+    rotary_size = int(head_size * rope.get("partial_rotary_factor", row.rotary_share))
+    attention = row.attention(heads, config.get("num_key_value_heads") or heads, head_size, rotary_size)
+    mixers: list[Mixer] = [attention] * blocks
+    if row.has_delta_nets:
         names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-        delta = DeltaShape(*(config[f"linear_{name}"] for name in names))
+        delta = DeltaNet(*(config[f"linear_{name}"] for name in names))
+        mixers = [delta if kind == "linear_attention" else attention for kind in config.get("layer_types") or ()]
+        mixers = mixers or interleaved(delta, attention, blocks, config.get("full_attention_interval", 4))
+    if attention not in mixers:
+        raise ValueError(unsupported(f"variant of {architecture}: none of its blocks has attention"))
     return ModelShape(
         architecture=architecture,
         vocabulary=config["vocab_size"],
         width=config["hidden_size"],
-        ffn_width=config["intermediate_size"],
-        recurrent=recurrent,
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_size=head_size,
-        rotary_size=int(head_size * rope.get("partial_rotary_factor", 0.25 if delta else 1)),
+        layers=row.layers(mixers, config["intermediate_size"]),
         rope_base=rope.get("rope_theta", 10000.0),
         epsilon=config["rms_norm_eps"],
         context=config["max_position_embeddings"],
         tied=config.get("tie_word_embeddings", False),
-        delta=delta,
     )
 
 
@@ -102,7 +102,7 @@ def _with_rope_scaling(shape: ModelShape, rope: dict[str, Any]) -> tuple[ModelSh
     if kind == "linear":
         return replace(shape, rope_scaling=RopeScaling(kind, positive("factor"))), {}
     original = int(positive("original_max_position_embeddings", shape.context))
-    if kind == "llama3" and shape.architecture == "llama":
+    if kind == "llama3" and ARCHITECTURES[shape.architecture].may_scale_as_llama3:
         bounds = positive("low_freq_factor"), positive("high_freq_factor")
         divisors = llama3_divisors(shape, positive("factor"), original, *bounds)
         return replace(shape, has_rope_divisors=True), {ROPE_DIVISORS: divisors}

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from pflash.errors import ModelError
+from pflash.models.architectures import ARCHITECTURES
 from pflash.models.convert.checkpoint import read_checkpoint
 from pflash.models.convert.writing import write_model
-from pflash.models.shape import DeltaShape, ModelShape, tensor_shapes
+from pflash.models.layers import DeltaNet
+from pflash.models.shape import ModelShape, tensor_shapes
 
 CONVERSION_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
@@ -98,24 +100,25 @@ def _source_name(tensor: str) -> str:
 
 
 def _to_gguf_convention(role: str, values: Floats, shape: ModelShape) -> Floats:
-    if shape.architecture == "llama" and role in ("attn_q", "attn_k"):
+    if role in ("attn_q", "attn_k") and shape.attention.adjacent_pairs:
         # RoPE turns adjacent rows here, and the two halves of a head in the checkpoint.
-        return values.reshape(-1, 2, shape.head_size // 2, shape.width).swapaxes(1, 2).reshape(values.shape)
-    if shape.delta is None:
-        return values
+        return values.reshape(-1, 2, shape.attention.head_size // 2, shape.width).swapaxes(1, 2).reshape(values.shape)
     if role.endswith("norm"):
-        return values if role == "ssm_norm" else values + np.float32(1)
+        is_centred = ARCHITECTURES[shape.architecture].centred_norms and role != "ssm_norm"
+        return values + np.float32(1) if is_centred else values
+    if (delta := shape.delta) is None:
+        return values
     if role in ("attn_qkv", "ssm_conv1d"):
-        first_value = shape.delta.channels - shape.delta.value_width
-        return np.concatenate([values[:first_value], _tile_value_heads(values[first_value:], shape.delta)])
+        first_value = delta.channels - delta.value_width
+        return np.concatenate([values[:first_value], _tile_value_heads(values[first_value:], delta)])
     if role == "ssm_out":
-        return np.ascontiguousarray(_tile_value_heads(values.T, shape.delta).T)
+        return np.ascontiguousarray(_tile_value_heads(values.T, delta).T)
     if role in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt", "ssm_a"):
-        return _tile_value_heads(-np.exp(values) if role == "ssm_a" else values, shape.delta)
+        return _tile_value_heads(-np.exp(values) if role == "ssm_a" else values, delta)
     return values
 
 
-def _tile_value_heads(values: Floats, delta: DeltaShape) -> Floats:
+def _tile_value_heads(values: Floats, delta: DeltaNet) -> Floats:
     """A checkpoint lists a key head's value heads together; GGUF cycles through the key heads."""
     return (
         values.reshape(delta.key_heads, delta.value_heads // delta.key_heads, -1).swapaxes(0, 1).reshape(values.shape)

@@ -79,7 +79,7 @@ def test_a_session_carries_the_probes_and_their_inputs(launch, assets):
 def test_our_schema_on_another_drafter_and_tap(seeded, device, tmp_path, in_windows):
     model, tokens = seeded("qwen2"), random_tokens(90)
     shape = ModelFile(model.gguf).shape
-    size = shape.head_size
+    size = shape.attention.head_size
     writer = AssetWriter(tmp_path, None, shape.width, {"drafter": drafter_signature(ModelFile(model.gguf)), "block": 2})
     trained = layers(5, attn_q=(2 * size, shape.width), attn_k=(size, shape.width))
     head = {

@@ -60,7 +60,7 @@ class AttentionHead(nn.Module):
 
     def _vectors(self, side: str, features: Tensor) -> Tensor:
         """[heads, rows, head size]"""
-        vectors = (features @ self._weights(side).T).reshape(len(features), -1, self._shape.head_size)
+        vectors = (features @ self._weights(side).T).reshape(len(features), -1, self._shape.attention.head_size)
         if side in self._head_norms:
             vectors = nn.functional.rms_norm(vectors, vectors.shape[-1:], self._head_norms[side], self._shape.epsilon)
         return vectors.transpose(0, 1).contiguous()
@@ -70,15 +70,17 @@ def _starting_weights(drafter: ModelFile, start: HeadSpec) -> tuple[Floats, Floa
     """The key heads that `start` uses most, each with its query heads, then the tap's others. Neighbouring blocks read
     nearly the same residual, so an earlier block's heads work at the tap too."""
     shape, tap = drafter.shape, max(start.taps)
-    size, group_size = shape.head_size, shape.heads // shape.kv_heads
+    size, group_size = shape.attention.head_size, shape.attention.group
     used = [(block, head // group_size) for block, heads in start.taps.items() for head in heads]
-    groups = dict.fromkeys([*sorted(used, key=used.count, reverse=True), *((tap, g) for g in range(shape.kv_heads))])
+    groups = dict.fromkeys(
+        [*sorted(used, key=used.count, reverse=True), *((tap, g) for g in range(shape.attention.kv_heads))]
+    )
     queries, keys = [], []
-    for block, group in list(groups)[: shape.kv_heads]:
+    for block, group in list(groups)[: shape.attention.kv_heads]:
         norm, of_queries, of_keys = (
             as_floats(drafter.tensors[f"blk.{block}.attn_{n}.weight"]) for n in ("norm", "q", "k")
         )
-        by_head = of_queries.reshape(shape.heads, -1, shape.width)[:, :size]
+        by_head = of_queries.reshape(shape.attention.heads, -1, shape.width)[:, :size]
         queries += list(by_head[group * group_size : (group + 1) * group_size] * norm)
         keys.append(of_keys[group * size : (group + 1) * size] * norm)
     return np.concatenate(queries), np.concatenate(keys)

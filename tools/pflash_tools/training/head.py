@@ -52,7 +52,7 @@ def train_head(examples: Examples, start: HeadSpec, probe: SegmentProbe | None, 
         for ratio in _VALIDATED_RATIOS
         for name, share in survival(checked, ranker, ratio).items()
     }
-    taps = {network.block: tuple(range(capture.drafter.shape.heads))}
+    taps = {network.block: tuple(range(capture.drafter.shape.attention.heads))}
     return TrainedHead(
         network, HeadSpec(taps, True, projections={network.block: network.projections()}, ranker=ranker), validation
     )

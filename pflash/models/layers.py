@@ -1,0 +1,100 @@
+"""What a model is made of. Each spec gives its sizes, and the tensors that follow from them."""
+
+from dataclasses import dataclass
+
+TensorShapes = dict[str, tuple[int, ...]]  # by GGUF name, in NumPy order
+Roles = dict[str, TensorShapes]  # by the name in csrc/model/decoder.h, the tensors that are stacked under it
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+    adjacent_pairs: bool = False  # RoPE turns (2i, 2i + 1), not the two halves of the rotated part
+    biased: bool = False
+    head_norms: bool = False  # on each query and key
+    gated: bool = False  # each query is followed by its output gate
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def query_stride(self) -> int:
+        return self.head_size * (2 if self.gated else 1)
+
+    def roles(self, width: int) -> Roles:
+        kv_width = self.kv_heads * self.head_size
+        outputs = {"attn_q": self.heads * self.query_stride, "attn_k": kv_width, "attn_v": kv_width}
+        roles: Roles = {
+            "mixer_in": {f"{name}.weight": (rows, width) for name, rows in outputs.items()},
+            "mixer_out": {"attn_output.weight": (width, self.heads * self.head_size)},
+        }
+        if self.biased:
+            roles["bias"] = {f"{name}.bias": (rows,) for name, rows in outputs.items()}
+        if self.head_norms:
+            roles["query_norm"] = {"attn_q_norm.weight": (self.head_size,)}
+            roles["key_norm"] = {"attn_k_norm.weight": (self.head_size,)}
+        return roles
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    key_size: int = 128
+    value_size: int = 128
+    taps: int = 4
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_width
+
+    def roles(self, width: int) -> Roles:
+        heads = self.value_heads
+        outputs = {"attn_qkv": self.channels, "attn_gate": self.value_width, "ssm_beta": heads, "ssm_alpha": heads}
+        return {
+            "mixer_in": {f"{name}.weight": (rows, width) for name, rows in outputs.items()},
+            "convolution": {"ssm_conv1d.weight": (self.channels, self.taps)},
+            "decay_rate": {"ssm_a": (heads,)},
+            "decay_bias": {"ssm_dt.bias": (heads,)},
+            "state_norm": {"ssm_norm.weight": (self.value_size,)},
+            "mixer_out": {"ssm_out.weight": (width, self.value_width)},
+        }
+
+
+Mixer = Attention | DeltaNet
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """SwiGLU."""
+
+    hidden: int
+    norm_name: str
+
+    def roles(self, width: int) -> Roles:
+        return {
+            "ffn_norm": {f"{self.norm_name}.weight": (width,)},
+            "ffn_in": {"ffn_gate.weight": (self.hidden, width), "ffn_up.weight": (self.hidden, width)},
+            "ffn_out": {"ffn_down.weight": (width, self.hidden)},
+        }
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Mixer
+    feed_forward: FeedForward
+
+    def roles(self, width: int) -> Roles:
+        return {"mixer_norm": {"attn_norm.weight": (width,)}} | self.mixer.roles(width) | self.feed_forward.roles(width)
+
+    def tensor_shapes(self, width: int, block: int) -> TensorShapes:
+        return {f"blk.{block}.{name}": size for parts in self.roles(width).values() for name, size in parts.items()}
