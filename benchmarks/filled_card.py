@@ -1,6 +1,6 @@
-"""Fills a server's context, drafter sessions and prefix cache, and sets its plan beside the peak that NVML reports.
+"""Fills a server's KV pool, drafter sessions and places for requests, and sets its plan beside the real peaks.
 
-python benchmarks/filled_card.py TARGET.gguf --raw-tokens 120000 -- [luce_server's flags]
+python benchmarks/filled_card.py TARGET.gguf -- [luce_server's flags]
 """
 
 import argparse
@@ -9,81 +9,168 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from pflash._native import PAGE_TOKENS
+from pflash.engine.limits import CHEAP_ROWS, SHORT_TOKENS, SPARE_PAGES
 from pflash.models.model_file import ModelFile
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash_tools.bench_text import message_of_length
-from pflash_tools.client import ask
+from pflash_tools.client import TimedReply, ask
 
-_REPLY_TOKENS = 32
+_REPLY_TOKENS, _FILLER_TOKENS = 16, 32768
 _USED_MIB = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+_REPEATING = {"logit_bias": {"97": 100}, "model": "any:full"}  # one token over and over, so that guesses are made
 
 
-async def fill(url: str, renderer: Renderer, arguments: argparse.Namespace, context: int) -> None:
-    async def send(name: str, *turns: str, max_tokens: int = _REPLY_TOKENS, **fields: Any) -> str:
-        reply = await ask(url, *turns, max_tokens=max_tokens, ignore_eos=True, **fields)
+class Filling:
+    def __init__(self, url: str, renderer: Renderer) -> None:
+        self._url, self._renderer, self._seeds = url, renderer, count()
+        self.plan = self.properties()["plan"]
+
+    def properties(self) -> dict[str, Any]:
+        with urllib.request.urlopen(self._url + "/props") as page:
+            return dict(json.load(page))
+
+    async def pool(self, whole_context: bool) -> None:
+        """With uncompressed prompts, which stay in the prefix cache."""
+        planned, before = self.plan["peaks"]["target"]["kv"], -1
+        most = self.plan["context"] - _REPLY_TOKENS
+        if whole_context:
+            await self._send("the whole context", self._message(most), model="any:full")
+        while (peak := self.properties()["peak_bytes"]["target"]["kv"]) > before:
+            tokens = (int(self.plan["pages"] * (1 - peak / planned)) - SPARE_PAGES - 2) * PAGE_TOKENS
+            if tokens <= 0:
+                break
+            await self._send("uncompressed", self._message(min(tokens, most, _FILLER_TOKENS)), model="any:full")
+            before = peak
+
+    async def sessions(self, conversations: int, tokens: int) -> None:
+        messages = [self._message(tokens) for _ in range(conversations)]
+        answers = [await self._send("a conversation", message) for message in messages]
+        for message, answer in zip(messages, answers, strict=True):
+            await self._send("a follow-up", message, answer.text, "And more briefly?")
+
+    async def places(self, reply_tokens: int) -> None:
+        """First as many streams as can guess; then as many as can run, which takes one short prompt among long ones."""
+        parallel = self.plan["choices"]["parallel"]
+        for lengths, tokens in (
+            ([100] * min(parallel, CHEAP_ROWS // 2), 64),
+            ([SHORT_TOKENS + 50] * parallel + [100], reply_tokens),
+        ):
+            messages = [self._message(length) for length in lengths]
+            replies = await asyncio.gather(
+                *(ask(self._url, message, max_tokens=tokens, ignore_eos=True, **_REPEATING) for message in messages)
+            )
+            together = max(
+                sum(
+                    other.first_token_seconds <= reply.first_token_seconds < other.last_token_seconds
+                    for other in replies
+                )
+                for reply in replies
+            )
+            guessed = sum(reply.usage["timings"]["draft_tokens"] for reply in replies)
+            seconds = max(reply.last_token_seconds for reply in replies)
+            print(f"{len(replies)} requests: {together} ran at once, {guessed} guesses, {seconds:.1f} s", flush=True)
+
+    def _message(self, tokens: int) -> str:
+        return message_of_length(self._renderer, tokens, next(self._seeds))
+
+    async def _send(self, name: str, *turns: str, **fields: Any) -> TimedReply:
+        reply = await ask(self._url, *turns, max_tokens=_REPLY_TOKENS, ignore_eos=True, **fields)
         timings = reply.usage["timings"]
         report = timings.get("pflash", {})
         print(
             f"{name}: {reply.usage['prompt_tokens']} tokens, {timings['effective_prompt_tokens']} served, "
             f"{timings['cached_prefix_tokens']} cached, first token {reply.first_token_seconds:.2f} s "
-            f"(parking {report.get('park_ms', 0) / 1000:.2f} s), {timings['decode_tokens_per_sec']:.0f} tokens/s, "
-            f"text {reply.text[:24]!r}...{reply.text[-24:]!r} {report.get('pflash_fallback', '')}",
+            f"(parking {report.get('park_ms', 0) / 1000:.2f} s), {timings['decode_tokens_per_sec']:.0f} tokens/s "
+            f"{report.get('pflash_fallback', '')}",
             flush=True,
         )
-        return reply.text
+        return reply
 
-    messages = [message_of_length(renderer, arguments.raw_tokens, 1 + seed) for seed in range(arguments.conversations)]
-    answers = [await send("a conversation", message) for message in messages]
+
+async def fill(filling: Filling, arguments: argparse.Namespace) -> None:
     if not arguments.compressed_only:
-        await send("uncompressed", message_of_length(renderer, context - _REPLY_TOKENS, 0), model="any:full")
-        # These replies repeat one token, and last until all four run, so that each needs its memory for guesses.
-        short = [message_of_length(renderer, 2000, 9 + seed) for seed in range(4)]
-        await asyncio.gather(*(send("short", message, max_tokens=256, logit_bias={"97": 100}) for message in short))
-    for message, answer in zip(messages, answers, strict=True):
-        await send("a follow-up", message, answer, "And more briefly?")
+        await filling.pool(arguments.whole_context)
+    if "drafter" in filling.plan["peaks"]:
+        await filling.sessions(arguments.conversations, arguments.raw_tokens)
+    if not arguments.compressed_only:
+        await filling.places(arguments.reply_tokens)
+
+
+@contextmanager
+def server_of(target: Path, flags: list[str]) -> Iterator[str]:
+    started, command = time.perf_counter(), [sys.executable, "-m", "luce_server", str(target), "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        log = server.stderr
+        assert log
+        try:
+            while not (listening := re.search(r"listening on (\S+)", line := log.readline())):
+                print(line or sys.exit("the server did not start"), end="")
+            print(f"ready after {time.perf_counter() - started:.1f} s")
+            threading.Thread(target=log.read, daemon=True).start()  # or a full pipe would stop the server
+            yield listening[1]
+        finally:
+            server.kill()
+
+
+@contextmanager
+def nvml_readings() -> Iterator[list[int]]:
+    """In bytes, above what the card held before. They are there afterwards."""
+    idle, readings = int(subprocess.check_output(_USED_MIB)), list[int]()
+    with subprocess.Popen([*_USED_MIB, "--loop-ms=25"], stdout=subprocess.PIPE, text=True) as watcher:
+        try:
+            yield readings
+        finally:
+            watcher.terminate()
+            readings += [(int(used) - idle) << 20 for used in watcher.communicate()[0].split()]
+
+
+def print_row(name: str, planned: int, real: int) -> None:
+    excess = f"{planned / real - 1:+.1%}" if real else ""
+    print(f"{name:<20}{planned:>18,}{real:>18,}{(planned - real) / 2**20:>+10,.0f}{excess:>9}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", type=Path)
-    parser.add_argument("--raw-tokens", type=int, default=120000)
+    parser.add_argument("--raw-tokens", type=int, default=130000, help="of each conversation")
     parser.add_argument("--conversations", type=int, default=2)
+    parser.add_argument("--reply-tokens", type=int, default=256, help="enough for all requests to overlap")
+    parser.add_argument("--whole-context", action="store_true", help="quantised KV takes most workspace then")
     parser.add_argument("--compressed-only", action="store_true")
+    parser.add_argument("--no-nvml", action="store_true", help="for the CPU and AMD cards")
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_intermixed_args()
     model = ModelFile(arguments.target)
-    renderer = Renderer(ChatTemplate.of(model), model.tokenizer)
 
-    idle = int(subprocess.check_output(_USED_MIB))
-    command = [sys.executable, "-m", "luce_server", str(arguments.target), "--port", "0", *arguments.flags]
-    started = time.perf_counter()
-    with (
-        subprocess.Popen([*_USED_MIB, "--loop-ms=25"], stdout=subprocess.PIPE, text=True) as watcher,
-        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server,
-    ):
-        assert server.stderr
+    with ExitStack() as stack:
+        readings = [] if arguments.no_nvml else stack.enter_context(nvml_readings())
+        url = stack.enter_context(server_of(arguments.target, arguments.flags))
+        filling = Filling(url, Renderer(ChatTemplate.of(model), model.tokenizer))
         try:
-            while not (listening := re.search(r"listening on (\S+)", line := server.stderr.readline())):
-                print(line or sys.exit("the server did not start"), end="")
-            print(f"ready after {time.perf_counter() - started:.1f} s")
-            with urllib.request.urlopen(listening[1] + "/props") as page:
-                plan = json.load(page)["plan"]
-            asyncio.run(fill(listening[1], renderer, arguments, plan["context"]))
+            asyncio.run(fill(filling, arguments))
         finally:
-            server.kill()
-            watcher.terminate()
-        peak = max(map(int, watcher.communicate()[0].split())) - idle
-    (card,) = plan["devices"].values()
-    planned = (sum(card["lines"].values()) - card["shared"]) >> 20
-    print(
-        f"planned {planned} MiB, NVML's peak {peak} MiB ({planned / peak - 1:+.1%}), cap {card['capacity'] >> 20} MiB"
-    )
+            plan, peaks = filling.plan, filling.properties()["peak_bytes"]
+            print(f"{'peak bytes':<20}{'planned':>18}{'real':>18}{'MiB':>10}")
+            for role, uses in plan["peaks"].items():
+                for use in filter(lambda use: uses[use] or peaks[role][use], uses):
+                    print_row(f"{role} {use}", uses[use], peaks[role][use])
+                print_row(f"{role} in all", sum(uses.values()), peaks[role]["all"])
+    if readings:
+        (card,) = plan["devices"].values()
+        if not card["shared"]:
+            print_row("runtime", card["lines"]["runtime"], max(readings) - sum(peaks[r]["all"] for r in plan["peaks"]))
+        print_row("the card, by NVML", sum(card["lines"].values()) - card["shared"], max(readings))
 
 
 if __name__ == "__main__":

@@ -2,13 +2,8 @@
 
 from dataclasses import dataclass
 
-from gguf import GGMLQuantizationType
-
 from pflash import _native
 from pflash.config.settings import Settings
-from pflash.models.gguf_file import StoredTensor
-
-_BLOCK_VALUES, _BLOCK_BYTES = 64, 68
 
 
 @dataclass(frozen=True)
@@ -40,11 +35,3 @@ class Fp8:
 
 
 PRECISE = Fp8()
-
-
-def e4m3_bytes(tensor: StoredTensor) -> int | None:
-    """None for a tensor that keeps its type under --fp8-weights."""
-    rows, columns = tensor.shape
-    if tensor.type in (GGMLQuantizationType.F16, GGMLQuantizationType.BF16) and columns % _BLOCK_VALUES == 0:
-        return rows * columns // _BLOCK_VALUES * _BLOCK_BYTES
-    return None

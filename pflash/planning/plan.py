@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from pflash.engine.limits import Limits
 from pflash.models.loading import KvTypes
-from pflash.planning.footprint import MIB
+
+MIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Plan:
     devices: dict[str, DevicePlan]
     limits: dict[str, int] = field(default_factory=dict)  # on what the target's and the drafter's back end allocate
     scored_tokens: int = 0  # the longest prompt that the drafter has room for
+    peaks: dict[str, dict[str, int]] = field(default_factory=dict)  # of each back end, by role and use
 
     @property
     def engine_limits(self) -> Limits:

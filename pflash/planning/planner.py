@@ -1,19 +1,17 @@
 """Fits a launch into its devices' memory, from the files' headers alone."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from pflash import _native
 from pflash.config.settings import Settings
-from pflash.engine.limits import SPARE_PAGES, pages_for
+from pflash.engine.limits import pages_for
 from pflash.errors import SettingsError
-from pflash.models.fp8 import Fp8
 from pflash.models.model_file import ModelFile
 from pflash.models.prediction_block import prediction_block_fault
-from pflash.planning.footprint import MIB, Footprint
-from pflash.planning.plan import Choices, DevicePlan, Plan
+from pflash.planning.dry_run import DryRuns, Footprint, Placed, running_pages
+from pflash.planning.plan import MIB, Choices, DevicePlan, Plan
 from pflash.runtime.devices import default_chunk
 
 log = logging.getLogger(__name__)
@@ -24,25 +22,7 @@ _AMPLE_CONTEXT, _LEAST_CONTEXT = 65536, 4096  # speed and precision are given up
 _PLANNED_PROMPT = 131072  # tokens of a drafter session; longer prompts get the room of the other sessions
 _SNAPSHOTS_SHARE_ON_GPU, _SNAPSHOTS_SHARE_ON_CPU = 0.5, 0.25  # of what is left in the end
 _STATES_ON_HOST = 8
-
-
-@dataclass(frozen=True)
-class DrafterNeeds:
-    model: ModelFile
-    stops: tuple[int, ...]  # per decoder that is loaded: the block before which it stops
-    reading_bytes: int  # per token of a session
-    reads_whole: bool  # then a session holds KV too
-
-
-@dataclass(frozen=True)
-class Placed:
-    """Each model, and the name of its device."""
-
-    target: ModelFile | None
-    drafter: DrafterNeeds | None
-    draft: ModelFile | None
-    devices: Mapping[str, str]  # by role: target, drafter, draft
-    capacities: Mapping[str, int]  # by device
+_MOST_TOKENS = 2**24  # of a context or a scored prompt
 
 
 def choose_speculator(target: ModelFile, settings: Settings) -> str:
@@ -55,18 +35,22 @@ def choose_speculator(target: ModelFile, settings: Settings) -> str:
 
 
 def make_plan(placed: Placed, settings: Settings) -> Plan:
-    planner = _Planner(placed, settings)
-    if (plan := planner.plan()) is None:
-        raise SettingsError(f"{planner.shortfall()}. {_advice(placed, settings)}")
+    if placed.target and (settings.max_context or 0) > _MOST_TOKENS:
+        raise SettingsError(f"--max-ctx can be at most {_MOST_TOKENS}")
+    runs = DryRuns(placed, settings)
+    planner = _Planner(placed, settings, runs)
+    if (choices := planner.choose()) is None:
+        raise SettingsError(f"{planner.shortfall()}. {_advice(placed, settings, runs)}")
+    plan = planner.finished(choices)
     if placed.target and plan.context > placed.target.shape.context:
         trained = placed.target.shape.context
         log.warning("--max-ctx %d is beyond the %d tokens that the model was trained for", plan.context, trained)
     return plan
 
 
-def _advice(placed: Placed, settings: Settings) -> str:
-    def fits(**changes: object) -> Plan | None:
-        return _Planner(placed, replace(settings, **changes)).plan()  # type: ignore[arg-type]
+def _advice(placed: Placed, settings: Settings, runs: DryRuns) -> str:
+    def fits(**changes: object) -> Choices | None:
+        return _Planner(placed, replace(settings, **changes), runs).choose()  # type: ignore[arg-type]
 
     changes: dict[str, dict[str, object]] = {
         "--cache-type-k q8_0 --cache-type-v q8_0": {"key_type": "q8_0", "value_type": "q8_0"},
@@ -79,7 +63,7 @@ def _advice(placed: Placed, settings: Settings) -> str:
         "--draft-residency auto": {"residency": "auto"},
     }
     ways = [flags for flags, change in changes.items() if fits(**change)]
-    if settings.max_context and (largest := _Planner(placed, settings).largest_context()) > 0:
+    if settings.max_context and (largest := _Planner(placed, settings, runs).largest_context()) > 0:
         ways.insert(0, f"--max-ctx {largest}")
     if ways:
         return "Any one of these would make it fit: " + "; ".join(ways)
@@ -90,37 +74,43 @@ def _advice(placed: Placed, settings: Settings) -> str:
     return "No flag makes it fit: use a smaller quantisation, or put another engine behind --prefill-upstream-base"
 
 
-class _Planner:
-    def __init__(self, placed: Placed, settings: Settings) -> None:
-        self._placed, self._settings, self._home = placed, settings, placed.devices["target"]
-        self._is_gpu = self._home != "cpu"
-        self._speculator = choose_speculator(placed.target, settings) if placed.target else "off"
-        self._target = placed.target and Footprint(
-            placed.target, self._is_gpu, predicts=self._speculator == "mtp", fp8=Fp8.of(settings)
-        )
-        self._draft = Footprint(placed.draft, self._is_gpu) if placed.draft and self._speculator == "draft" else None
-        needs = placed.drafter
-        self._drafters = [Footprint(needs.model, self._is_gpu, stop) for stop in needs.stops] if needs else []
-        self._drafter_chunk = max(default_chunk(self._is_gpu), 1024)
-        self._shares_card = bool(self._target and needs) and placed.devices["drafter"] == self._home
+def _largest(most: int, fits: Callable[[int], bool], step: int = _native.PAGE_TOKENS) -> int:
+    """`most` if that fits, else whole steps; 0 if none does."""
+    if fits(most):
+        return most
+    low, high = 0, -(-most // step)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle * step) else (low, middle)
+    return low * step
 
-    def plan(self) -> Plan | None:
+
+class _Planner:
+    def __init__(self, placed: Placed, settings: Settings, runs: DryRuns) -> None:
+        self._placed, self._settings, self._runs, self._home = placed, settings, runs, placed.devices["target"]
+        self._is_gpu, self._target = self._home != "cpu", placed.target
+        self._speculator = choose_speculator(placed.target, settings) if placed.target else "off"
+        self._shares_card = bool(placed.target and placed.drafter) and placed.devices["drafter"] == self._home
+        self._most = (settings.max_context or placed.target.shape.context) if placed.target else 0
+
+    def choose(self) -> Choices | None:
         """The first choices that give an ample context; else the last without parking that give a usable one."""
-        trained, asked = self._placed.target.shape.context if self._placed.target else 0, self._settings.max_context
-        options = [(choices, self._largest(choices, asked or trained)) for choices in self._concessions()]
-        unparked = [option for option in options if option[0].parks == options[0][0].parks]
+        options = list(self._concessions())
+        unparked = [choices for choices in options if choices.parks == options[0].parks]
         for candidates, goal in (
             (unparked, _AMPLE_CONTEXT),
             (unparked[-1:], _LEAST_CONTEXT),
             (options[-1:], _LEAST_CONTEXT),
         ):
-            for choices, context in candidates:
-                if context >= (asked or min(trained, goal)):
-                    return self._finished(choices, context if self._target else 0)
+            for choices in candidates:
+                if self._fits(choices, self._settings.max_context or min(self._most, goal)):
+                    return choices
         return None
 
     def largest_context(self) -> int:
-        return max(self._largest(choices, self._settings.max_context or 0) for choices in self._concessions())
+        """Under the leanest choices, which are the last that a launch tries."""
+        *_, leanest = self._concessions()
+        return _largest(self._most, lambda context: self._fits(leanest, context))
 
     def shortfall(self) -> str:
         *_, leanest = self._concessions()
@@ -150,107 +140,70 @@ class _Planner:
         yield (choices := replace(choices, parallel=settings.parallel or 2))
         if self._is_gpu and settings.residency != "persistent":
             yield (choices := replace(choices, sessions_stay=False))
-        if self._target and self._target.model.shape.attention.head_size % 32 == 0:
+        if self._target and self._target.shape.attention.head_size % 32 == 0:
             yield (choices := replace(choices, kv=kv("q8_0")))
         yield (choices := replace(choices, parallel=settings.parallel or 1, chunk=settings.chunk or min(chunk, 2048)))
         yield parked(choices, may_park)
 
-    def _largest(self, choices: Choices, most: int) -> int:
-        """`most` if that fits, else whole pages; -1 if nothing does."""
+    def _fits(self, choices: Choices, context: int) -> bool:
+        return all(plan.peak <= plan.capacity for plan in self._devices(choices, context).values())
 
-        def fits(context: int) -> bool:
-            return all(plan.peak <= plan.capacity for plan in self._devices(choices, context).values())
-
-        if fits(most):
-            return most
-        low, high = -1, pages_for(most)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if fits(middle * _native.PAGE_TOKENS) else (low, middle)
-        return max(-1, low * _native.PAGE_TOKENS)
+    def _footprints(self, choices: Choices, context: int, snapshot_pages: int) -> dict[str, Footprint]:
+        """By role."""
+        footprints = self._runs.generating(choices, context, snapshot_pages) if self._target else {}
+        if not self._placed.drafter:
+            return footprints
+        sessions = max(1, self._settings.drafter_sessions if choices.sessions_stay else 0)
+        return footprints | {
+            "drafter": self._runs.scoring(min(_PLANNED_PROMPT, self._settings.max_raw_tokens), sessions)
+        }
 
     def _devices(self, choices: Choices, context: int, snapshot_pages: int = 0) -> dict[str, DevicePlan]:
-        names, pages = self._placed.devices, self._running_pages(choices, context)
-        lines: dict[str, dict[str, int]] = {name: {} for name in names.values()}
-        if target := self._target:
-            undo = target.undo if choices.speculator != "off" else 0
-            states = min(choices.cached_states, self._settings.cache_slots) * target.state
-            lines[self._home] |= {
-                "weights": target.weights,
-                "KV": pages * target.page(choices.kv),
-                "recurrent state": choices.parallel * (target.state + undo) + target.state,
-                "snapshots": states + snapshot_pages * target.page(choices.kv),
-                "workspace": target.workspace(choices.chunk, choices.kv, context),
-            }
-        if draft := self._draft:
-            held = (pages + snapshot_pages) * draft.page() + 2 * (choices.parallel + 1) * draft.state
-            lines[names["draft"]]["draft model"] = draft.weights + draft.workspace(choices.chunk) + held
-        if self._drafters:
-            lines[names["drafter"]] |= {"drafter": self._drafter_bytes, "sessions": self._sessions_bytes(choices)}
-        plans = {
-            name: DevicePlan(
-                self._placed.capacities[name], parts | ({"runtime": _RUNTIME_BYTES} if self._is_gpu else {})
-            )
-            for name, parts in lines.items()
-            if parts
-        }
-        if target and choices.parks and not choices.drafter_stays:
-            passing = self._drafter_bytes + self._sessions_bytes(choices)  # gone by the time that the target is back
-            plans[self._home] = replace(plans[self._home], shared=min(target.weights, passing))
+        footprints, lines = self._footprints(choices, context, snapshot_pages), dict[str, dict[str, int]]()
+        for role, footprint in footprints.items():
+            lines.setdefault(self._placed.devices[role], {}).update(footprint.lines)
+        runtime = {"runtime": _RUNTIME_BYTES} if self._is_gpu else {}
+        plans = {name: DevicePlan(self._placed.capacities[name], parts | runtime) for name, parts in lines.items()}
+        if choices.parks and not choices.drafter_stays:  # it is gone by the time that the target is back
+            shared = min(lines[self._home]["weights"], footprints["drafter"].total)
+            plans[self._home] = replace(plans[self._home], shared=shared)
         return plans
 
-    def _finished(self, choices: Choices, context: int) -> Plan:
+    def finished(self, choices: Choices) -> Plan:
         """Shares out what is left: first to snapshots, then as headroom, most of it for prompts longer than planned."""
-        devices, target, extra_pages = self._devices(choices, context), self._target, 0
-        if target:
-            share = _SNAPSHOTS_SHARE_ON_GPU if self._is_gpu else _SNAPSHOTS_SHARE_ON_CPU
-            page, asked = target.page(choices.kv), self._settings.cache_mib
-            roomier = self._devices(choices, context, 1)
-            extra_pages = min(
-                int((plan.capacity - plan.peak) * (share if asked is None else 0.9)) // (roomier[name].peak - plan.peak)
-                for name, plan in devices.items()
-                if roomier[name].peak > plan.peak
-            )
-            useful = (
-                asked * MIB // page if asked else (self._settings.cache_slots + choices.parallel) * pages_for(context)
-            )
-            devices = self._devices(choices, context, extra_pages := min(extra_pages, useful))
-
-        limits, scored = {}, 0
-        if self._drafters:
+        context = _largest(self._most, lambda context: self._fits(choices, context))
+        page, state = self._runs.block_bytes(choices) if self._target else (0, 0)
+        extra_pages = self._snapshot_pages(choices, context, page) if self._target else 0
+        devices, footprints = (
+            self._devices(choices, context, extra_pages),
+            self._footprints(choices, context, extra_pages),
+        )
+        peaks, limits, scored = {role: footprint.peaks for role, footprint in footprints.items()}, {}, 0
+        if self._placed.drafter:
             card = devices[self._placed.devices["drafter"]]
             headroom = int((card.capacity - card.peak) * (0.75 if self._shares_card else 1))
-            freed = target.weights - card.shared if target and card.shared else 0
-            limits["drafter"] = card.lines["drafter"] + card.lines["sessions"] + headroom + freed
-            scored = min(
-                self._settings.max_raw_tokens, (limits["drafter"] - self._drafter_bytes) // self._session_token
-            )
-        if not target:
-            return Plan(choices, 0, 0, 0, devices, limits, scored)
+            freed = card.lines["weights"] - card.shared if card.shared else 0
+            limits["drafter"] = footprints["drafter"].total + headroom + freed
+            most = min(self._settings.max_raw_tokens, _MOST_TOKENS)
+            scored = _largest(most, lambda tokens: self._runs.scoring(tokens, 1).total <= limits["drafter"], 1024)
+        if not self._target:
+            return Plan(choices, 0, 0, 0, devices, limits, scored, peaks)
         home = devices[self._home]
         beside = limits["drafter"] if self._shares_card and not home.shared else 0
-        limits["target"] = (
-            home.capacity - home.lines.get("runtime", 0) - beside - (0 if self._is_gpu else target.weights)
-        )
-        pages = self._running_pages(choices, context) + extra_pages
-        cache_bytes = pages * target.page(choices.kv) + (choices.cached_states + _STATES_ON_HOST) * target.state
-        return Plan(choices, context, pages, cache_bytes, devices, limits, scored)
+        limits["target"] = home.capacity - home.lines.get("runtime", 0) - beside
+        pages = running_pages(choices, context) + extra_pages
+        cache_bytes = pages * page + (choices.cached_states + _STATES_ON_HOST) * state
+        return Plan(choices, context, pages, cache_bytes, devices, limits, scored, peaks)
 
-    def _running_pages(self, choices: Choices, context: int) -> int:
-        return pages_for(context) + SPARE_PAGES * choices.parallel
+    def _snapshot_pages(self, choices: Choices, context: int, page: int) -> int:
+        asked = self._settings.cache_mib
+        share = 0.9 if asked is not None else _SNAPSHOTS_SHARE_ON_GPU if self._is_gpu else _SNAPSHOTS_SHARE_ON_CPU
+        devices = self._devices(choices, context)
+        bounds = {name: plan.peak + share * (plan.capacity - plan.peak) for name, plan in devices.items()}
+        useful = asked * MIB // page if asked else (self._settings.cache_slots + choices.parallel) * pages_for(context)
+        most = min(useful, devices[self._home].capacity // page, pages_for(_MOST_TOKENS))
 
-    @cached_property
-    def _drafter_bytes(self) -> int:
-        return sum(
-            drafter.weights + drafter.workspace(self._drafter_chunk) + 4 * drafter.state for drafter in self._drafters
-        )
+        def fits(pages: int) -> bool:
+            return all(plan.peak <= bounds[name] for name, plan in self._devices(choices, context, pages).items())
 
-    @cached_property
-    def _session_token(self) -> int:
-        needs = self._placed.drafter
-        assert needs
-        return needs.reading_bytes + needs.reads_whole * max(drafter.kv_per_token() for drafter in self._drafters)
-
-    def _sessions_bytes(self, choices: Choices) -> int:
-        kept = self._settings.drafter_sessions if choices.sessions_stay else 0
-        return max(1, kept) * min(_PLANNED_PROMPT, self._settings.max_raw_tokens) * self._session_token
+        return _largest(most, fits, step=1)

@@ -1,4 +1,4 @@
-"""How much memory a device has for us."""
+"""How much memory a device has for us, and how much a back end has taken."""
 
 import os
 from pathlib import Path
@@ -22,6 +22,10 @@ def available_bytes(backend: _native.Backend) -> int:
         return card.free
     withheld = max(0, total - card.total)  # from the GPU, by the driver
     return max(0, min(available - _KEPT_FOR_THE_HOST, max(card.free, available - withheld)))
+
+
+def peaks_by_use(backend: _native.Backend) -> dict[str, int]:
+    return {name.lower(): backend.peak_bytes_for(use) for name, use in _native.Use.__members__.items()}
 
 
 def _host_memory() -> tuple[int, int]:

@@ -4,19 +4,18 @@ from dataclasses import dataclass
 
 from pflash.compression.assets.loading import Assets, load_assets
 from pflash.compression.assets.own_heads import default_drafter
-from pflash.compression.scoring.native_head import real_attention
+from pflash.compression.scoring.dry_run import ScoringDryRun
 from pflash.config.settings import Settings
 from pflash.engine.speculation.draft_model import check_vocabulary
 from pflash.errors import ModelError, SettingsError
 from pflash.models.hub import locate_model
 from pflash.models.model_file import ModelFile
+from pflash.planning.dry_run import Placed
 from pflash.planning.plan import Plan
-from pflash.planning.planner import OPENED_BYTES, DrafterNeeds, Placed, choose_speculator, make_plan
-from pflash.runtime.devices import Device, full_name, open_device
+from pflash.planning.planner import OPENED_BYTES, choose_speculator, make_plan
+from pflash.runtime.devices import Device, default_chunk, full_name, open_device
 from pflash.runtime.memory import available_bytes
 from pflash.runtime.self_test import is_proven, prove
-
-_PROBE_VALUES = 4  # per token
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,10 @@ class Launch:
         else:
             free = {names[role]: available_bytes(d.backend) + OPENED_BYTES * d.is_gpu for role, d in devices.items()}
             capacities = {name: min(size, limit or size) for name, size in free.items()}
-        return make_plan(Placed(self.target, self._drafter_needs(), self.draft, names, capacities), self.settings)
+        scoring = None
+        if self.drafter and self.assets:
+            scoring = ScoringDryRun(self.drafter, self.assets, self.settings, default_chunk(names["drafter"] != "cpu"))
+        return make_plan(Placed(self.target, scoring, self.draft, names, capacities), self.settings)
 
     def open_devices(self) -> dict[str, Device]:
         """By role. Beside the target, the drafter has a back end of its own, so that neither can take the other's
@@ -82,19 +84,6 @@ class Launch:
             if device.is_gpu and not is_proven(device.backend.description, settings):
                 spare = open_device(self.device_names[role], kernels=settings.gpu_kernels)  # its scratch goes with it
                 prove(spare, settings)
-
-    def _drafter_needs(self) -> DrafterNeeds | None:
-        if not (self.drafter and self.assets):
-            return None
-        shape, assets, scorer = self.drafter.shape, self.assets, self.settings.scorer_in_use
-        specs = [assets.head] * (scorer != "legacy") + [real_attention(self.drafter)] * (scorer != "head")
-        group = shape.attention.group
-        floats = sum(len({head // group for head in heads}) for spec in specs for heads in spec.taps.values())
-        floats *= shape.attention.head_size
-        if assets.request_probe or self.settings.identifier_query == "heur":
-            floats += len(assets.head.taps) * shape.width
-        stops, reads_whole = tuple(max(spec.taps) for spec in specs), not all(spec.in_windows for spec in specs)
-        return DrafterNeeds(self.drafter, stops, 4 * (floats + _PROBE_VALUES), reads_whole)
 
 
 def _open_drafter(target: ModelFile | None, settings: Settings) -> ModelFile:

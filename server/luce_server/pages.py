@@ -17,6 +17,7 @@ from luce_server.service import Service
 from pflash.compression.inspection import PAGE_START, inspection_section
 from pflash.compression.views.room import threshold
 from pflash.config.settings import TABLE
+from pflash.runtime.memory import peaks_by_use
 
 _REFRESH_SECONDS = 0.5
 _PAGE = resources.files("luce_server").joinpath("status.html").read_text(encoding="utf-8")
@@ -53,6 +54,10 @@ async def properties(service: Service, _: web.Request) -> web.Response:
         "context": service.context,
         "device_bytes": sum(backend.used_bytes for backend in service.backends),
         "plan": asdict(service.plan),
+        "peak_bytes": {
+            role: peaks_by_use(device.backend) | {"all": device.backend.peak_bytes}
+            for role, device in service.devices.items()
+        },
         "pflash": {
             "enabled": settings.enabled,
             "drafter": service.drafter_name,

@@ -14,7 +14,6 @@ from pflash.errors import ModelError
 from pflash.models.fp8 import Fp8
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
-from pflash.planning.footprint import Footprint
 from pflash.runtime.devices import open_device
 from support.decoding import all_logits, random_tokens, worst_row_error
 
@@ -112,13 +111,19 @@ def test_quantised_and_narrow_tensors_keep_their_type(synthetic, seeded, cpu):
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 @pytest.mark.parametrize("name", ["weights", "not the head", "not the delta net"])
 def test_the_plan_counts_what_is_converted(seeded, architecture, name):
-    model, backend = ModelFile(seeded(architecture).gguf), open_device("cpu", 1).backend
-    held = [load_decoder(model, backend)]
-    vectors = backend.used_bytes  # the CPU reads all else from the file
-    held.append(load_decoder(model, backend, fp8=switches(name)))
-    converted = backend.used_bytes - 2 * vectors
-    saved = Footprint(model, False).weights - Footprint(model, False, fp8=switches(name)).weights
-    assert converted > 0 and saved == converted // 68 * (128 - 68)
+    model = ModelFile(seeded(architecture).gguf)
+
+    def weights(backend, fp8):
+        load_decoder(model, backend, fp8=fp8)
+        return backend.peak_bytes_for(_native.Use.WEIGHTS)
+
+    real, counted, precise = (
+        weights(open_device("cpu", 1).backend, switches(name)),
+        weights(_native.open_counting("cpu", False), switches(name)),
+        weights(_native.open_counting("cuda", False), Fp8()),
+    )
+    saved = precise - weights(_native.open_counting("cuda", False), switches(name))
+    assert real == counted and saved > 0.1 * precise
 
 
 def test_parking_keeps_the_converted_weights(seeded, fastest):

@@ -1,6 +1,7 @@
-"""The memory plan, against sizes worked out by hand and against what is really allocated."""
+"""The memory plan, against sizes worked out by hand."""
 
 import json
+import math
 import re
 
 import pytest
@@ -11,9 +12,7 @@ from pflash.config.resolve import resolve_settings
 from pflash.errors import SettingsError
 from pflash_tools.synth import PRESETS
 from support.gguf_editing import header_only
-from support.scripted import scripted_server
 from support.servers import run_module
-from support.talks import document
 
 GIB, MIB = 2**30, 2**20
 
@@ -42,7 +41,8 @@ def test_the_lines_of_the_27b(plan_for):
     plan = plan_for(24, max_context=139264, key_type="q4_0", value_type="q4_0", residency="persistent", parallel=1)
     lines = plan.devices["cuda:0"].lines
     assert 13.32 * GIB < lines["weights"] < 13.65 * GIB
-    assert lines["KV"] == pytest.approx(139264 * 16 * 4 * 2 * 144, rel=0.03)
+    pages, page = 139264 // 256 + 6, 256 * 16 * 4 * 2 * 144  # with one request's spare pages
+    assert lines["KV"] == math.ceil(pages / (64 * MIB // page)) * 64 * MIB  # in slabs
     assert lines["recurrent state"] == pytest.approx(3 * 48 * 48 * 128 * 128 * 4, rel=0.35)
     assert plan.devices["cuda:0"].peak <= 24 * GIB and plan.choices.sessions_stay and plan.scored_tokens >= 262144
 
@@ -98,19 +98,21 @@ def test_the_command_plans_for_a_card_that_is_not_here(real_shapes):
     assert "pass --device-memory-limit" in run_module("pflash_tools", *arguments).stderr
 
 
-@pytest.mark.parametrize(("preset", "limit"), [("tiny-qwen35", "130M"), ("tiny-llama", "56M")])
-def test_a_busy_server_stays_within_its_plan_and_comes_near_it(synthetic, preset, limit):
-    flags = {
-        "max_context": 2048,
-        "parallel": 1,
-        "cache_mib": 0,
-        "memory_limit": limit,
-        "threads": 2,
-        "speculator": "off",
-    }
-    with scripted_server(synthetic(preset), **flags) as server:
-        for number in range(5):
-            server.ask(document(70, f"text{number}_"))
-        lines, backend = server.service.plan.devices["cpu"].lines, server.service.device.backend
-    planned = sum(lines.values()) - lines["weights"]  # the CPU reads them where they lie
-    assert 0.5 * planned < backend.peak_bytes <= planned
+def test_only_the_streams_that_can_guess_get_memory_for_undoing(plan_for):
+    def states(**flags):
+        return plan_for(80, **flags).devices["cuda:0"].lines["recurrent state"] / (150 * MIB)
+
+    assert states(parallel=32, speculator="off") == 33 and 37 < states(parallel=32) < 38
+    assert states(parallel=64) - states(parallel=32) == pytest.approx(32)
+
+
+def test_the_workspace_grows_with_the_logits_of_many_streams(plan_for):
+    few, many = (plan_for(80, parallel=count).devices["cuda:0"].lines["workspace"] for count in (16, 64))
+    assert many - few == pytest.approx(48 * 248320 * 4, rel=0.1)
+
+
+def test_a_context_that_no_device_could_hold_is_refused(plan_for):
+    with pytest.raises(SettingsError, match="--max-ctx can be at most 16777216"):
+        plan_for(80, max_context=10**12)
+    with pytest.raises(SettingsError, match=r"would make it fit: --max-ctx \d+"):
+        plan_for(80, max_context=2**24)

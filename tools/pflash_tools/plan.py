@@ -8,7 +8,7 @@ from luce_server.launch import Launch
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import resolve_settings
 from pflash.errors import ModelError
-from pflash.planning.footprint import MIB
+from pflash.planning.plan import MIB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from pflash.compression.assets.combiner import Combiner, read_combiner
 from pflash.compression.assets.hashes import file_sha256
 from pflash.compression.assets.head import HeadSpec, read_head
 from pflash.compression.assets.own_heads import own_head
-from pflash.compression.assets.probes import RequestProbe, SegmentProbe, read_request_probe, read_segment_probe
+from pflash.compression.assets.probes import Network, RequestProbe, SegmentProbe, read_request_probe, read_segment_probe
 from pflash.config.settings import Settings
 from pflash.errors import SettingsError
 from pflash.models.model_file import ModelFile
@@ -25,6 +25,16 @@ class Assets:
     request_probe: RequestProbe | None = None
     combiner: Combiner | None = None
     hashes: tuple[str, ...] = ()  # of the files that were read
+
+    @property
+    def networks(self) -> list[Network]:
+        return [probe.network for probe in (self.segment_probe, self.request_probe) if probe and probe.network]
+
+    def keeps_features(self, settings: Settings, in_windows: bool) -> bool:
+        """Whether any row of a reading may have to become a query later."""
+        is_recorded = settings.feature_trace or (settings.grid_file and settings.grid_output)
+        reads_again = in_windows and self.head.tuned(settings).query_parser == "probe" and not is_recorded
+        return (self.request_probe is not None or settings.identifier_query == "heur") and not reads_again
 
 
 def load_assets(drafter: ModelFile, settings: Settings) -> Assets:

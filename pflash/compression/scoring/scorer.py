@@ -100,14 +100,10 @@ class _HeadScorer:
         if settings.grid_file and settings.grid_output:
             self._grid = Grid(settings.grid_file, settings.grid_output, settings.oracle_folder)
         self._lexicon = Lexicon(drafter.tokenizer) if assets.head.lexical_weight or assets.head.ranker else None
-        self._networks = [
-            probe.network for probe in (assets.segment_probe, assets.request_probe) if probe and probe.network
-        ]
-        decoder, self.head = load_head(drafter, assets.head, device.backend, self._networks)
-        asks_later = assets.request_probe is not None or settings.identifier_query == "heur"
-        self._whole_prompt = WholePromptReader(decoder, self.head, device.chunk_tokens, asks_later)
-        reads_again = assets.head.tuned(settings).query_parser == "probe" and not (settings.feature_trace or self._grid)
-        self._windows = WindowReader(decoder, self.head, self._context, asks_later and not reads_again)
+        decoder, self.head = load_head(drafter, assets.head, device.backend, assets.networks)
+        keeps_features = partial(assets.keeps_features, settings)
+        self._whole_prompt = WholePromptReader(decoder, self.head, device.chunk_tokens, keeps_features(False))
+        self._windows = WindowReader(decoder, self.head, self._context, keeps_features(True))
         self.sessions = Sessions(0 if assets.combiner else settings.drafter_sessions)
 
     def score(self, task: Task, job: Job) -> Scores:
@@ -130,7 +126,7 @@ class _HeadScorer:
             probabilities = probe.probabilities(session.reading.probe_values(0).reshape(-1, length))
             boundaries = Boundaries(probabilities[0], probabilities[-1], probe.rules)
         if assets.request_probe and assets.request_probe.network:
-            logits = session.reading.probe_values(len(self._networks) - 1)
+            logits = session.reading.probe_values(len(assets.networks) - 1)
         with job.aside():
             return Inquiry(task, session, boundaries, logits)
 

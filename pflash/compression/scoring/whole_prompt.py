@@ -11,7 +11,7 @@ from pflash.models.tokenizer import shared_length
 from pflash.prompt.prompt import Prompt, Span
 
 _UNSETTLED_TOKENS = 64  # the end of a prompt is rendered differently once the reply follows it
-_CARRIED_QUERIES = 2048  # rows of earlier questions, which later turns ask with again
+CARRIED_QUERIES = 2048  # rows of earlier questions, which later turns ask with again
 
 
 class WholePromptReader:
@@ -45,7 +45,7 @@ class WholePromptReader:
         first = last = 0  # the earlier session's query slots that are carried over
         if earlier:
             first, last = (int(at) for at in np.searchsorted(earlier.query_rows, [min(asked[0], reused), reused]))
-            first = min(first, max(0, last - _CARRIED_QUERIES))
+            first = min(first, max(0, last - CARRIED_QUERIES))
         rows = np.union1d(asked, earlier.query_rows[first:last]) if earlier else asked
 
         slots = [Span(*(int(slot) for slot in np.searchsorted(rows, window.rows))) for window in query.windows]

@@ -1,0 +1,166 @@
+"""What a launch takes at most. The native code says so itself: it does the engine's most demanding work on a back end
+that only counts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from pflash import _native
+from pflash.config.settings import Settings
+from pflash.engine.limits import CHEAP_ROWS, FEW_TOKENS, SHORT_TOKENS, SPARE_PAGES, pages_for
+from pflash.models.fp8 import PRECISE, Fp8
+from pflash.models.loading import HALVES, Loader, decoder_loader
+from pflash.models.model_file import ModelFile
+from pflash.planning.plan import Choices
+from pflash.runtime.memory import peaks_by_use
+
+# Loads a drafter on the back end, and scores a prompt of so many tokens beside so many sessions in all.
+ScoringRun = Callable[[_native.Backend, int, int], None]
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Each model, and the name of its device."""
+
+    target: ModelFile | None
+    drafter: ScoringRun | None
+    draft_model: ModelFile | None
+    devices: Mapping[str, str]  # by role: target, drafter, draft
+    capacities: Mapping[str, int]  # by device
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one back end."""
+
+    lines: dict[str, int]  # of the plan
+    peaks: dict[str, int]  # of what it allocates, by use
+
+    @property
+    def total(self) -> int:
+        return sum(self.lines.values())
+
+
+def running_pages(choices: Choices, context: int) -> int:
+    return pages_for(context) + SPARE_PAGES * choices.parallel
+
+
+class DryRuns:
+    """Each result is kept, for a plan is found by trying many choices."""
+
+    def __init__(self, placed: Placed, settings: Settings) -> None:
+        self._placed, self._settings = placed, settings
+        self._loader = cache(self._new_loader)
+        self.generating, self.scoring = cache(self._generating), cache(self._scoring)
+
+    def block_bytes(self, choices: Choices) -> tuple[int, int]:
+        """Of one KV page of the target, and of one recurrent state."""
+        decoder = self._load_target(self._backend("target"), choices)
+        return decoder.kv_bytes_per_token * _native.PAGE_TOKENS, decoder.recurrent_bytes
+
+    def _generating(self, choices: Choices, context: int, snapshot_pages: int) -> dict[str, Footprint]:
+        """By role. A draft model beside the target shares its back end."""
+        backend, pages = self._backend("target"), running_pages(choices, context)
+        decoder = self._load_target(backend, choices)
+        _holding(decoder, pages * _native.PAGE_TOKENS)
+        kv = backend.peak_bytes_for(_native.Use.KV)
+        _holding(decoder, (pages + snapshot_pages) * _native.PAGE_TOKENS)
+        held = self._serve(decoder, choices, context)
+        if choices.speculator != "off":
+            _guess(decoder, held[: choices.parallel])
+        running = peaks_by_use(backend)
+        held += [_holding(decoder, 1) for _ in range(min(choices.cached_states, self._settings.cache_slots))]
+        peaks = peaks_by_use(backend) | {"kv": running["kv"]}  # those snapshots' pages are counted already
+        lines = {
+            "weights": peaks["weights"],
+            "KV": kv,
+            "recurrent state": running["state"],
+            "snapshots": peaks["kv"] - kv + peaks["state"] - running["state"],
+            "workspace": peaks["workspace"],
+        }
+        target = Footprint(lines, peaks)
+        if not (choices.speculator == "draft" and self._placed.draft_model):
+            return {"target": target}
+        if self._placed.devices["draft"] != self._placed.devices["target"]:
+            return {"target": target, "draft": self._drafting(self._backend("draft"), choices, context, snapshot_pages)}
+        draft = self._drafting(backend, choices, context, snapshot_pages)
+        both = {use: size + draft.peaks[use] for use, size in peaks.items()}
+        return {"target": Footprint(lines | draft.lines, both)}
+
+    def _drafting(self, backend: _native.Backend, choices: Choices, context: int, snapshot_pages: int) -> Footprint:
+        """What the draft model adds to a back end. It reads whatever the running requests do."""
+        assert self._placed.draft_model
+        backend.reset_peak()
+        before = peaks_by_use(backend)
+        decoder = self._loader(self._placed.draft_model, False, PRECISE)(backend, HALVES)
+        _holding(decoder, (running_pages(choices, context) + snapshot_pages) * _native.PAGE_TOKENS)
+        held = self._serve(decoder, choices, context, decodes_together=False)
+        _run(decoder, [held[-1].fork()], 1, _native.Phase.DECODE)
+        peaks = {use: size - before[use] for use, size in peaks_by_use(backend).items()}
+        return Footprint({"draft model": sum(peaks.values())}, peaks)
+
+    def _scoring(self, tokens: int, sessions: int) -> Footprint:
+        assert self._placed.drafter
+        backend = self._backend("drafter")
+        self._placed.drafter(backend, tokens, sessions)
+        peaks = peaks_by_use(backend)
+        kept = peaks["kv"] + peaks["readings"]
+        return Footprint({"drafter": sum(peaks.values()) - kept, "sessions": kept}, peaks)
+
+    def _serve(
+        self, decoder: _native.Decoder, choices: Choices, context: int, decodes_together: bool = True
+    ) -> list[_native.Sequence]:
+        """The largest pass of each kind. Returns the sequences of as many requests as can run."""
+        chunk = max(1, min(choices.chunk, context))
+        _run(decoder, [_holding(decoder, context - chunk)], chunk, _native.Phase.PREFILL)
+        requests = [_holding(decoder, 1) for _ in range(choices.parallel + 1)]
+        # A GPU runs a short pass without a stop. On the CPU, each request may be in the middle of one.
+        readers = requests if self._placed.devices["target"] == "cpu" else requests[:1]
+        tokens = np.zeros(min(chunk, SHORT_TOKENS), np.int32)
+        for unfinished in [_native.Pass(decoder, [_native.Feed(s, tokens, 1)], _native.Phase.PREFILL) for s in readers]:
+            unfinished.finish()
+        _run(decoder, requests[:1], FEW_TOKENS, _native.Phase.DECODE)
+        if decodes_together:
+            _run(decoder, requests, 1, _native.Phase.DECODE)
+        return requests
+
+    def _backend(self, role: str) -> _native.Backend:
+        kind = self._placed.devices[role].partition(":")[0]
+        return _native.open_counting(kind, self._settings.gpu_kernels == "portable")
+
+    def _load_target(self, backend: _native.Backend, choices: Choices) -> _native.Decoder:
+        assert self._placed.target
+        load = self._loader(self._placed.target, choices.speculator == "mtp", Fp8.of(self._settings))
+        return load(backend, choices.kv)
+
+    @staticmethod
+    def _new_loader(model: ModelFile, predicts: bool, fp8: Fp8) -> Loader:
+        return decoder_loader(model, None, predicts, fp8)
+
+
+def _holding(decoder: _native.Decoder, tokens: int) -> _native.Sequence:
+    sequence = decoder.new_sequence()
+    if tokens > 0:
+        sequence.start_restoring(tokens)
+    return sequence
+
+
+def _run(decoder: _native.Decoder, sequences: list[_native.Sequence], tokens: int, phase: _native.Phase) -> None:
+    _native.Pass(decoder, [_native.Feed(s, np.zeros(tokens, np.int32), 1) for s in sequences], phase).finish()
+
+
+def _guess(decoder: _native.Decoder, requests: list[_native.Sequence]) -> None:
+    """Guesses are made only while few streams share a step. Those are left able to take theirs back."""
+
+    def check(streams: list[_native.Sequence]) -> None:
+        tokens = np.zeros(CHEAP_ROWS // len(streams), np.int32)
+        feeds = [_native.Feed(stream, tokens, len(tokens), tentative=True) for stream in streams]
+        _native.Pass(decoder, feeds, _native.Phase.DECODE).finish()
+
+    if decoder.predicts:
+        decoder.predict(requests[0], 0, 1)
+    check(requests[:1])
+    decoder.rewind(requests[0], requests[0].length - 1)
+    check(requests[: CHEAP_ROWS // 2])
