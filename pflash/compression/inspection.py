@@ -58,7 +58,9 @@ def _units(prepared: Prepared, message: int) -> Iterator[tuple[Span, str, float]
     view, size = prepared.served.view, len(prepared.chat.messages[message].data)
     excerpts = {
         "recalled": [piece for pieces in view.recalled.values() for piece in pieces],
-        "kept": view.shortened.get(message, (Excerpt(message, 0, size),)),
+        "kept": []
+        if message in view.removed
+        else [it for it, quoted in view.pieces(prepared.chat, message) if not quoted],
     }
     states = np.zeros(size, np.uint8)
     for code, pieces in enumerate(excerpts.values(), start=1):

@@ -120,7 +120,8 @@ class Pipeline:
             bounds = Bounds(cancellation=cancellation)
             return prompt if self._same_tokens else Prompt.encode(prompt.rendering, scorer.tokenizer, bounds)
 
-        scene = Scene(chat, raw, settings, room, Models(self._renderer, for_drafter, meter.score, meter.restorable))
+        models = Models(self._renderer, for_drafter, meter.score, meter.restorable, cancellation)
+        scene = Scene(chat, raw, settings, room, models)
         if len(raw) < scene.threshold and room.fits(len(raw)):
             return given
         parent = self._store.nearest(keys)
@@ -186,8 +187,8 @@ def _continuity(scene: Scene, served: Served, parent: View | None) -> dict[str, 
     """How the served prompt relates to the turn before."""
     reused = 0
     if parent:
-        earlier = parent.apply(scene.chat)
-        before = scene.models.renderer.prompt(replace(earlier, messages=earlier.messages[: parent.length]))
+        earlier = replace(scene.chat, messages=scene.chat.messages[: parent.length])
+        before = scene.models.renderer.prompt(parent.apply(earlier))
         reused = min(shared_length(before.tokens, served.prompt.tokens), before.boundaries()[-1])
     counts = {"reused_tokens": reused, "new_tokens": len(served.prompt) - reused}
     return {"turn": len(served.view.turn_ends), "lineage": served.view.lineage or None} | counts

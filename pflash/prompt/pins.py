@@ -37,15 +37,22 @@ def droppable_turns(prompt: Prompt, settings: Settings, last_resort: bool = Fals
     return [turn for turn in prompt.rendering.turns if is_droppable(turn)]
 
 
+def droppable_spans(prompt: Prompt, turn: Turn) -> list[Span]:
+    """The tokens of a droppable turn that are not pinned."""
+    if turn.role != "system":
+        return [prompt.token_span(turn.content)]
+    spans = []
+    for body in source_bodies(prompt.text_of(turn.content)):
+        begin, end = np.searchsorted(prompt.offsets, np.add(body, turn.content.begin)).tolist()
+        spans.append(Span(begin, end - int(prompt.offsets[end] > turn.content.begin + body.end)))
+    return spans
+
+
 def pinned_tokens(prompt: Prompt, droppable: Iterable[Turn], also_pinned: Iterable[Span] = ()) -> Mask:
     pinned = np.ones(len(prompt), np.bool_)
     for turn in droppable:
-        if turn.role == "system":
-            for body in source_bodies(prompt.text_of(turn.content)):
-                begin, end = np.searchsorted(prompt.offsets, np.add(body, turn.content.begin))
-                pinned[begin : end - (prompt.offsets[end] > turn.content.begin + body.end)] = False
-        else:
-            pinned[slice(*prompt.token_span(turn.content))] = False
+        for begin, end in droppable_spans(prompt, turn):
+            pinned[begin:end] = False
     return with_pins(pinned, also_pinned)
 
 

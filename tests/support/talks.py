@@ -14,6 +14,7 @@ from pflash.errors import CompressionError
 from pflash.models.tokenizer import shared_length
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation
+from pflash_tools.synth import CHAT_TEMPLATE
 from support.prompts import by_default, renderer
 
 NOTE = re.compile(r"\[Shortened by the server[^\]]*\]\n")
@@ -56,12 +57,21 @@ class WishScorer:
 
 
 class Talk:
-    def __init__(self, context=10**6, flags=None, tools=None, profile=by_default, store=None, **environment):
+    def __init__(
+        self,
+        context=10**6,
+        flags=None,
+        tools=None,
+        profile=by_default,
+        store=None,
+        template=CHAT_TEMPLATE,
+        **environment,
+    ):
         flags = {"threshold": "1000", "keep_ratio": "0.2"} | (flags or {})
         flags = {name: value for name, value in flags.items() if value is not None}
         self.settings = profile(flags, **{"PFLASH_SELECT_CHUNK_SIZE": "64"} | environment)
         self.room, self.tools, self.scorer = Room(context, None), tools, WishScorer()
-        self.pipeline = Pipeline(renderer(), self.scorer, store, self._restorable)
+        self.pipeline = Pipeline(renderer(template), self.scorer, store, self._restorable)
         self.hints = None, None
         self.messages, self.prefilled, self.latest = [], [], None
 
@@ -91,7 +101,10 @@ class Talk:
         return self.served(-1)
 
     def served(self, message):
-        return self.latest.served.chat.messages[message].text
+        """None for a message that was removed."""
+        places = self.latest.served.view.served_messages(self.latest.chat)
+        texts = dict(zip(places, (served.text for served in self.latest.served.chat.messages), strict=True))
+        return texts.get(message % len(self.latest.chat.messages))
 
     @property
     def report(self):

@@ -27,7 +27,7 @@ class ViewTrace:
             details[key] = details[key] | {"pieces": _pieces(chat, served)}
         record = {
             "schema_version": 3 if "unified" in report else 2,
-            "kind": "compressed" if served.view.shortened else "raw",
+            "kind": "raw" if served.view.is_raw else "compressed",
             "request_id": request_id,
             "prompt_tokens": raw_tokens,
             "served_tokens": len(served.prompt),

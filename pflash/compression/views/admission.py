@@ -1,14 +1,19 @@
 """Decides which new messages the unified view pages, and says why the others are served whole."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pflash.compression.selection.budget import VAGUE_WIDENING, keep_ratio
-from pflash.compression.views.broad import adapted_ratio
+import numpy as np
+
+from pflash.compression.selection.budget import VAGUE_WIDENING, keep_ratio, widened
+from pflash.compression.views.old_steps import uncached_trims
 from pflash.compression.views.paging import overhead
-from pflash.compression.views.rereads import is_reread
+from pflash.compression.views.rereads import Rereads
 from pflash.compression.views.scene import Scene, Served
 from pflash.compression.views.units import Units
+from pflash.compression.views.view import View
+from pflash.prompt.pins import droppable_spans
 from pflash.prompt.prompt import Turn
 
 _MID_SIZED_TOKENS = 512
@@ -26,37 +31,42 @@ class Verdict:
 
 
 @dataclass
-class Admission:
+class Intake:
     verdicts: list[Verdict] = field(default_factory=list)
     groups: list[tuple[list[Units], int]] = field(default_factory=list)  # messages, and the cap that they share
+    trims: View = field(default_factory=View)
 
 
-def admit(scene: Scene, continued: Served, since: int) -> Admission:
+def admit(scene: Scene, continued: Served, since: int) -> Intake:
     """`continued` is the earlier view with the new messages, those from `since` on, whole."""
-    admission, least = Admission(), min(scene.threshold, _MID_SIZED_TOKENS)
+    intake, least = Intake(), min(scene.threshold, _MID_SIZED_TOKENS)
     new = [turn for turn in scene.droppable if turn.message >= since]
-    cached = scene.models.restorable(continued.prompt.tokens) if new else 0
-    trailing = scene.trailing_run()
+    cached = scene.models.restorable(continued.prompt.tokens) if new or scene.latest_reply >= since else 0
+    rereads = Rereads(scene, continued.view.regions)
     mid_sized: list[tuple[Turn, Verdict, int]] = []
     for turn in new:
         uncached = scene.droppable_tokens(continued.prompt, turn, cached)
         verdict = Verdict(turn.message, turn.role, "small", scene.droppable_tokens(continued.prompt, turn))
-        admission.verdicts.append(verdict)
+        intake.verdicts.append(verdict)
         if reason := refusal(scene, turn) or ("fresh_read" if is_fresh_read(scene, turn.message) else None):
             verdict.decision = reason
         elif uncached < least:
             verdict.decision = "cached" if verdict.droppable >= least else "small"
-        elif turn.role == "assistant" and turn.message == trailing.start - 1:
+        elif turn.message in scene.task_messages:
+            verdict.decision = "task"
+        elif turn.role == "assistant" and turn.message == scene.trailing_run.start - 1:
             verdict.decision = "latest_reply"
-        elif turn.role == "tool" and is_reread(scene, continued.view.regions, turn.message):
+        elif turn.role == "tool" and turn.message in rereads:
             verdict.decision = "reread"
         elif uncached >= scene.threshold:
-            _add_group(scene, admission, [(turn, verdict, uncached)])
+            _add_group(scene, intake, [(turn, verdict, uncached)])
         else:
             mid_sized.append((turn, verdict, uncached))
-    if sum(uncached for *_, uncached in mid_sized) >= scene.threshold:
-        _add_group(scene, admission, mid_sized)
-    return admission
+    short_of_threshold = scene.threshold - sum(uncached for *_, uncached in mid_sized)
+    if short_of_threshold <= 0:
+        _add_group(scene, intake, mid_sized)
+    intake.trims = uncached_trims(scene, continued, since, cached, 0 if intake.groups else short_of_threshold)
+    return intake
 
 
 def refusal(scene: Scene, turn: Turn) -> str | None:
@@ -70,9 +80,18 @@ def refusal(scene: Scene, turn: Turn) -> str | None:
 def is_fresh_read(scene: Scene, message: int) -> bool:
     """An agent that rewrites a file of which it saw a third destroys the rest."""
     call = scene.tools.answered.get(message)
-    if not (call and call.reads):
-        return False
-    return scene.tools.can_write and all(later.role != "assistant" for later in scene.chat.messages[message:])
+    return bool(message > scene.latest_reply and call and call.reads and scene.tools.can_write)
+
+
+def adapted_ratio(scene: Scene, ratio: float, messages: Iterable[int]) -> float:
+    """For a user's question about those messages. An agent can ask again for what a tool result lacks."""
+    settings, turns = scene.settings, scene.prompt.turns
+    if not settings.adaptive_budget or settings.ratio_is_explicit or scene.chat.messages[-1].role != "user":
+        return ratio
+    if scene.is_broad:
+        return 1
+    spans = [slice(*span) for message in messages for span in droppable_spans(scene.prompt, turns[message])]
+    return widened(ratio, np.concatenate([np.zeros(0), *(scene.mass[span][~scene.pinned[span]] for span in spans)]))
 
 
 def cap_for(scene: Scene, group: list[Units]) -> int:
@@ -82,7 +101,7 @@ def cap_for(scene: Scene, group: list[Units]) -> int:
     return min(optional, math.floor(VAGUE_WIDENING * cap)) if scene.is_vague else cap
 
 
-def _add_group(scene: Scene, admission: Admission, members: list[tuple[Turn, Verdict, int]]) -> None:
+def _add_group(scene: Scene, intake: Intake, members: list[tuple[Turn, Verdict, int]]) -> None:
     group = []
     for turn, verdict, _ in members:
         units = Units.of(scene, turn)
@@ -91,7 +110,7 @@ def _add_group(scene: Scene, admission: Admission, members: list[tuple[Turn, Ver
         if verdict.decision == "region":
             group.append(units)
     if group:
-        admission.groups.append((group, max(cap_for(scene, group), overhead(scene, group))))
+        intake.groups.append((group, max(cap_for(scene, group), overhead(scene, group))))
 
 
 def _obstacle(scene: Scene, units: Units, cap: int, is_alone: bool) -> str | None:

@@ -1,13 +1,9 @@
-"""Recognises a question about everything, by its wording or by how evenly its relevance is spread."""
+"""Recognises a question about everything, by its wording."""
 
 import re
-from collections.abc import Iterable
 
 from pflash.compression.scoring.prose import edge_paragraphs
-from pflash.compression.selection.budget import widened
-from pflash.compression.views.scene import Scene
 from pflash.prompt.chat import Chat
-from pflash.prompt.pins import pinned_tokens
 
 _WHOLE = r"""(?:
     (?:it|this|that|them|everything|all(?:\ of\ (?:it|this|that))?|the\ above)(?:\ all)?
@@ -32,14 +28,3 @@ def asks_about_everything(chat: Chat) -> bool:
     text = message.data.strip()
     edges = [text[begin:end] for begin, end in edge_paragraphs(text) if end - begin <= _LONGEST_REQUEST]
     return message.role == "user" and any(_BROAD.search(edge.decode()) for edge in edges)
-
-
-def adapted_ratio(scene: Scene, ratio: float, messages: Iterable[int]) -> float:
-    """For a user's question about those messages. An agent can ask again for what a tool result lacks."""
-    settings, turns = scene.settings, scene.prompt.turns
-    if not settings.adaptive_budget or settings.ratio_is_explicit or scene.chat.messages[-1].role != "user":
-        return ratio
-    if asks_about_everything(scene.chat):
-        return 1
-    material = ~pinned_tokens(scene.prompt, (turns[message] for message in messages)) & ~scene.pinned
-    return widened(ratio, scene.mass[material])

@@ -8,7 +8,7 @@ import numpy as np
 
 from pflash.compression.selection.budget import keep_ratio
 from pflash.compression.views import recall
-from pflash.compression.views.broad import adapted_ratio
+from pflash.compression.views.admission import adapted_ratio
 from pflash.compression.views.repaging import squeeze
 from pflash.compression.views.scene import Outcome, Scene, Served
 from pflash.compression.views.view import Region, View
@@ -41,7 +41,7 @@ def _select_all(scene: Scene) -> Selection:
     if not scene.room.fits(len(scene.raw)):
         return squeeze(scene)
     ratio = adapted_ratio(scene, keep_ratio(scene.settings, len(scene.raw)), (turn.message for turn in scene.droppable))
-    return select(scene, scene.droppable, ratio, scene.settings.paragraph_join)
+    return select(scene, scene.droppable, ratio)
 
 
 def _start(scene: Scene) -> Outcome:

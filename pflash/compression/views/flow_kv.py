@@ -58,7 +58,7 @@ class FlowKv:
             alone = Scene(chat, scene.models.renderer.prompt(chat), scene.settings, scene.room, scene.models)
             try:
                 turns = list(alone.turns.values())
-                pieces = select(alone, turns, ratio, scene.settings.paragraph_join).served.view.shortened.get(0)
+                pieces = select(alone, turns, ratio).served.view.shortened.get(0)
             except CompressionError as error:
                 if scene.settings.fail_closed:
                     raise

@@ -3,12 +3,12 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash.compression.views.lazy import lazy
 from pflash.prompt.pins import source_bodies
 from pflash.prompt.prompt import Span
 
@@ -86,7 +86,7 @@ class Layout:
         is_whole = span.begin == self.line_starts[first] and span.end >= self.line_ends[first]
         return f"{'' if is_whole else 'part of '}line {self._number(first, 1)}"
 
-    @property
+    @lazy
     def highest_number(self) -> int:
         return max(len(self.line_starts), self._number(len(self.line_starts) - 1, -1))
 
@@ -95,7 +95,7 @@ class Layout:
             for near in range(line, len(self.line_starts) if inward > 0 else -1, inward):
                 if printed := self._printed_number(near):
                     return printed
-        body = max(body.begin for body in self.bodies if body.begin <= self._starts[line])
+        body = self.bodies[bisect_right(self.bodies, self._starts[line], key=lambda body: body.begin) - 1].begin
         return line - bisect_left(self._starts, body) + 1
 
     def _printed_number(self, line: int) -> int | None:
@@ -104,14 +104,14 @@ class Layout:
             opening = opening.replace(rb"\t", b"\t").replace(rb"\u2192", "→".encode())
         return int(number[1]) if (number := _LINE_NUMBER.match(opening)) else None
 
-    @cached_property
+    @lazy
     def _is_numbered(self) -> bool:
         """Whether most lines carry the number after their predecessor's. Times and ids at a line's start do not."""
         sampled = range(1, len(self.line_starts), max(1, len(self.line_starts) // 64))
         pairs = [(self._printed_number(line - 1), self._printed_number(line)) for line in sampled]
         return 2 * sum(before is not None and after == before + 1 for before, after in pairs) > len(pairs)
 
-    @cached_property
+    @lazy
     def _escapes(self) -> Positions:
         """Begin, end, begin, end..."""
         return np.array([match.span() for body in self.bodies for match in _ESCAPE.finditer(self.text, *body)]).ravel()

@@ -1,6 +1,8 @@
 """Brings omitted units back, in a block that the newest message carries."""
 
 import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +19,7 @@ Chosen = dict[int, list[int]]  # units, by their region's message
 _OPENING = "[Recalled from earlier in this conversation]\n"
 _CLOSING = "[End of recalled text]"
 _ARGUMENT_BYTES = 120
+_NAMED_FILES = 3
 _ROUGH_UNITS = 8
 
 
@@ -29,7 +32,9 @@ class _Missing:
     deficit: float
 
 
-def choose(scene: Scene, earlier: list[Region], paged_now: list[Region]) -> tuple[Chosen, dict[str, Any]]:
+def choose(
+    scene: Scene, earlier: list[Region], paged_now: list[Region], removed: Collection[int]
+) -> tuple[Chosen, dict[str, Any]]:
     """The units that the question misses most, until too little is missing. Also returns the gate's report."""
     gate = scene.settings.recall_gate
     unpinned = scene.mass[~scene.pinned]
@@ -40,7 +45,7 @@ def choose(scene: Scene, earlier: list[Region], paged_now: list[Region]) -> tupl
 
     missing = _missing_units(scene, earlier, floor=scene.settings.recall_floor * float(unpinned.mean()))
     deficit = before = sum(item.deficit for item in missing) / total
-    purse = _Purse(scene, earlier)
+    purse = _Purse(scene, earlier, removed)
     # Scores that need a floor are rough: the right unit is usually among their first few, but often not the first.
     least = _ROUGH_UNITS if scene.settings.recall_floor and before >= (gate or 0) else 0
     for rank, item in enumerate(sorted(missing, key=lambda item: -item.density)):
@@ -49,7 +54,12 @@ def choose(scene: Scene, earlier: list[Region], paged_now: list[Region]) -> tupl
         if purse.take(item):
             deficit -= item.deficit / total
     decision = "off" if gate is None else "closed" if before < gate else "open"
-    return purse.chosen, {"decision": decision, "theta": gate, "deficit_before": before, "deficit_after": deficit}
+    return {message: sorted(units) for message, units in purse.taken.items()}, {
+        "decision": decision,
+        "theta": gate,
+        "deficit_before": before,
+        "deficit_after": deficit,
+    }
 
 
 def _missing_units(scene: Scene, regions: list[Region], floor: float) -> list[_Missing]:
@@ -66,28 +76,35 @@ def _missing_units(scene: Scene, regions: list[Region], floor: float) -> list[_M
 class _Purse:
     """Each region spends its own cap, paying for one label per run. The largest cap pays for the wrapper too."""
 
-    def __init__(self, scene: Scene, regions: list[Region]) -> None:
-        self.chosen: Chosen = {}
+    def __init__(self, scene: Scene, regions: list[Region], removed: Collection[int]) -> None:
+        self.taken: dict[int, set[int]] = {}
         self._scene = scene
-        self._left = {region.message: region.cap for region in regions}
+        self._payers = {region.message: -1 if region.message in removed else region.message for region in regions}
+        self._left = {self._payers[region.message]: region.cap for region in regions}
         self._left[max(self._left, key=self._left.__getitem__)] -= scene.count(f"\n\n{_OPENING}{_CLOSING}\n\n")
+        self._has_paid: set[int] = set()
         self._label_tokens: dict[int, int] = {}
 
     def take(self, item: _Missing) -> bool:
-        message = item.region.message
-        if message not in self._label_tokens:
-            number = _layout(self._scene, item.region).highest_number
-            forms = (f"lines {number}-{number}", f"part of line {number}")
-            longest = max(self._scene.count("\n" + _label(self._scene, message, what)) for what in forms)
-            self._label_tokens[message] = longest + SEAM_TOKENS
-        taken = self.chosen.get(message, [])
-        cost = item.tokens + (1 - (item.unit - 1 in taken) - (item.unit + 1 in taken)) * self._label_tokens[message]
+        message, payer = item.region.message, self._payers[item.region.message]
+        taken = self.taken.get(message, set())
+        labels = 1 - (item.unit - 1 in taken) - (item.unit + 1 in taken)
+        cost = item.tokens + labels * self._label_cost(item.region)
         # A short region's cap may be below one unit, and its text must not be out of reach for that.
-        if cost > self._left[message] and taken:
+        if cost > self._left[payer] and payer in self._has_paid:
             return False
-        self._left[message] -= cost
-        self.chosen[message] = [*taken, item.unit]
+        self._left[payer] -= cost
+        self._has_paid.add(payer)
+        self.taken.setdefault(message, taken).add(item.unit)
         return True
+
+    def _label_cost(self, region: Region) -> int:
+        if region.message not in self._label_tokens:
+            number, source = self._scene.layout_of(region).highest_number, _source(self._scene, region.message)
+            forms = (f"lines {number}-{number}", f"part of line {number}")
+            longest = max(self._scene.count("\n" + _label(source, what)) for what in forms)
+            self._label_tokens[region.message] = longest + SEAM_TOKENS
+        return self._label_tokens[region.message]
 
 
 def with_block(scene: Scene, view: View, chosen: Chosen, labelled: bool = True) -> View:
@@ -95,9 +112,9 @@ def with_block(scene: Scene, view: View, chosen: Chosen, labelled: bool = True) 
     pieces: list[Piece] = []
     for region in view.regions:
         if units := chosen.get(region.message):
-            layout = _layout(scene, region)
+            layout, source = scene.layout_of(region), _source(scene, region.message)
             for run in region.runs(units):
-                pieces += [_label(scene, region.message, layout.describe(run))] if labelled else []
+                pieces += [_label(source, layout.describe(run))] if labelled else []
                 pieces += [Excerpt(region.message, *run, layout.escaped), _line_end(layout, run)]
     if not pieces:
         return view
@@ -115,18 +132,26 @@ def describe(scene: Scene, view: View, chosen: Chosen) -> list[dict[str, int]]:
     ]
 
 
-def _layout(scene: Scene, region: Region) -> Layout:
-    return Layout(scene.chat.messages[region.message].data, region.layout)
-
-
 def _line_end(layout: Layout, run: Span) -> str:
     return "" if layout.starts_line(run.end) else "\n"
 
 
-def _label(scene: Scene, message: int, lines: str) -> str:
-    role = scene.chat.messages[message].role
-    source = "the sources" if role == "system" else f"an earlier {role} message"
+def _label(source: str, lines: str) -> str:
+    return f"[From {source}, {lines}]\n"
+
+
+def _source(scene: Scene, message: int) -> str:
     if call := scene.tools.answered.get(message):
         arguments = call.compact_arguments.encode(errors="replace")[:_ARGUMENT_BYTES].decode(errors="ignore")
-        source = f"{call.name} {arguments}"
-    return f"[From {source}, {lines}]\n"
+        return f"{call.name} {arguments}"
+    role, changed = scene.chat.messages[message].role, scene.tools.written_since(message)[:_NAMED_FILES]
+    source = "the sources" if role == "system" else f"an earlier {role} message"
+    return f"{source} (before {', '.join(changed)} changed)" if changed else source
+
+
+def still_true(scene: Scene, region: Region) -> Region:
+    """With the units held that show a file as it no longer is, so that they are never recalled."""
+    if scene.tools.is_stale(region.message):
+        return region.holding(region.omitted)
+    cuts, pastes = region.cuts, scene.tools.stale_pastes(region.message)
+    return region.holding(unit for b, e in pastes for unit in range(bisect_right(cuts, b) - 1, bisect_left(cuts, e)))

@@ -1,64 +1,111 @@
-"""Makes a conversation fit the context by paging all of it afresh. Whatever is left out can still be recalled."""
+"""Makes a conversation fit the context by giving up ever more of it. Text that is left out can still be recalled."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from pflash.compression.selection.budget import keep_ratio
 from pflash.compression.views.admission import cap_for, is_fresh_read, refusal
+from pflash.compression.views.old_steps import old_messages, trims
 from pflash.compression.views.paging import Ranking, evenly, overhead, page
 from pflash.compression.views.scene import Scene, Served
+from pflash.compression.views.thinning import barest, thinned
 from pflash.compression.views.units import Units
 from pflash.compression.views.view import View
 from pflash.compression.views.whole_prompt import Selection, select
 from pflash.prompt.pins import droppable_turns, pinned_tokens
+from pflash.prompt.prompt import Turn
 
 _FILL = 0.75  # of the spare room, so that the next turns can be appended
 
 
-def repage(scene: Scene, rank: Ranking, wanted_whole: set[int]) -> Served:
-    """Gives up, in turn: the newest results and `wanted_whole`; notes and markers; short turns."""
-    for served in _paged(scene, rank, wanted_whole):
-        if scene.fits(served):
-            return served
-    return squeeze(scene).served
+def trimmed(scene: Scene, view: View) -> Served | None:
+    """The view without old reasoning and long arguments, if that leaves room to answer."""
+    barer = view.plus(trims(scene, old_messages(scene)))
+    return served if barer != view and scene.has_room(served := scene.serve(barer)) else None
 
 
 def repage_gently(scene: Scene, rank: Ranking, wanted_whole: set[int]) -> Served | None:
     """For a view that still fits but leaves little room to answer."""
-    served = next(_paged(scene, rank, wanted_whole))
-    return served if len(served.prompt) <= scene.room.comfortable_prompt_tokens else None
+    served = _paged(scene, trims(scene, old_messages(scene)), rank, _spared(scene, wanted_whole))
+    return served if scene.has_room(served) else None
+
+
+def repage(scene: Scene, rank: Ranking, wanted_whole: set[int]) -> Served:
+    """Gives up, in turn: the newest results and `wanted_whole`; notes and markers; old exchanges; an agent's task."""
+    spared, cramped = _spared(scene, wanted_whole), None
+    has_read = bool(wanted_whole) or any(is_fresh_read(scene, message) for message in spared)
+    for base, is_last in _bases(scene, spared, rank is evenly):
+        for whole in dict.fromkeys([spared, scene.task_messages, *[frozenset()] * is_last]):
+            served = _paged(scene, base, rank, whole)
+            if scene.has_room(served) or (has_read and whole == spared and scene.fits(served)):
+                return served
+            cramped = cramped or (served if scene.fits(served) else None)
+        if selection := _squeezed(scene, base, scene.droppable, _FILL):
+            return selection.served
+    return cramped or _last_resort(scene, base).served
 
 
 def squeeze(scene: Scene) -> Selection:
     """A whole-prompt selection that fits."""
-    ratio, limit = keep_ratio(scene.settings, len(scene.raw)), scene.room.comfortable_prompt_tokens
-    for last_resort in (False, True):
-        pinned = pinned_tokens(scene.raw, droppable_turns(scene.raw, scene.settings, last_resort)).sum()
-        if scene.room.fits(int(pinned)):
-            turns = droppable_turns(scene.prompt, scene.settings, last_resort)
-            selection = select(scene, turns, ratio, scene.settings.paragraph_join, limit)
-            if scene.fits(selection.served):
-                return selection
+    for base, _ in _bases(scene, scene.task_messages, evenly=False):
+        if selection := _squeezed(scene, base, scene.droppable, _FILL):
+            return selection
+    return _last_resort(scene, base)
+
+
+def _spared(scene: Scene, wanted_whole: set[int]) -> frozenset[int]:
+    newest = [turn for turn in scene.droppable if turn.message in scene.trailing_run]
+    small = {turn.message for turn in newest if Units.of(scene, turn).optional_tokens < scene.threshold}
+    reads = {turn.message for turn in scene.droppable if is_fresh_read(scene, turn.message)}
+    return scene.task_messages | wanted_whole | small | reads
+
+
+def _bases(scene: Scene, spared: Collection[int], evenly: bool) -> Iterator[tuple[View, bool]]:
+    """What is left out besides the text that selection drops, ever more of it, each with whether it is the last."""
+    base, everything = trims(scene, old_messages(scene)), trims(scene, range(scene.last))
+    yield base, False
+    latest_step = len(scene.serve(base).prompt) - len(scene.serve(everything).prompt) if everything != base else 0
+    if 4 * latest_step > scene.room.context:
+        yield (base := everything), False
+    if (fewer := thinned(scene, base, spared, evenly)).removed:
+        yield fewer, False
+    yield barest(scene, everything), True
+
+
+def _paged(scene: Scene, base: View, rank: Ranking, whole: Collection[int]) -> Served:
+    turns = [turn for turn in scene.droppable if turn.message not in base.removed and turn.message not in whole]
+    group = [Units.of(scene, turn) for turn in turns if not refusal(scene, turn)]
+    group = [units for units in group if units.optional_tokens > 2 * overhead(scene, [units])]
+    unpaged = scene.serve(base)
+    fixed = len(unpaged.prompt) - sum(units.optional_tokens for units in group)
+    if not group or not scene.room.fits(fixed + (least := overhead(scene, group))):
+        return unpaged
+    cap = int(_FILL * (scene.room.comfortable_prompt_tokens - fixed))
+    if rank is not evenly:
+        cap = min(cap, cap_for(scene, group))
+    stale = {units.message for units in group if scene.tools.is_stale(units.message)}
+    return scene.serve(base.plus(page(scene, group, max(cap, least), rank, emptied=stale)))
+
+
+def _squeezed(scene: Scene, base: View, turns: list[Turn], fill: float | None) -> Selection | None:
+    """Without notes. With `fill`, the task stays whole and the pins may take only that share of the room."""
+    whole, limit = scene.task_messages if fill else (), scene.room.comfortable_prompt_tokens
+    turns = [turn for turn in turns if turn.message not in base.removed and turn.message not in whole]
+    pinned = _pinned_count(scene, base, turns)
+    if not scene.room.fits(pinned) or (fill and pinned > fill * limit):
+        return None
+    selection = select(scene, turns, keep_ratio(scene.settings, len(scene.raw)), limit=limit, base=base)
+    return selection if scene.fits(selection.served) else None
+
+
+def _last_resort(scene: Scene, base: View) -> Selection:
+    for turns in (scene.droppable, droppable_turns(scene.prompt, scene.settings, last_resort=True)):
+        if selection := _squeezed(scene, base, turns, None):
+            return selection
+    pinned = _pinned_count(scene, base, turns)
     detail = f"Compression cannot drop {pinned} of them (system text, tools and role markers), nor the question. "
     raise scene.room.overflow(len(scene.raw), detail)
 
 
-def _paged(scene: Scene, rank: Ranking, wanted_whole: set[int]) -> Iterator[Served]:
-    pageable = [Units.of(scene, turn) for turn in scene.droppable if not refusal(scene, turn)]
-    pageable = [units for units in pageable if units.optional_tokens > 2 * overhead(scene, [units])]
-    newest = [units for units in pageable if units.message in scene.trailing_run()]
-    spared = wanted_whole | {units.message for units in newest if units.optional_tokens < scene.threshold}
-    spared |= {units.message for units in pageable if is_fresh_read(scene, units.message)}
-    yield _page_together(scene, [units for units in pageable if units.message not in spared], rank)
-    if spared:
-        yield _page_together(scene, pageable, rank)
-
-
-def _page_together(scene: Scene, group: list[Units], rank: Ranking) -> Served:
-    fixed = len(scene.raw) - sum(units.optional_tokens for units in group)
-    if not group or not scene.room.fits(fixed + (least := overhead(scene, group))):
-        return scene.serve(View())
-    cap = int(_FILL * (scene.room.comfortable_prompt_tokens - fixed))
-    if rank is not evenly:
-        cap = min(cap, cap_for(scene, group))
-    stale = [units.message for units in group if scene.tools.is_stale(units.message)]
-    return scene.serve(page(scene, group, max(cap, least), rank, emptied=stale))
+def _pinned_count(scene: Scene, base: View, turns: list[Turn]) -> int:
+    prompt, droppable = scene.serve(base).prompt, {turn.message for turn in turns}
+    return int(pinned_tokens(prompt, (turn for turn in prompt.rendering.turns if turn.message in droppable)).sum())

@@ -1,76 +1,76 @@
-"""Finds the lines of earlier regions that a new message shows again."""
+"""Finds the lines of earlier regions that a new message shows again. Each text is read once, into a table of runs."""
 
 from collections import Counter
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from pflash.compression.views.layout import Layout
+from pflash.compression.views.lazy import lazy
 from pflash.compression.views.scene import Scene
 from pflash.compression.views.view import Region, View
 
+Run = tuple[bytes, ...]
+
 _RUN = 3  # this many equal lines in a row are a match
-_COMMON = 32  # a line that a region has more often than this says nothing
+_COMMON = 32  # a line that a text has more often than this says nothing
 
 
-def is_reread(scene: Scene, regions: tuple[Region, ...], message: int) -> bool:
-    lines = _new_lines(scene, message)
-    return any(_Match(scene, region, lines).covers_half_of_new for region in regions)
+class Rereads:
+    def __init__(self, scene: Scene, regions: Iterable[Region]) -> None:
+        self._scene, self._regions = scene, regions
+
+    def __contains__(self, message: int) -> bool:
+        """Whether half of its lines repeat the regions."""
+        if not self._known:
+            return False
+        lines = _Lines(Layout.best("tool", self._scene.chat.messages[message].data))
+        return 2 * len(lines.informative & lines.among(self._known)) >= max(1, len(lines.informative))
+
+    @lazy
+    def _known(self) -> set[Run]:
+        return {run for region in self._regions for run, _ in _Lines(self._scene.layout_of(region)).runs()}
 
 
 def with_shown_lines_held(scene: Scene, view: View, since: int) -> View:
     """Takes in what the messages from `since` on show of earlier regions, if they are served whole."""
-    regions = view.regions
+    last_shown: dict[Run, int] = {}
     for message in range(since, scene.last + 1):
-        if message not in view.shortened and _could_match(scene, message, lines := _new_lines(scene, message)):
-            regions = tuple(
-                region.holding(_Match(scene, region, lines).shown_units())
-                if region.omitted and region.message < message
-                else region
-                for region in regions
-            )
-    return replace(view, regions=regions)
+        if message not in view.shortened:
+            lines = _Lines(Layout.best("tool", scene.chat.messages[message].data))
+            if len(lines.filled) >= _RUN or message in scene.droppable_messages:
+                last_shown |= {run: message for run, _ in lines.runs()}
+
+    def updated(region: Region) -> Region:
+        lines = _Lines(layout := scene.layout_of(region))
+        later = {run for run, _ in lines.runs() if last_shown.get(run, -1) > region.message}
+        if not later:
+            return region
+        states = np.zeros(len(layout.line_starts), np.int8)
+        states[list(lines.informative)] = -1
+        states[list(lines.informative & lines.among(later))] = 1
+        cuts = np.array(region.cuts)
+        spans = zip(layout.line_at(cuts[:-1]), layout.line_at(cuts[1:] - 1), strict=True)
+        found = (states[first : last + 1] for first, last in spans)
+        return region.holding(unit for unit, seen in enumerate(found) if seen.min() >= 0 and seen.max() > 0)
+
+    return replace(view, regions=tuple(updated(it) if last_shown and it.omitted else it for it in view.regions))
 
 
-def _could_match(scene: Scene, message: int, lines: list[bytes]) -> bool:
-    return len(lines) >= _RUN or message in (turn.message for turn in scene.droppable)
+class _Lines:
+    def __init__(self, layout: Layout) -> None:
+        self._all = layout.lines()
+        counts = Counter(self._all)
+        self.filled = [index for index, line in enumerate(self._all) if line.strip()]
+        self.informative = {index for index in self.filled if counts[self._all[index]] <= _COMMON}
 
+    def runs(self) -> Iterator[tuple[Run, list[int]]]:
+        """Each with its lines. Minified text has too few lines for a run, so there only an exact repeat counts."""
+        texts = [self._all[index] for index in self.filled]
+        for start in range(max(1, len(texts) - _RUN + 1)):
+            if not self.informative.isdisjoint(lines := self.filled[start : start + _RUN]):
+                yield tuple(texts[start : start + _RUN]), lines
 
-def _new_lines(scene: Scene, index: int) -> list[bytes]:
-    message = scene.chat.messages[index]
-    layout = Layout.best("tool", message.data)
-    return [line for line in layout.lines() if line.strip()]
-
-
-class _Match:
-    def __init__(self, scene: Scene, region: Region, new_lines: list[bytes]) -> None:
-        self._region = region
-        self._layout = Layout(scene.chat.messages[region.message].data, region.layout)
-        lines = self._layout.lines()
-        counts = Counter(lines)
-        self._informative = [index for index, line in enumerate(lines) if line.strip() and counts[line] <= _COMMON]
-        self._old = [lines[index] for index in self._informative]
-        self._new = [line for line in new_lines if counts[line] <= _COMMON]
-
-    @property
-    def covers_half_of_new(self) -> bool:
-        if not self._new:
-            return False
-        # Minified text has too few lines for a run, so there only an exact repeat counts.
-        return self._new == self._old or 2 * len(_in_shared_runs(self._new, self._old)) >= len(self._new)
-
-    def shown_units(self) -> list[int]:
-        matched = range(len(self._old)) if self._new == self._old else _in_shared_runs(self._old, self._new)
-        states = np.zeros(len(self._layout.line_starts), np.int8)
-        states[self._informative] = -1
-        states[[self._informative[index] for index in matched]] = 1
-        cuts = np.array(self._region.cuts)
-        spans = zip(self._layout.line_at(cuts[:-1]), self._layout.line_at(cuts[1:] - 1), strict=True)
-        found = (states[first : last + 1] for first, last in spans) if matched else ()
-        return [unit for unit, lines in enumerate(found) if lines.min() >= 0 and lines.max() > 0]
-
-
-def _in_shared_runs(lines: list[bytes], others: list[bytes]) -> set[int]:
-    known = set(zip(*(others[offset:] for offset in range(_RUN)), strict=False))
-    runs = zip(*(lines[offset:] for offset in range(_RUN)), strict=False)
-    return {start + offset for start, run in enumerate(runs) if run in known for offset in range(_RUN)}
+    def among(self, known: Container[Run]) -> set[int]:
+        return {line for run, lines in self.runs() if run in known for line in lines}

@@ -12,17 +12,19 @@ from pflash.compression.selection.budget import keep_ratio
 from pflash.compression.selection.scores import Mass, Scores
 from pflash.compression.selection.segments import Segmenter
 from pflash.compression.selection.strict import Decision
-from pflash.compression.views.layout import Positions
+from pflash.compression.views.broad import asks_about_everything
+from pflash.compression.views.layout import Layout, Positions
 from pflash.compression.views.lazy import lazy
 from pflash.compression.views.room import Room, threshold
 from pflash.compression.views.tool_history import ToolHistory
-from pflash.compression.views.view import View
+from pflash.compression.views.view import Region, View
 from pflash.config.settings import Settings
-from pflash.models.tokenizer import Tokens
+from pflash.models.tokenizer import Bounds, Tokens
 from pflash.prompt.chat import Chat
-from pflash.prompt.pins import Mask, droppable_turns, pinned_tokens, with_pins
+from pflash.prompt.pins import Mask, droppable_spans, droppable_turns, pinned_tokens, with_pins
 from pflash.prompt.prompt import Prompt, Turn
 from pflash.prompt.renderer import Renderer
+from pflash.runtime.cancellation import Cancellation
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Models:
     for_drafter: Callable[[Prompt], Prompt]
     score: Callable[[Task], Scores]
     restorable: Callable[[Tokens], int]  # how long a prefix the target's caches hold
+    cancellation: Cancellation
 
 
 @dataclass(frozen=True)
@@ -57,22 +60,44 @@ class Scene:
         self.tools = ToolHistory(chat)
         self.last = len(chat.messages) - 1
         self.latest_selection: Decision | None = None  # over the whole prompt; for the trace
+        self.units: dict[int, Any] = {}  # by message; see `Units.of`
+        self._counts: dict[str, int] = {}
+        self._latest_served: Served | None = None
 
     def with_settings(self, **changes: Any) -> "Scene":
         return Scene(self.chat, self.raw, replace(self.settings, **changes), self.room, self.models)
 
     def serve(self, view: View) -> Served:
-        if not view.shortened and not view.recalled:
+        """The prompt's turns go by the messages' places in the request, whichever are removed."""
+        if view.is_raw:
             return Served(view, self.chat, self.raw)
+        if self._latest_served and self._latest_served.view is view:
+            return self._latest_served
         chat = view.apply(self.chat)
-        return Served(view, chat, self.models.renderer.prompt(chat))
+        prompt = self.models.renderer.prompt(chat, Bounds(cancellation=self.models.cancellation))
+        if view.removed:
+            places = view.served_messages(self.chat)
+            turns = tuple(replace(turn, message=places[turn.message]) for turn in prompt.rendering.turns)
+            prompt = replace(prompt, rendering=replace(prompt.rendering, turns=turns))
+        self._latest_served = Served(view, chat, prompt)
+        return self._latest_served
 
     def fits(self, served: Served) -> bool:
         return self.room.fits(len(served.prompt))
 
-    def count(self, text: str) -> int:
-        return len(self.models.renderer.tokenizer.encode(text)[0])
+    def has_room(self, served: Served) -> bool:
+        return len(served.prompt) <= self.room.comfortable_prompt_tokens
 
+    def count(self, text: str) -> int:
+        if text not in self._counts:
+            self._counts[text] = len(self.models.renderer.tokenizer.encode(text)[0])
+        return self._counts[text]
+
+    def layout_of(self, region: Region) -> Layout:
+        self.models.cancellation.check()
+        return Layout(self.chat.messages[region.message].data, region.layout)
+
+    @lazy
     def trailing_run(self) -> range:
         """The user messages, or the tool results, that the chat ends with."""
         roles = [message.role for message in self.chat.messages]
@@ -82,13 +107,43 @@ class Scene:
         return range(first, len(roles))
 
     @lazy
+    def is_broad(self) -> bool:
+        return asks_about_everything(self.chat)
+
+    @lazy
+    def latest_reply(self) -> int:
+        return max((i for i, message in enumerate(self.chat.messages) if message.role == "assistant"), default=-1)
+
+    @lazy
+    def user_messages(self) -> list[int]:
+        return [index for index, message in enumerate(self.chat.messages) if message.role == "user"]
+
+    @lazy
+    def task_messages(self) -> frozenset[int]:
+        """What an agent was told last and first, as far as that is shorter than material which is worth paging."""
+        if not self.tools.calls:
+            return frozenset()
+        first_call = min(self.tools.calls)
+        told = [*self.user_messages[-1:], *(index for index in self.user_messages[:-1] if index < first_call)]
+        left, tasks = min(self.threshold, self.room.context // 4), set()
+        for turn in filter(None, map(self.turns.get, told)):
+            if turn.message in self.droppable_messages and (size := self.raw.token_span(turn.content).size) < left:
+                left -= size
+                tasks.add(turn.message)
+        return frozenset(tasks)
+
+    @lazy
     def droppable(self) -> list[Turn]:
         return droppable_turns(self.prompt, self.settings)
 
+    @lazy
+    def droppable_messages(self) -> set[int]:
+        return {turn.message for turn in self.droppable}
+
     def droppable_tokens(self, served: Prompt, turn: Turn, start: int = 0) -> int:
         """In target tokens, from `start` on. `served` has the turn's message whole."""
-        located = [other for other in served.rendering.turns if other.message == turn.message]
-        return int(np.count_nonzero(~pinned_tokens(served, located)[start:]))
+        located = served.turns.get(turn.message)
+        return sum(max(0, end - max(begin, start)) for begin, end in droppable_spans(served, located)) if located else 0
 
     @lazy
     def prompt(self) -> Prompt:
@@ -101,8 +156,16 @@ class Scene:
 
     @lazy
     def task(self) -> Task:
-        pinned = pinned_tokens(self.prompt, self.droppable, self.query.pins)
+        pinned = pinned_tokens(self.prompt, self.droppable + self._crowding_turns(), self.query.pins)
         return Task(self.prompt, self.query, pinned, self.settings, keep_ratio(self.settings, len(self.raw)))
+
+    def _crowding_turns(self) -> list[Turn]:
+        """Short turns are scored like other text where there are so many that some may have to leave."""
+        if self.room.fits(len(self.raw)):
+            return []
+        kept = self.droppable_messages.union(self.user_messages[-1:])
+        short = [it for it in self.raw.rendering.turns if it.role in ("user", "assistant") and it.message not in kept]
+        return short if 8 * sum(self.raw.token_span(it.content).size for it in short) > self.room.context else []
 
     @lazy
     def scores(self) -> Scores:
@@ -117,6 +180,10 @@ class Scene:
     @lazy
     def pinned(self) -> Mask:
         return with_pins(self.task.pinned, self.scores.pins if self.settings.query_probe else ())
+
+    @lazy
+    def pins_before(self) -> Positions:
+        return np.append(0, np.cumsum(self.pinned))
 
     @property
     def is_vague(self) -> bool:

@@ -124,4 +124,5 @@ def _size_in_memory(view: View) -> int:
     pieces = sum(map(len, (*view.shortened.values(), *view.recalled.values())))
     regions = sum(600 + 50 * len(region.cuts) for region in view.regions)
     paste = sys.getsizeof(view.paste.text) if view.paste else 0
-    return 2000 + 40 * len(view.turn_ends) + 250 * pieces + regions + paste
+    numbers = sum(map(len, (view.turn_ends, view.without_reasoning, view.cut_arguments, view.removed)))
+    return 2500 + 100 * numbers + 250 * pieces + regions + paste

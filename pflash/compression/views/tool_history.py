@@ -1,68 +1,28 @@
-"""What a chat's tool calls tell about files. Tools have no standard names, so this goes by their usual words.
+"""Which call each result answers, and which text shows a file as it no longer is."""
 
-In doubt a call counts as a write: that only stops a recall, while a missed write would show stale code.
-"""
-
-import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections import Counter
+from itertools import groupby
 
+from pflash.compression.views.calls import FILE_NAME, Call, base_name, can_write
+from pflash.compression.views.lazy import lazy
 from pflash.prompt.chat import Chat
+from pflash.prompt.prompt import Span
 
-_WRITING = re.compile(r"write|edit|patch|replace|create|insert|append|update|delete|remove|move|rename|save|diff", re.I)
-_READING = re.compile(r"read|view|open|cat(?![a-z])|get_?file|show_?file", re.I)
-_SHELL = re.compile(r"bash|shell|terminal|exec|command|run", re.I)
-_SHELL_READ = re.compile(r"(?:^|[;&|\n]\s*)(?:cat|nl|head|tail|sed -n)\s")
-_PATH_KEY = re.compile(r"path|file|uri", re.I)
-_FILE_NAME = re.compile(r"(?<![\w-])[\w-][\w.-]{0,80}\.[A-Za-z]\w{0,7}\b|\b(?:Makefile|Dockerfile)\b")
-_ONLY_LOOKS = re.compile(r"\s*(?:cd|ls|cat|nl|head|tail|sed -n|grep|rg|wc|pytest|git (?:diff|log|show|status))\b")
 _UNCHANGED = re.compile(r"unchanged|not (?:been )?(?:changed|modified)|no changes|hasn't changed", re.I)
 _NOTICE_CHARACTERS = 600
-
-
-@dataclass(frozen=True)
-class Call:
-    id: object
-    name: str
-    arguments: Any
-
-    @cached_property
-    def compact_arguments(self) -> str:
-        return json.dumps(self.arguments, ensure_ascii=False, separators=(",", ":"))
-
-    @cached_property
-    def files(self) -> set[str]:
-        """Base names: one file goes by absolute and relative paths, and shells change folder."""
-        paths = [text for key, text in _strings(self.arguments) if _PATH_KEY.search(key) and "\n" not in text]
-        names = {re.split(r"[/\\]", path)[-1] for path in paths} - {""}
-        return names or set(_FILE_NAME.findall(self._text))
-
-    @cached_property
-    def writes(self) -> bool:
-        if _SHELL.search(self.name):
-            commands = re.split(r"[;&|\n]+", self._command)
-            return ">" in self._command or not all(
-                _ONLY_LOOKS.match(command) for command in commands if command.strip()
-            )
-        return bool(_WRITING.search(self.name)) and self._command != "view"
-
-    @cached_property
-    def reads(self) -> bool:
-        if _SHELL.search(self.name):
-            return bool(_SHELL_READ.search(self._command)) and not self.writes
-        return (bool(_READING.search(self.name)) or self._command == "view") and not self.writes and bool(self.files)
-
-    @property
-    def _text(self) -> str:
-        return " ".join(text for _, text in _strings(self.arguments))
-
-    @property
-    def _command(self) -> str:
-        words = [text for key, text in _strings(self.arguments) if key in ("command", "cmd")]
-        return re.sub(r"^\w*sh -l?c ", "", " ".join(words)) or self._text
+# Searches, diffs and tracebacks put a file's path at the start of a line or in quotes. Prose does not.
+_SHOWN_PATH = re.compile(r'(?:^[ \t]*|\\n|"|(?:\+\+\+|---|==?>) )((?:[A-Za-z]:)?[\w./\\-]+)', re.M)
+_PATH = rb"[`*]{0,3}(?P<path>[\w./\\-]{1,200})[`*]{0,3}"
+_PASTES = [
+    re.compile(pattern, re.I | re.M | re.S)
+    for pattern in (
+        rb"<file\w* (?:path|name)=\"" + _PATH + rb"\"[^<>]{0,200}>(?P<body>.*?)(?:</file\w*>|\Z)",
+        rb"^(?:#{1,4} |file: )?" + _PATH + rb":?[\r\n]{1,4}```(?P<body>.*?)(?:^```|\Z)",
+        rb"\b(?:here is|here's|this is|contents? of) (?:(?:my|our|the|current|file) ){0,3}" + _PATH + rb":[\r\n]{1,4}"
+        rb"(?P<body>```.*?^```|.*(?=\n\r?\n[^\n]*\n?\Z)|.*)",
+    )
+]
 
 
 class ToolHistory:
@@ -71,61 +31,16 @@ class ToolHistory:
 
     @property
     def is_session(self) -> bool:
-        return bool(self._chat.tools or self._calls) or any(message.role == "tool" for message in self._chat.messages)
+        return bool(self._chat.tools or self.calls) or any(message.role == "tool" for message in self._chat.messages)
 
-    @property
+    @lazy
     def can_write(self) -> bool:
         declared = (tool.get("function", tool) for tool in self._chat.tools or ())
-        names = [str(tool.get("name")) for tool in declared if isinstance(tool, dict)]
-        return any(_WRITING.search(name) or _SHELL.search(name) for name in names)
+        return any(can_write(str(tool.get("name"))) for tool in declared if isinstance(tool, dict))
 
-    @cached_property
-    def answered(self) -> dict[int, Call]:
-        """By result. Its id must match one call of the assistant message before it, and no other result."""
-        runs: dict[int, list[int]] = {}
-        caller = -1
-        for index, message in enumerate(self._chat.messages):
-            if message.role == "tool":
-                runs.setdefault(caller, []).append(index)
-            else:
-                caller = index
-        answered = {}
-        for caller, results in runs.items():
-            ids = [self._chat.messages[index].original.get("tool_call_id") for index in results]
-            for index, call_id in zip(results, ids, strict=True):
-                calls = [call for call in self._calls.get(caller, ()) if call.id == call_id]
-                if call_id is not None and len(calls) == ids.count(call_id) == 1:
-                    answered[index] = calls[0]
-        return answered
-
-    def is_stale(self, message: int) -> bool:
-        """Whether a file that the message shows was written later, or read again with another result."""
-        own, text = self.answered.get(message), self._chat.messages[message].text
-        asked = max((index for index in self._calls if index < message), default=-1) if own else message
-        later = [call for index, calls in self._calls.items() if index >= asked for call in calls if call is not own]
-        written = {name for call in later if call.writes for name in call.files}
-        if own is None or not own.reads:
-            return bool(own and own.files & written) or any(name in text for name in written)
-        repeats = (index for index, call in self.answered.items() if index > message and _same_request(call, own))
-        differs = (self._chat.messages[i].text != text and not self._says_unchanged(i) for i in repeats)
-        return bool(own.files & written) or any(differs)
-
-    def confirmed_reads(self, message: int) -> list[int]:
-        """If a result only says that its file is unchanged: the earlier reads that it refers to."""
-        own = self.answered.get(message)
-        if own is None or not own.reads or not self._says_unchanged(message):
-            return []
-        reads = [index for index, call in self.answered.items() if index < message and not self._says_unchanged(index)]
-        same_request = [index for index in reads if _same_request(self.answered[index], own)]
-        same_file = [index for index in reads if self.answered[index].reads and self.answered[index].files == own.files]
-        return (same_request or same_file)[-1:]
-
-    def _says_unchanged(self, message: int) -> bool:
-        text = self._chat.messages[message].text
-        return len(text) < _NOTICE_CHARACTERS and bool(_UNCHANGED.search(text))
-
-    @cached_property
-    def _calls(self) -> dict[int, list[Call]]:
+    @lazy
+    def calls(self) -> dict[int, list[Call]]:
+        """By the message that makes them."""
         listed = {index: message.for_template().get("tool_calls") for index, message in enumerate(self._chat.messages)}
         return {
             index: [Call(call.get("id"), call["function"]["name"], call["function"].get("arguments")) for call in calls]
@@ -133,14 +48,89 @@ class ToolHistory:
             if calls
         }
 
+    @lazy
+    def answered(self) -> dict[int, Call]:
+        """By result. Its id must match one call of the assistant message before it, and no other result."""
+        answered = {}
+        for caller, group in groupby(self._callers, key=self._callers.__getitem__):
+            ids = {index: repr(self._chat.messages[index].original.get("tool_call_id")) for index in group}
+            calls = [call for call in self.calls.get(caller, ()) if call.id is not None]
+            by_id = {repr(call.id): call for call in calls}
+            uses = Counter([*ids.values(), *(repr(call.id) for call in calls)])
+            answered |= {index: by_id[name] for index, name in ids.items() if name in by_id and uses[name] == 2}
+        return answered
 
-def _same_request(first: Call, second: Call) -> bool:
-    return (first.name, first.arguments) == (second.name, second.arguments)
+    def is_stale(self, message: int) -> bool:
+        """Whether it is a result that shows a file which was written later, or read again with another result."""
+        own, shown = self.answered.get(message), self._chat.messages[message]
+        if shown.role != "tool":
+            return False
+        names = set(own.files) if own else set()
+        if self._writers and not (own and own.reads):
+            names.update(base_name(path).rstrip(".") for path in _SHOWN_PATH.findall(shown.text))
+        return message in self._read_differently or any(self._is_written(name, message) for name in names)
 
+    def stale_pastes(self, message: int) -> list[Span]:
+        """The bytes of a message that are a copy of a file which was written later. To mention a file is no copy."""
+        data = self._chat.messages[message].data
+        pastes = (match for pattern in _PASTES for match in pattern.finditer(data)) if self._writers else ()
+        return [Span(*it.span("body")) for it in pastes if self._is_written(base_name(it["path"].decode()), message)]
 
-def _strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict | list):
-        for inner_key, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
-            yield from _strings(item, inner_key)
+    def written_since(self, message: int) -> list[str]:
+        """The files that a message mentions, and that were written later."""
+        names = FILE_NAME.findall(self._chat.messages[message].text) if self._writers else ()
+        return sorted(name for name in set(names) if self._is_written(name, message))
+
+    @lazy
+    def confirmed_reads(self) -> dict[int, int]:
+        """By each result that only says that its file is unchanged: the earlier read that it refers to."""
+        confirmed: dict[int, int] = {}
+        latest: dict[str | frozenset[str], int] = {}  # by request, and by files
+        for index, call in self.answered.items():
+            if not call.reads:
+                continue
+            if not self._says_unchanged(index):
+                latest[call.request] = latest[frozenset(call.files)] = index
+            elif (read := latest.get(call.request, latest.get(frozenset(call.files)))) is not None:
+                confirmed[index] = read
+        return confirmed
+
+    def _is_written(self, name: str, message: int) -> bool:
+        """By a later call, or by another one of the same step."""
+        own = self.answered.get(message)
+        since = self._callers[message] if own else message
+        return any(index >= since and call is not own for index, call in self._writers.get(name, ())[-2:])
+
+    def _says_unchanged(self, message: int) -> bool:
+        text = self._chat.messages[message].text
+        return len(text) < _NOTICE_CHARACTERS and bool(_UNCHANGED.search(text))
+
+    @lazy
+    def _callers(self) -> dict[int, int]:
+        """By result, the last message before it that is no result."""
+        callers: dict[int, int] = {}
+        for index, message in enumerate(self._chat.messages):
+            if message.role == "tool":
+                callers[index] = callers.get(index - 1, index - 1)
+        return callers
+
+    @lazy
+    def _writers(self) -> dict[str, list[tuple[int, Call]]]:
+        writers: dict[str, list[tuple[int, Call]]] = {}
+        for index, calls in self.calls.items():
+            for call in calls:
+                for name in call.written:
+                    writers.setdefault(name, []).append((index, call))
+        return writers
+
+    @lazy
+    def _read_differently(self) -> set[int]:
+        later: dict[str, set[str]] = {}  # by request, the results that it had afterwards
+        found = set()
+        for index, call in reversed(self.answered.items()):
+            text, results = self._chat.messages[index].text, later.setdefault(call.request, set())
+            if call.reads and len(results) > (text in results):
+                found.add(index)
+            if not self._says_unchanged(index):
+                results.add(text)
+        return found

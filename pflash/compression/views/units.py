@@ -6,6 +6,7 @@ import numpy as np
 
 from pflash.compression.selection.segments import segment_tokens
 from pflash.compression.views.layout import Layout, Positions
+from pflash.compression.views.lazy import lazy
 from pflash.compression.views.scene import Scene
 from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Turn
@@ -24,6 +25,12 @@ class Units:
 
     @classmethod
     def of(cls, scene: Scene, turn: Turn) -> "Units":
+        scene.models.cancellation.check()
+        units: Units = scene.units.get(turn.message) or scene.units.setdefault(turn.message, cls._cut(scene, turn))
+        return units
+
+    @classmethod
+    def _cut(cls, scene: Scene, turn: Turn) -> "Units":
         layout = Layout.best(turn.role, scene.chat.messages[turn.message].data)
         at_lines, in_lines = _move_to_lines(scene, turn, layout)
         starts = layout.line_starts
@@ -33,20 +40,20 @@ class Units:
 
         edges = [0, lead_end, trail_begin, *np.ravel(layout.bodies), len(layout.text)]
         cuts = np.unique(np.concatenate([edges, at_lines, in_lines]).astype(np.int64))
-        pins_before = np.append(0, np.cumsum(scene.pinned))[scene.prompt.positions(turn.message, cuts)]
+        pins_before = scene.pins_before[scene.prompt.positions(turn.message, cuts)]
         begins = cuts[:-1]
         fixed = (np.diff(pins_before) > 0) | (begins < lead_end) | (begins >= trail_begin) | ~layout.is_in_body(begins)
         return cls(turn.message, layout, cuts, scene.unit_tokens(turn.message, cuts), fixed, int(lead_end))
 
-    @property
+    @lazy
     def optional_tokens(self) -> int:
         return int(self.tokens[~self.fixed].sum())
 
 
 def _move_to_lines(scene: Scene, turn: Turn, layout: Layout) -> tuple[Positions, list[int]]:
     """The cuts at line starts, and those that stay inside a line because it is longer than a segment."""
-    cuts = scene.segment_cuts
-    cuts = cuts[(cuts > turn.content.begin) & (cuts < turn.content.end)] - turn.content.begin + turn.message_offset
+    first, end = np.searchsorted(scene.segment_cuts, [turn.content.begin + 1, turn.content.end])
+    cuts = scene.segment_cuts[first:end] - turn.content.begin + turn.message_offset
     cuts = cuts[layout.is_in_body(cuts)]
     lines = layout.line_at(cuts)
     begins, ends = layout.line_starts[lines], layout.line_ends[lines]

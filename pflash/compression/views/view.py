@@ -6,9 +6,17 @@ Views are saved as JSON with these field names, so a change here needs a new for
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Literal
 
 from pflash.compression.views.layout import LayoutKind
-from pflash.prompt.chat import Chat
+from pflash.compression.views.trimming import (
+    REASONING_MARKER,
+    inline_reasoning,
+    with_arguments_cut,
+    without_reasoning_field,
+)
+from pflash.prompt.chat import Chat, Message
 from pflash.prompt.prompt import Span
 
 
@@ -34,10 +42,11 @@ class Region:
     layout: LayoutKind
     cuts: tuple[int, ...]  # bytes, from 0 to the text's length
     held: tuple[bool, ...]  # per unit: whether the target has been shown it
-    cap: int  # the tokens that one question may recall
+    cap: int  # the tokens that one question may recall; removed messages share one
 
     def holding(self, units: Iterable[int]) -> "Region":
-        added = set(units)
+        if not (added := set(units)):
+            return self
         return replace(self, held=tuple(held or unit in added for unit, held in enumerate(self.held)))
 
     @property
@@ -69,29 +78,55 @@ class View:
     turn_ends: tuple[int, ...] = ()  # how many messages each request so far had
     lineage: str = ""
     paste: Paste | None = None
+    # Version 1 had none of what follows, and no version field.
+    without_reasoning: frozenset[int] = frozenset()
+    cut_arguments: frozenset[int] = frozenset()
+    removed: frozenset[int] = frozenset()  # messages that are not served at all
+    version: Literal[2] = 2
 
     @property
     def length(self) -> int:
         return self.turn_ends[-1] if self.turn_ends else 0
 
-    def plus(self, other: "View") -> "View":
-        """With another view's changes to other messages."""
-        regions = sorted((*self.regions, *other.regions), key=lambda region: region.message)
-        return replace(self, shortened=self.shortened | other.shortened, regions=tuple(regions))
+    @property
+    def is_raw(self) -> bool:
+        return not (self.shortened or self.recalled or self.without_reasoning or self.cut_arguments or self.removed)
+
+    def plus(self, *others: "View") -> "View":
+        """With other views' paging of other messages, and with their trims."""
+        views = (self, *others)
+        return replace(
+            self,
+            shortened={message: pieces for view in views for message, pieces in view.shortened.items()},
+            regions=tuple(sorted((it for view in views for it in view.regions), key=lambda region: region.message)),
+            without_reasoning=frozenset().union(*(view.without_reasoning for view in views)),
+            cut_arguments=frozenset().union(*(view.cut_arguments for view in views)),
+        )
+
+    def served_messages(self, chat: Chat) -> list[int]:
+        return [index for index in range(len(chat.messages)) if index not in self.removed]
 
     def pieces(self, chat: Chat, message: int) -> list[tuple[Piece, bool]]:
         """In served order, each with whether it is recalled. A recall leads a question, and follows a tool result."""
-        whole = (Excerpt(message, 0, len(chat.messages[message].data)),)
-        own = [(piece, False) for piece in self.shortened.get(message, whole)]
+        text = self.shortened.get(message, (Excerpt(message, 0, len(chat.messages[message].data)),))
+        if message in self.without_reasoning and (reasoning := inline_reasoning(chat.messages[message])):
+            rest = (replace(it, begin=max(it.begin, reasoning.end)) if isinstance(it, Excerpt) else it for it in text)
+            text = (Excerpt(message, 0, reasoning.begin), REASONING_MARKER, *rest)
+        own = [(piece, False) for piece in text]
         block = [(piece, True) for piece in self.recalled.get(message, ())]
-        return block + own if chat.messages[message].role == "user" else own + block
+        gap = next(index for index in count(message + 1) if index not in self.removed) - message - 1
+        marker: list[tuple[Piece, bool]] = [(f"\n\n[{gap} messages omitted]", False)] if gap else []
+        return (block + own if chat.messages[message].role == "user" else own + block) + marker
 
     def apply(self, chat: Chat) -> Chat:
-        messages = list(chat.messages)
-        for index in self.shortened.keys() | self.recalled.keys():
-            text = b"".join(text_of(piece, chat) for piece, _ in self.pieces(chat, index))
-            messages[index] = messages[index].with_text(text.decode())
-        return replace(chat, messages=tuple(messages))
+        return replace(chat, messages=tuple(self._served(chat, index) for index in self.served_messages(chat)))
+
+    def _served(self, chat: Chat, index: int) -> Message:
+        message, is_trimmed = chat.messages[index], index in self.without_reasoning
+        if is_trimmed or index in self.shortened or index in self.recalled or index + 1 in self.removed:
+            message = message.with_text(b"".join(text_of(it, chat) for it, _ in self.pieces(chat, index)).decode())
+        message = without_reasoning_field(message) if is_trimmed else message
+        return with_arguments_cut(message) if index in self.cut_arguments else message
 
 
 def text_of(piece: Piece, chat: Chat) -> bytes:

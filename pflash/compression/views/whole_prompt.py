@@ -31,9 +31,18 @@ class Selection:
     spread: float = 0
 
 
-def select(scene: Scene, turns: list[Turn], ratio: float, join: bool, limit: int | None = None) -> Selection:
-    """Only `turns` are shortened. The result exceeds `limit` target tokens only if nothing but pins is left."""
-    prompt, raw_tokens = scene.prompt, len(scene.raw)
+def select(
+    scene: Scene, turns: list[Turn], ratio: float, join: bool = True, limit: int | None = None, base: View | None = None
+) -> Selection:
+    """Shortens only `turns`, on top of `base`. It exceeds `limit` target tokens only if nothing but pins is left."""
+    prompt, raw_tokens, join, base = (
+        scene.prompt,
+        len(scene.raw),
+        join and scene.settings.paragraph_join,
+        base or View(),
+    )
+    unselected = scene.serve(base)
+    saved = raw_tokens - len(unselected.prompt)  # these count as pinned and kept
     pinned = pinned_tokens(prompt, turns, scene.query.pins)
     if scene.settings.mode is None and limit is None:
         kept = pinned | choose_legacy(prompt.tokens, scene.mass, ratio, scene.settings)
@@ -43,11 +52,10 @@ def select(scene: Scene, turns: list[Turn], ratio: float, join: bool, limit: int
 
     share = kept_share(pinned, ratio, scene.settings) * (VAGUE_WIDENING if scene.is_vague else 1)
     lowered = False
-    if limit is not None and math.floor(share * raw_tokens) > limit:
-        lowered, ratio = True, max(0, limit) / raw_tokens
-        share = ratio
+    if limit is not None and math.floor(share * raw_tokens) > limit + saved:
+        lowered, ratio, share = True, max(0, limit) / raw_tokens, (max(0, limit) + saved) / raw_tokens
     if share >= 1:
-        return Selection(scene.serve(View()), ratio)
+        return Selection(unselected, ratio)
 
     selector = Selector(scene.segmenter, scene.scores, pinned)
     candidates = selector.candidates
@@ -55,12 +63,12 @@ def select(scene: Scene, turns: list[Turn], ratio: float, join: bool, limit: int
     for _ in range(_ATTEMPTS):
         choice = selector.choose(budget)
         scene.latest_selection = Decision(selector, choice, budget, ratio)
-        served = scene.serve(_view_of(scene, turns, candidates.cuts, choice.kept, ratio, join))
+        served = scene.serve(base.plus(_view_of(scene, turns, candidates.cuts, choice.kept, ratio, join)))
         kept_tokens = int(choice.kept.sum())
-        if len(served.prompt) <= ceiling or kept_tokens == candidates.mandatory_tokens:
+        if len(served.prompt) + saved <= ceiling or kept_tokens == candidates.mandatory_tokens:
             return Selection(served, ratio, lowered, candidates.spread(choice.selected, scene.mass[0]))
         # Measured from what was kept, not from the budget, so that every attempt drops something.
-        budget = min(kept_tokens - 1, math.floor(kept_tokens * (ceiling - 1) / len(served.prompt)))
+        budget = min(kept_tokens - 1, math.floor(kept_tokens * (ceiling - 1) / (len(served.prompt) + saved)))
     raise CompressionError("ceiling_exceeded", f"the kept text stayed above {ceiling} target tokens")
 
 
@@ -90,9 +98,10 @@ def _view_of(scene: Scene, turns: list[Turn], cuts: Cuts, kept_tokens: Mask, rat
 def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool, code: Sequence[Span] = ()) -> Pieces:
     """A gap that leaves part of a block of `code` is marked."""
     pieces: list[Piece] = []
+    begins, ends = np.array(code, np.int64).reshape(-1, 2).T
     for before, run in zip([None, *runs], [*runs, None], strict=True):
         gap = Span(before.end if before else 0, run.begin if run else len(text))
-        if any(_splits(text, gap, block) for block in code if block.begin < gap.end and gap.begin < block.end):
+        if any(_splits(text, gap, code[at]) for at in np.flatnonzero((begins < gap.end) & (gap.begin < ends))):
             pieces.append(_CODE_MARKER if text[gap.begin - 1 : gap.begin] in (b"", b"\n") else "\n" + _CODE_MARKER)
         elif before and run:
             left, right = text[before.begin : before.end][-2:], text[run.begin : run.end][:2]
