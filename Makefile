@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+ENGINES := build/engines
 PIP := $(VENV)/bin/pip install --quiet
 NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) tests/native/CMakeLists.txt
@@ -17,8 +18,9 @@ test: $(VENV)/.pflash $(VENV)/.test
 	$(VENV)/bin/pytest -q -n 2 -m 'not (hub or gpu or long)'
 	$(VENV)/bin/pytest -q -m '(hub or gpu) and not long'
 
-test-long: $(VENV)/.pflash $(VENV)/.test
-	$(VENV)/bin/pytest -q -m long
+# The proxy is tested against other engines. Without micromamba, the tests of those that are not on PATH skip.
+test-long: $(VENV)/.pflash $(VENV)/.test $(ENGINES)/.requests $(if $(shell command -v micromamba),$(ENGINES)/.servers)
+	PATH="$$PATH:$(CURDIR)/$(ENGINES)/servers/bin" $(VENV)/bin/pytest -q -m long
 
 # mypy reads the types of the optional libraries, which come with the tests.
 lint: $(VENV)/.pflash $(VENV)/.lint $(VENV)/.test
@@ -55,4 +57,15 @@ $(VENV)/.lint: $(VENV)/.created pyproject.toml
 $(VENV)/.test: $(VENV)/.created pyproject.toml
 	$(PIP) --group test
 	$(PIP) --no-deps trl==1.20.0
+	touch $@
+
+$(ENGINES)/.servers:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(ENGINES)/servers --channel conda-forge \
+	  'ollama=*=cpu*' 'llama.cpp=*=cpu*'
+	touch $@
+
+# vLLM and SGLang need a GPU to run, so only their request classes are used. Their wheels are for Linux.
+$(ENGINES)/.requests: $(VENV)/.created tests/server/upstream/engines.txt
+	rm -rf $(ENGINES)/requests && mkdir -p $(ENGINES)
+	$(PIP) --no-deps --only-binary :all: --target $(ENGINES)/requests -r tests/server/upstream/engines.txt
 	touch $@

@@ -89,7 +89,7 @@ class Settings:
         "--prefill-upstream-model",
         TEXT,
         None,
-        "Its model. Default: the client's if the upstream lists it, else the first that it lists.",
+        "The model that answers every request. Default: the one that the client names, or the upstream's only one.",
     )
     thinking_tokens: int | None = _entry(
         "--think-max-tokens", integer(0), None, "The most that any reply may spend on reasoning."

@@ -1,13 +1,16 @@
 """Turns MODEL, a path or hf:owner/repo[:type], into a GGUF file on disk."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx2
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import CacheNotFound, GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.utils import build_hf_headers
 
 from pflash.errors import ModelError
 from pflash.models.convert.conversion import CONVERSION_TYPES, convert
@@ -18,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _CONVERTED_FOLDER = "converted-v1"  # a new number makes every repository convert again
 _LISTINGS_FOLDER = "listings-v1"
+_HEADERS_FOLDER = "headers-v1"
+_HEADER_BYTES = 48 << 20  # a vocabulary of 250,000 tokens and its merges take about a quarter of this
 _DEFAULT_CONVERSION = "q8_0"
 
 
@@ -27,7 +32,7 @@ def locate_model(model: str, cache_dir: Path) -> Path:
         return Path(model).expanduser()
     repository, wanted = parse_name(model)
     conversion = wanted or _DEFAULT_CONVERSION
-    converted = cache_dir / _CONVERTED_FOLDER / f"{repository.replace('/', '--')}.{conversion}.gguf"
+    converted = _kept_file(cache_dir / _CONVERTED_FOLDER, repository, conversion)
     if converted.is_file():
         return converted
 
@@ -54,6 +59,29 @@ def locate_model(model: str, cache_dir: Path) -> Path:
     converted.parent.mkdir(parents=True, exist_ok=True)
     convert(folder, converted, conversion, repository)
     return converted
+
+
+def locate_wording(model: str, cache_dir: Path) -> Path:
+    """As `locate_model`, but no weights are fetched: it may give a GGUF's header, or a folder with a tokenizer."""
+    if not model.startswith("hf:"):
+        return Path(model).expanduser()
+    repository, wanted = parse_name(model)
+    converted = _kept_file(cache_dir / _CONVERTED_FOLDER, repository, wanted or _DEFAULT_CONVERSION)
+    header, downloaded = _kept_file(cache_dir / _HEADERS_FOLDER, repository, wanted), downloaded_files(repository)
+    for path in (converted, header, downloaded.get(best_file(list(downloaded), wanted) or "")):
+        if path and path.is_file():
+            return path
+    names = [] if "tokenizer_config.json" in downloaded else list_files(repository)
+    with hub_errors(repository):
+        if not model_files(names):
+            patterns = ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja"]
+            return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
+        data = _beginning(huggingface_hub.hf_hub_url(repository, choose_file(repository, names, wanted)))
+        header.parent.mkdir(parents=True, exist_ok=True)
+        partial = header.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(data)
+        partial.replace(header)
+    return header
 
 
 def list_files(repository: str) -> list[str]:
@@ -101,6 +129,20 @@ def _cause(error: BaseException) -> str:
         if (status := getattr(getattr(link, "response", None), "status_code", None)) in (401, 403):
             return f"access was refused (HTTP {status}). If the repository is gated or private, {advice}"
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _kept_file(folder: Path, repository: str, type_name: str) -> Path:
+    return folder / f"{repository.replace('/', '--')}.{type_name}.gguf"
+
+
+def _beginning(url: str) -> bytearray:
+    headers, data = build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}, bytearray()
+    with httpx2.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+        for part in response.raise_for_status().iter_bytes():
+            data += part
+            if len(data) >= _HEADER_BYTES:
+                break
+    return data
 
 
 def _is_whole(first: str, downloaded: dict[str, Path]) -> bool:

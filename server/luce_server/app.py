@@ -17,7 +17,7 @@ from luce_server.protocols.chat_completions import ChatCompletions
 from luce_server.protocols.completions import Completions
 from luce_server.protocols.cutoff import CUTOFF, Cutoff
 from luce_server.protocols.responses import Responses
-from luce_server.protocols.transport import count_tokens, generate
+from luce_server.protocols.transport import count_tokens, generate, pass_on
 from luce_server.service import Service
 from pflash.errors import SettingsError
 
@@ -77,6 +77,8 @@ def create_app(service: Service) -> web.Application:
     for protocol in (ChatCompletions, Completions, Responses, messages.Messages):
         app.router.add_post(protocol.path, partial(generate, service, protocol))
     app.router.add_post("/v1/messages/count_tokens", partial(count_tokens, service, messages.Messages))
+    for path, route in service.target.routes().items():
+        app.router.add_post(path, partial(pass_on, service, route))
     return app
 
 

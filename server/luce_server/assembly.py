@@ -7,7 +7,8 @@ from luce_server.launch import Launch
 from luce_server.local_target import LocalTarget
 from luce_server.service import Service
 from luce_server.target import Target
-from luce_server.upstream import Upstream
+from luce_server.upstream.counting import counting_renderer
+from luce_server.upstream.target import UpstreamTarget
 from pflash.compression.drafter import Drafter
 from pflash.compression.pipeline import Pipeline
 from pflash.compression.placement import PlacedScorer, Residency
@@ -28,7 +29,10 @@ log = logging.getLogger(__name__)
 
 def open_service(model: str | None, settings: Settings) -> Service:
     launch = Launch.of(model, settings)
-    renderer = Renderer(ChatTemplate.of(launch.model, settings.chat_template_file), launch.model.tokenizer)
+    if settings.upstream:
+        renderer, efforts = counting_renderer(launch)
+    else:
+        renderer = Renderer(ChatTemplate.of(launch.model, settings.chat_template_file), launch.model.tokenizer)
     devices, plan = _planned_devices(launch)
     disk, names = _open_disk(settings), launch.device_names
     by_name = {name: Scheduler() for name in names.values()}
@@ -42,7 +46,7 @@ def open_service(model: str | None, settings: Settings) -> Service:
 
     target: Target
     if settings.upstream:
-        engine, target = None, Upstream(settings.upstream, settings)
+        engine, target = None, UpstreamTarget(settings.upstream, settings, efforts)
     else:
         engine = open_engine(launch, plan, devices, schedulers, disk)
         target = LocalTarget(launch, renderer, engine, devices["target"])

@@ -8,8 +8,10 @@ from pflash.compression.scoring.dry_run import ScoringDryRun
 from pflash.config.settings import Settings
 from pflash.engine.speculation.draft_model import check_vocabulary
 from pflash.errors import ModelError, SettingsError
-from pflash.models.hub import locate_model
+from pflash.models.hub import locate_model, locate_wording
 from pflash.models.model_file import ModelFile
+from pflash.models.tokenizer import Tokenizer
+from pflash.models.wording import Wording
 from pflash.planning.dry_run import Placed
 from pflash.planning.plan import Plan
 from pflash.planning.planner import OPENED_BYTES, choose_speculator, make_plan
@@ -21,17 +23,21 @@ from pflash.runtime.self_test import is_proven, prove
 @dataclass(frozen=True)
 class Launch:
     settings: Settings
-    model: ModelFile  # whose tokens are counted
+    model: ModelFile  # the target, or in front of an upstream the drafter
     target: ModelFile | None  # unless an upstream generates
     drafter: ModelFile | None
     assets: Assets | None
     draft: ModelFile | None
+    wording: Wording | None = None  # of the upstream's model
 
     @classmethod
     def of(cls, name: str | None, settings: Settings) -> "Launch":
         """In front of an upstream, `name` is optional, and only its tokenizer and template are used."""
-        named = ModelFile(locate_model(name, settings.cache_dir)) if name else None
-        drafter = _open_drafter(named, settings) if settings.enabled else None
+        named = ModelFile(locate_model(name, settings.cache_dir)) if name and not settings.upstream else None
+        wording = Wording.read(locate_wording(name, settings.cache_dir)) if name and settings.upstream else None
+        drafter = (
+            _open_drafter(named or (wording.tokenizer if wording else None), settings) if settings.enabled else None
+        )
         if not (model := named or (drafter if settings.upstream else None)):
             raise SettingsError("name a MODEL, or a server with --prefill-upstream-base")
         target, draft = None if settings.upstream else model, None
@@ -40,7 +46,8 @@ class Launch:
             if draft is None:
                 raise SettingsError("--speculator draft needs --draft MODEL, or --pflash on to use its drafter")
             check_vocabulary(draft, target)
-        return cls(settings, model, target, drafter, load_assets(drafter, settings) if drafter else None, draft)
+        assets = load_assets(drafter, settings) if drafter else None
+        return cls(settings, model, target, drafter, assets, draft, wording)
 
     @property
     def device_names(self) -> dict[str, str]:
@@ -86,10 +93,10 @@ class Launch:
                 prove(spare, settings)
 
 
-def _open_drafter(target: ModelFile | None, settings: Settings) -> ModelFile:
+def _open_drafter(target: ModelFile | Tokenizer | None, settings: Settings) -> ModelFile:
     if settings.drafter:
         return ModelFile(locate_model(settings.drafter, settings.cache_dir))
     try:
-        return ModelFile(locate_model(default_drafter(target), settings.cache_dir))
+        return ModelFile(locate_model(default_drafter(target.vocabulary if target else None), settings.cache_dir))
     except ModelError as error:
         raise ModelError(f"{error}. That is the default drafter; name another with --prefill-drafter") from None

@@ -15,7 +15,7 @@ from luce_server.exchange import Accepted, Event, Request, Stopwatch
 from luce_server.launch import Launch
 from luce_server.local_reply import LocalReply
 from luce_server.monitor import Activity
-from luce_server.target import Answer, room_in
+from luce_server.target import Answer, Route, room_in
 from luce_server.workers import Workers
 from pflash.compression.pipeline import Prepared
 from pflash.compression.views.room import Room
@@ -76,6 +76,12 @@ class LocalTarget:
 
     def restorable(self, tokens: Tokens) -> int:
         return self.engine.cache.restorable(tokens)
+
+    def choices(self) -> dict[str, int]:
+        return {}
+
+    def routes(self) -> dict[str, Route]:
+        return {}
 
     def facts(self) -> dict[str, Any]:
         return {"prefix_cache": {"snapshots": len(self.engine.cache)}, "capabilities": asdict(self._dialect)}

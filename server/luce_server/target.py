@@ -1,6 +1,6 @@
 """What the request path asks of whatever writes the replies: our own engine, or an upstream server."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,6 +33,12 @@ class Target(Protocol):
 
     @property
     def context(self) -> int: ...
+
+    def choices(self) -> Mapping[str, int]:
+        """If a client has to choose among models: the context of each, by its name."""
+
+    def routes(self) -> Mapping[str, Route]:
+        """By path, what it serves besides our protocols."""
 
     async def start(self) -> None: ...
 

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 from pflash.errors import ModelError
-from pflash.models.hub import locate_model
+from pflash.models.hub import locate_model, locate_wording
 from pflash.models.hub_names import choose_file
 
 COMMIT = "a" * 40
@@ -37,6 +37,7 @@ PUBLISHED = [
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
+        self.server.ranges += self.headers.get_all("Range", [])
         is_listing, code = self.path.startswith("/api/"), None
         if "/absent" in self.path:
             status, code = 401, "RepoNotFound"
@@ -64,7 +65,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     """Each file holds its own name."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests, address = 0, f"http://127.0.0.1:{server.server_port}"
+    server.requests, server.ranges, address = 0, [], f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     for name, value in {
         "ENDPOINT": address,
@@ -143,3 +144,14 @@ def test_a_token_opens_a_gated_repository(hub, tmp_path, monkeypatch):
         locate_model("hf:u/gated:q4_0", tmp_path)
     monkeypatch.setenv("HF_TOKEN", "good")
     assert locate_model("hf:u/gated:q4_0", tmp_path).read_text() == "Qwen3.8-27B-Q4_0.gguf"
+
+
+def test_for_its_wording_only_the_beginning_of_a_models_first_part_is_fetched_and_only_once(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("pflash.models.hub._HEADER_BYTES", 6)
+    header = locate_wording("hf:owner/repo:Q4_K_M", tmp_path)
+    assert header.read_bytes().startswith(b"Q4_K_M") and hub.ranges == ["bytes=0-5"] and not (tmp_path / "hub").exists()
+    requests = hub.requests
+    assert locate_wording("hf:owner/repo:Q4_K_M", tmp_path) == header and hub.requests == requests
+    assert locate_model("hf:owner/repo:Q8_0", tmp_path) == locate_wording("hf:owner/repo:Q8_0", tmp_path)
+    with pytest.raises(ModelError, match="HF_TOKEN"):
+        locate_wording("hf:owner/gated:Q4_0", tmp_path)

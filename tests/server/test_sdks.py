@@ -2,17 +2,14 @@
 
 import json
 import re
-import shutil
-import subprocess
-import time
-from contextlib import contextmanager
 from typing import Literal
 
 import pydantic
 import pytest
 
+from support.engines import llama_server
 from support.prompts import conversation, template_file
-from support.servers import Server, running_server
+from support.servers import running_server
 from support.texts import numbered_lines
 
 pytestmark = pytest.mark.hub
@@ -31,24 +28,6 @@ class Place(pydantic.BaseModel):
 TOOL, SCHEMA = {"name": "password", "description": "Gives a city's password."}, Place.model_json_schema()
 
 
-@contextmanager
-def llama_server(model, log):
-    if not shutil.which("llama-server"):
-        pytest.skip("needs llama-server on PATH")
-    flags = ["--port", "0", "-c", "2048", "-np", "1", "--jinja", "--chat-template-file", template_file("qwen2_5")]
-    with log.open("w") as file:
-        process = subprocess.Popen(["llama-server", "-m", model, *flags], stdout=file, stderr=file)
-    try:
-        server = Server("", process, log)
-        server.url = server.await_log(r"listening on (http://\S+)\n")[1]
-        while server.send("/health")[0] != 200:
-            time.sleep(0.05)
-        yield server
-    finally:
-        process.kill()
-        process.wait()
-
-
 @pytest.fixture(scope="module", params=["direct", pytest.param("proxy", marks=pytest.mark.llama_cpp)])
 def server(request, smollm, tmp_path_factory):
     model, flags = smollm("360M"), ["--pflash", "on", "--prefill-threshold", 800]
@@ -57,7 +36,9 @@ def server(request, smollm, tmp_path_factory):
             yield direct
         return
     with (
-        llama_server(model, tmp_path_factory.mktemp("llama") / "log") as upstream,
+        llama_server(
+            model, template_file("qwen2_5"), tmp_path_factory.mktemp("llama"), "-c", 2048, "-np", 1
+        ) as upstream,
         running_server(model, *flags, "--prefill-upstream-base", upstream.url) as proxy,
     ):
         yield proxy

@@ -8,6 +8,7 @@ from pflash.compression.assets.asset_file import drafter_signature
 from pflash.compression.assets.head import HeadSpec
 from pflash.config.settings import Settings
 from pflash.models.model_file import ModelFile
+from pflash.models.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ _KNOWN = {
 }
 
 
-def default_drafter(target: ModelFile | None) -> str:
-    if target is not None and target.vocabulary.pre == "smollm":
+def default_drafter(target: Vocabulary | None) -> str:
+    if target is not None and target.pre == "smollm":
         return "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
     return "hf:unsloth/Qwen3.5-0.8B-GGUF:bf16"
 

@@ -28,7 +28,7 @@ _SAMPLING = {
 
 def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any], dict[str, Floats]]:
     """Returns the shape, the rest of the GGUF metadata, and the tensors that follow from the configuration."""
-    outer = _read_json(folder / "config.json")
+    outer = read_json(folder / "config.json")
     config = outer | outer.get("text_config", {})
     try:
         rope = config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
@@ -40,7 +40,7 @@ def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any], dict[str,
         raise ModelError(f"{folder}: {error}") from None
 
 
-def _read_json(path: Path, required: bool = True) -> dict[str, Any]:
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not path.is_file():
         if required:
             raise ModelError(f"{path} not found")
@@ -52,6 +52,16 @@ def _read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return content
+
+
+def read_template(folder: Path, options: dict[str, Any]) -> str:
+    """`options` are those of tokenizer_config.json."""
+    if (folder / "chat_template.jinja").is_file():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+    template = options.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return str(template or "")
 
 
 def _shape(config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
@@ -120,18 +130,13 @@ def _with_rope_scaling(shape: ModelShape, rope: dict[str, Any]) -> tuple[ModelSh
 
 
 def _metadata(folder: Path, config: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
-    options = _read_json(folder / "tokenizer_config.json", required=False)
-    metadata = read_vocabulary(_read_json(folder / "tokenizer.json"), options, config, shape.vocabulary).metadata()
+    options = read_json(folder / "tokenizer_config.json", required=False)
+    metadata = read_vocabulary(read_json(folder / "tokenizer.json"), options, config, shape.vocabulary).metadata()
 
-    template = options.get("chat_template")
-    if (folder / "chat_template.jinja").is_file():
-        template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    elif isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if template:
+    if template := read_template(folder, options):
         metadata["tokenizer.chat_template"] = template
 
-    generation = _read_json(folder / "generation_config.json", required=False)
+    generation = read_json(folder / "generation_config.json", required=False)
     for name, key in _SAMPLING.items():
         if (value := generation.get(name)) is not None:
             is_count = key in ("top_k", "penalty_last_n", "mirostat")  # -1 is "all", and counts are unsigned

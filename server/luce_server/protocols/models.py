@@ -31,12 +31,13 @@ async def entry(service: Service, http: web.Request) -> web.Response:
 
 
 def _names(service: Service) -> list[str]:
-    name = service.settings.model_name
-    return [name, name + UNCOMPRESSED_SUFFIX] if service.settings.enabled else [name]
+    suffixes = ("", UNCOMPRESSED_SUFFIX) if service.settings.enabled else ("",)
+    return [name + suffix for name in service.target.choices() or [service.settings.model_name] for suffix in suffixes]
 
 
 def _entry(service: Service, name: str) -> Json:
-    settings, context = service.settings, service.context
+    settings = service.settings
+    context = service.target.choices().get(name.removesuffix(UNCOMPRESSED_SUFFIX), service.context)
     compresses = settings.enabled and not name.endswith(UNCOMPRESSED_SUFFIX)
     return {
         "id": name,

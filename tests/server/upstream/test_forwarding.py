@@ -1,54 +1,25 @@
 """The proxy, in front of a stand-in that shows what it was sent and fails on demand."""
 
-import json
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import anthropic
 import openai
 import pytest
 from aiohttp import web
-from aiohttp.test_utils import TestServer as LocalServer
 
 from support.prompts import conversation
-from support.scripted import CHAT_TOOLS, MESSAGES_TOOLS, in_background
+from support.scripted import CHAT_TOOLS, MESSAGES_TOOLS
 from support.servers import running_server
 from support.talks import document
+from support.upstreams import stand_in, stream_of
 
 KEY = "sk-upstream-secret"
 HELLO = conversation("user", "Hello")
 
 
-def stream_of(*deltas, reason="stop"):
-    choices = [{"delta": delta} for delta in deltas] + [{"delta": {}, "finish_reason": reason}] * bool(reason)
-    return lambda: web.Response(text="".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices))
-
-
-@contextmanager
-def stand_in():
-    seen = SimpleNamespace(reply=None, body=None, headers=None)
-
-    async def complete(request):
-        seen.body, seen.headers = await request.json(), request.headers
-        return seen.reply()
-
-    async def models(_):
-        return web.json_response({"data": [{"id": "first", "max_model_len": 9000}, {"id": "second"}]})
-
-    @asynccontextmanager
-    async def serving():
-        app = web.Application()
-        app.add_routes([web.post("/v1/chat/completions", complete), web.get("/v1/models", models)])
-        async with LocalServer(app) as server:
-            yield f"http://127.0.0.1:{server.port}"
-
-    with in_background(serving()) as seen.url:
-        yield seen
-
-
 @pytest.fixture(scope="module")
 def upstream():
-    with stand_in() as running:
+    with stand_in({"id": "first", "max_model_len": 9000}) as running:
         yield running
 
 
@@ -83,9 +54,9 @@ def test_its_reasoning_and_calls_are_translated(proxy, upstream):
 
     deltas = [call(0, name="weather", arguments='{"days"'), call(0, arguments=": 1}"), call(1, name="weather")]
     upstream.reply = stream_of({"reasoning_content": "Hm."}, *deltas, reason="tool_calls")
-    reply = proxy.anthropic.messages.create(model="second", max_tokens=9, messages=HELLO, tools=MESSAGES_TOOLS)
+    reply = proxy.anthropic.messages.create(model="first", max_tokens=9, messages=HELLO, tools=MESSAGES_TOOLS)
     thinking, *calls = reply.content
-    assert (thinking.thinking, reply.stop_reason, upstream.body["model"]) == ("Hm.", "tool_use", "second")
+    assert (thinking.thinking, reply.stop_reason, upstream.body["model"]) == ("Hm.", "tool_use", "first")
     assert [(call.id, call.input) for call in calls] == [("c0", {"days": 1}), ("c1", {})]
 
 
@@ -93,7 +64,7 @@ def test_its_reasoning_and_calls_are_translated(proxy, upstream):
 @pytest.mark.parametrize("status", [400, 401, 429, 500])
 def test_its_errors_keep_their_status_and_never_show_the_key(proxy, upstream, status, stream):
     error = {"error": {"message": f"bad key {KEY}"}}
-    upstream.reply = lambda: web.json_response(error, status=status, headers={"Retry-After": "7"})
+    upstream.reply = lambda _: web.json_response(error, status=status, headers={"Retry-After": "7"})
     with pytest.raises(openai.APIStatusError, match="bad key") as raised:
         proxy.ask("Hello", stream=stream)
     assert (raised.value.status_code, raised.value.response.headers["Retry-After"]) == (status, "7")
@@ -102,12 +73,12 @@ def test_its_errors_keep_their_status_and_never_show_the_key(proxy, upstream, st
 
 
 def test_its_overflow_is_put_in_the_clients_words(proxy, upstream):
-    upstream.reply = lambda: web.json_response({"error": "exceeds the available context size"}, status=400)
+    upstream.reply = lambda _: web.json_response({"error": "exceeds the available context size"}, status=400)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         proxy.anthropic.messages.create(model="any", max_tokens=9, messages=HELLO)
 
 
-@pytest.mark.parametrize("reply", [stream_of({"content": "Ha"}, reason=None), lambda: web.Response(text="<html>")])
+@pytest.mark.parametrize("reply", [stream_of({"content": "Ha"}, reason=None), lambda _: web.Response(text="<html>")])
 def test_a_broken_reply_is_a_bad_gateway(proxy, upstream, reply):
     upstream.reply = reply
     assert proxy.send("/v1/chat/completions", {"messages": HELLO})[0] == 502
@@ -116,7 +87,7 @@ def test_a_broken_reply_is_a_bad_gateway(proxy, upstream, reply):
 @pytest.mark.setting("upstream_model")
 def test_a_named_model_and_an_upstream_that_goes_away(flags):
     with ExitStack() as stack:
-        upstream = stack.enter_context(stand_in())
+        upstream = stack.enter_context(stand_in({"id": "first"}, {"id": "second"}))
         with running_server(
             "--prefill-upstream-base", upstream.url, "--prefill-upstream-model", "big", *flags
         ) as proxy:
