@@ -77,7 +77,7 @@ class Scheduler:
         self._waiting: set[Job] = set()
         self._running: Job | None = None
         self._since = self._counted = 0.0  # when the running job got the device, and up to when its time is counted
-        self._owed_to_long = 0.0  # seconds
+        self._owed_to_long, self._long_turn = 0.0, SLICE_SECONDS  # the seconds that they have earned, and need
 
     @property
     def is_busy(self) -> bool:
@@ -121,6 +121,7 @@ class Scheduler:
 
     def offer(self, job: Job) -> None:
         if not self._waiting and job.priority != Priority.IDLE:
+            self._counted = time.perf_counter()
             return
         with self._guard:
             self._waiting.add(job)
@@ -133,9 +134,11 @@ class Scheduler:
         job.turn.wait()
 
     def _count_time(self, job: Job) -> None:
-        """Long jobs earn time while they wait for short ones, and spend it when they run before them."""
+        """Long jobs earn time while they wait for short ones, and go first once they have earned a turn."""
         now = time.perf_counter()
         seconds, self._counted = now - self._counted, now
+        if job.priority == Priority.LONG:
+            self._long_turn = max(SLICE_SECONDS, seconds)
         if not {Priority.SHORT, Priority.LONG} <= {other.priority for other in self._open}:
             self._owed_to_long = 0
         elif job.priority == Priority.SHORT:
@@ -155,7 +158,7 @@ class Scheduler:
 
         def rank(job: Job) -> tuple[float, int]:
             level: float = job.priority
-            if job.priority == Priority.LONG and self._owed_to_long > (0 if job is self._running else SLICE_SECONDS):
+            if job.priority == Priority.LONG and self._owed_to_long > (0 if job is self._running else self._long_turn):
                 level = Priority.SHORT - 0.5
             elif job.priority > Priority.SHORT and len(self._waiting) > 1 and job.cancellation.is_set():
                 level = Priority.SHORT + 0.5

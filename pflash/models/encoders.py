@@ -13,8 +13,8 @@ SPACE = "▁"  # as SentencePiece writes it
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
 _AFTER_LETTER = r"(?<=[A-Za-z])[ \n]"
-# Every pre-tokenizer also ends a word after a number, and between a Chinese character and a comma or full stop.
-_BYTE_LEVEL_WORD_END = re.compile(_AFTER_LETTER + r"|(?<=[0-9])[\n -/:-~]|(?<=[\u4e00-\u9fa5])[\n\u3002\uff0c]")
+_AFTER_CHINESE = r"(?<=[\u4e00-\u9fa5])[\n\u3002\uff0c]"  # a line end, full stop or comma
+_AFTER_NUMBER, _AFTER_DIGIT = r"(?<=[0-9])[\n -/:-~]", r"(?<=[0-9])[\n -~]"
 
 
 @dataclass(frozen=True)
@@ -87,4 +87,6 @@ def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Encoder:
     bpe.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if rules.composes:
         bpe.normalizer = tokenizers.normalizers.NFC()
-    return Encoder(bpe, [len(text) for text in vocabulary.tokens], _BYTE_LEVEL_WORD_END, rules.composes)
+    splits_digits = len(bpe.pre_tokenizer.pre_tokenize_str("12")) == 2
+    word_end = re.compile("|".join([_AFTER_LETTER, _AFTER_CHINESE, _AFTER_DIGIT if splits_digits else _AFTER_NUMBER]))
+    return Encoder(bpe, [len(text) for text in vocabulary.tokens], word_end, rules.composes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -27,6 +28,9 @@ from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
 
 log = logging.getLogger(__name__)
+
+# A short request needs Python's lock back after each block. Beside a large one, each wait takes this long.
+_SWITCH_SECONDS = 0.0005
 
 _MOST_REFITS = 3
 
@@ -60,6 +64,7 @@ class Service:
         return self.target.context
 
     async def start(self) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
         await self.target.start()
         log.info("%s, context %d", self.target.description, self.context)
         if self._scorer:
