@@ -151,7 +151,7 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def parse_json(text: str | bytes | bytearray) -> Any:
+def parse_json(text: str | bytes) -> Any:
     """Raises ValueError, also for NaN and for more than 200 levels."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     try:

@@ -96,6 +96,8 @@ class Renderer:
 
     def _refuse_far_too_long(self, chat: Chat, bounds: Bounds) -> None:
         """Before rendering, which copies every text several times."""
+        if len(chat.messages) > bounds.tokens:
+            raise bounds.overflow(len(chat.messages))
         shown = [message.text for message in chat.messages if message.role != "assistant"]
         self.tokenizer.refuse_far_too_long(shown, bounds)
         # Templates may leave out any of the rest, so it is held to a limit that no context lowers.

@@ -161,6 +161,7 @@ def test_counters_in_system_text_cost_neither_the_cache_nor_the_view(send):
 COUNTERS = [
     "<total_tokens>14,999 tokens left</total_tokens>",
     "<system-reminder>\nToken usage: 5/200; 195 remaining\n</system-reminder>",
+    "Output tokens — turn: 1.2k / 50k · session: 3,400",
     "USD budget: $0.5/$2; $1.5 remaining",
     "x-anthropic-billing-header: cc_version=2.1.37.0d9; cc_entrypoint=cli; cch=fa690;",
 ]
@@ -176,7 +177,7 @@ def test_what_is_left_is_the_text_without_them(counters, gap):
 
 def test_text_beside_a_counter_and_text_about_one_stay():
     about = "Parse the <total_tokens>N tokens left</total_tokens> tag."
-    messages = conversation("system", COUNTERS[3] + about, "user", COUNTERS[0])
+    messages = conversation("system", COUNTERS[-1] + about, "user", COUNTERS[0])
     assert [message.text for message in read_history(messages, None, {}).messages] == [about, COUNTERS[0]]
 
 

@@ -57,17 +57,17 @@ async def _pieces(http: web.Request) -> bytearray:
 
 
 def _parsed(data: bytearray) -> dict[str, Any]:
-    """Empties `data`."""
+    """Empties `data`, which the parser would otherwise copy."""
     if data.startswith(b"\xef\xbb\xbf"):
         del data[:3]
+    if len(data) > MAX_VALUES and _has_too_many_values(data):
+        raise Failure(413, f"the request body is over the limit of {MAX_VALUES} JSON values")
+    text = bytes(data)
+    data.clear()
     try:
-        if len(data) > MAX_VALUES and _has_too_many_values(data):
-            raise Failure(413, f"the request body is over the limit of {MAX_VALUES} JSON values")
-        body = parse_json(data)
+        body = parse_json(text)
     except ValueError as error:
         raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
-    finally:
-        data.clear()
     if not isinstance(body, dict):
         raise RequestError("the request body should be an object")
     return body

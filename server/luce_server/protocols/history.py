@@ -9,25 +9,25 @@ from luce_server.protocols.attachments import split_attachments, with_tool_image
 from pflash.errors import ContextOverflowError, RequestError
 from pflash.prompt.chat import Chat, Message, parse_chat, text_part
 
-MAX_MESSAGES, MAX_TOOLS = 16_384, 4096
+MAX_MESSAGES, MAX_TOOLS = 32_768, 4096
 
 # Claude Code's bookkeeping. It changes with every request, and is about another service's limits.
-_COUNTER = (
+# Every form begins with a literal, which lets the search skip plain text quickly.
+_COUNTERS = (
     r"<total_tokens>(?:[\d,]+|Infinite) tokens left</total_tokens>"
-    r"|^Token usage: \d+/\d+; -?\d+ remaining$"
-    r"|^USD budget: \$[\d.]+/\$[\d.]+; \$-?[\d.]+ remaining$"
+    r"|Token usage: \d+/\d+; -?\d+ remaining"
+    r"|USD budget: \$[\d.]+/\$[\d.]+; \$-?[\d.]+ remaining"
+    r"|Output tokens — turn: [\w.,/ ]+ · session: [\w.,]+"
 )
-_BILLING = r"x-anthropic-billing-header:(?:(?: ?\w+=[^;\s]*;)+|.*)"
-_VOLATILE = re.compile(rf"<system-reminder>\n?(?:{_COUNTER})\n?</system-reminder>|{_COUNTER}|^{_BILLING}", re.M)
-_VOLATILE_WORDS = ("<total_tokens>", "Token usage", "USD budget", "x-anthropic-")  # far quicker to look for
+_BILLING = r"x(?<!.x)-anthropic-billing-header:(?:(?: ?\w+=[^;\s]*;)+|.*)"  # at the start of a line
+_VOLATILE = re.compile(rf"<system-reminder>\n?(?:{_COUNTERS})\n?</system-reminder>|{_COUNTERS}|{_BILLING}")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
 _NO_RESULT = "[This call has no result.]"
 
 
 def read_history(given: list[Any], tools: list[Any] | None, template_options: dict[str, Any]) -> Chat:
     """Takes messages in the form of Chat Completions."""
-    if len(given) > MAX_MESSAGES:  # as an overflow, on which agents compact
-        raise ContextOverflowError(f"there are {len(given)} messages, and the limit is {MAX_MESSAGES}")
+    refuse_too_many(given)
     if len(tools or ()) > MAX_TOOLS:
         raise RequestError(f"there are {len(tools or ())} tools, and the limit is {MAX_TOOLS}")
     split = [split_attachments(_with_reasoning(message)) for message in given]
@@ -35,6 +35,14 @@ def read_history(given: list[Any], tools: list[Any] | None, template_options: di
     messages = [replace(message, attachments=own) for message, (_, own) in zip(chat.messages, split, strict=True)]
     messages = with_tool_images_in_results(list(_without_bookkeeping(messages)) or messages)
     return replace(chat, messages=tuple(_in_call_order(messages)))
+
+
+def refuse_too_many(messages: object) -> None:
+    """As an overflow, on which agents compact."""
+    listed = messages if isinstance(messages, list) else []
+    calls = (message.get("tool_calls") for message in listed if isinstance(message, dict))
+    if (count := len(listed) + sum(len(own) for own in calls if isinstance(own, list))) > MAX_MESSAGES:
+        raise ContextOverflowError(f"there are {count} messages and calls, and the limit is {MAX_MESSAGES}")
 
 
 def _with_reasoning(message: Any) -> Any:
@@ -60,8 +68,7 @@ def _thought(value: object) -> str:
 
 def _without_bookkeeping(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
-        is_suspect = message.role in ("system", "developer") and any(word in message.text for word in _VOLATILE_WORDS)
-        if not is_suspect or len(pieces := _VOLATILE.split(message.text)) == 1:
+        if message.role not in ("system", "developer") or len(pieces := _VOLATILE.split(message.text)) == 1:
             yield message
             continue
         # What is left must not depend on how many lines there were, so each goes with the gap before it.
