@@ -1,28 +1,39 @@
-"""Grammars for forced tool calls and for JSON replies, in llguidance's syntax, and the tokens that they allow."""
+"""Grammars for tool calls and for text of a given form, in llguidance's syntax, and the tokens that they allow."""
 
-import json
+import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Literal
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from pflash.errors import PflashError, RequestError
+from pflash.errors import RequestError
 from pflash.models.tokenizer import Tokenizer
-from pflash.prompt.chat import as_json
 from pflash.prompt.dialect import Dialect
-from pflash.replies.parser import CALL, END_CALL
-from pflash.replies.schemas import allowed_types, branches, listed_values, parameters_of
+from pflash.replies import gbnf, trial
+from pflash.replies.call_rules import call_rules, json_rule, quoted
+from pflash.replies.schemas import Schema as Schema
+from pflash.replies.tags import CALL, END_CALL
 
-Schema = Mapping[str, Any]
+PatternKind = Literal["grammar", "regex", "choice", "schema"]
 
-# Free white space would let a model pad for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-_END_OF_VALUE = "\n</parameter>\n"
+MOST_CHARACTERS = 1 << 18  # of a client's grammar or regular expression
+_MOST_BYTES = 8 << 20  # of what we compile
+# An ambiguous grammar gets slower with every token, and all replies wait for it.
+_SECONDS_PER_TOKEN, _SPARE_SECONDS = 0.05, 1.0
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """What the whole text must match, as other engines let a request say."""
+
+    kind: PatternKind
+    source: str | tuple[str, ...] | Schema
 
 
 @dataclass(frozen=True)
@@ -31,65 +42,96 @@ class ReplyShape:
     only: tuple[str, ...] | None = None  # the tools that may be called, if not all
     parallel: bool = True
     schema: Schema | None = None  # of the text
+    pattern: Pattern | None = None
+    strict: frozenset[str] = frozenset()  # the tools that are held to their schemas even if no call is forced
+
+    @property
+    def is_formatted(self) -> bool:
+        return self.schema is not None or self.pattern is not None
 
 
 class Constraint:
-    def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
-        self._matcher, self._size = matcher, size
+    def __init__(self, matcher: llguidance.LLMatcher, size: int, tokenizer: Tokenizer, is_for_calls: bool) -> None:
+        """One that `is_for_calls` leaves the reply free, and holds each call from inside its opening tag on."""
+        self._matcher, self._size, self._tokenizer, self.is_for_calls = matcher, size, tokenizer, is_for_calls
+        self._spare_seconds = _SPARE_SECONDS
+
+    @property
+    def is_satisfied(self) -> bool:
+        return self._matcher.is_accepting()
 
     def allowed(self) -> NDArray[np.bool_]:
+        began = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise PflashError("the schema became too complex to enforce")
+        self._spare_seconds = min(_SPARE_SECONDS, self._spare_seconds + _SECONDS_PER_TOKEN) - time.thread_time() + began
+        if self._matcher.is_error() or self._spare_seconds < 0:
+            cause = (
+                trial.brief(self._matcher.get_error())
+                or f"it takes more than {_SECONDS_PER_TOKEN} seconds for each token"
+            )
+            raise RequestError(f"the schema or grammar is too complex to enforce: {cause}")
         return np.unpackbits(bits, count=self._size, bitorder="little").astype(np.bool_)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
 
+    def after(self, text: str) -> "Constraint | None":
+        """A copy that has read this text. None if it does not fit."""
+        matcher = self._matcher.deep_copy()
+        if not matcher.consume_tokens(self._tokenizer.encode(text)[0].tolist()):
+            return None
+        return Constraint(matcher, self._size, self._tokenizer, self.is_for_calls)
+
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, dialect: Dialect, size: int) -> None:
         """`size` is the number of logits."""
-        self._tokenizer, self._dialect, self._size = tokenizer, dialect, size
+        self._tokenizer, self._form, self._size = tokenizer, dialect.call_format, size
 
     def constraint(self, shape: ReplyShape, tools: Mapping[str, Schema]) -> Constraint | None:
-        """`tools` are those that may be called. None if the reply is free."""
-        if shape.calls != "required" and shape.schema is None and (shape.only is None or not tools):
+        """`tools` are those that may be called. None if the reply is free. It may wait, but without the GIL."""
+        schema, pattern = shape.schema, shape.pattern
+        if pattern and isinstance(pattern.source, Mapping):
+            schema, pattern = pattern.source, None
+        if pattern and tools:
+            raise RequestError(f"a {pattern.kind} cannot be combined with tools, unless tool_choice is none")
+        if pattern:
+            return self._compiled(_source_of(pattern), pattern.kind)
+        if shape.calls == "required" or schema is not None or (shape.only is not None and tools):
+            return self._compiled(self._whole_reply(shape, schema, tools), "schema")
+        if not (self._form and shape.strict & tools.keys()):
             return None
-        if tools and self._dialect.call_format is None:
-            raise RequestError("tool_choice cannot be enforced: the chat template's call format is not supported")
+        held = {name: schema if name in shape.strict else None for name, schema in tools.items()}
+        ending = "" if self._form == "bare_json" else f' "\\n" {self._literal(END_CALL)}'
+        return self._compiled("\n".join([f"start: body{ending}", *call_rules(self._form, held)]), "schema", True)
+
+    def _whole_reply(self, shape: ReplyShape, schema: Schema | None, tools: Mapping[str, Schema]) -> str:
         rules, options = [], []
         if tools:
-            repeats = shape.parallel and self._dialect.call_format != "bare_json"
-            options.append('call ("\\n" call)*' if repeats else "call")
-            rules += self._call_rules(tools)
-        if shape.calls != "required" and shape.schema is not None:
+            if self._form is None:
+                raise RequestError("tool_choice cannot be enforced: the chat template's call format is not supported")
+            is_bare = self._form == "bare_json"
+            options.append('call ("\\n" call)*' if shape.parallel and not is_bare else "call")
+            tagged = f'{self._literal(CALL)} "\\n" body "\\n" {self._literal(END_CALL)}'
+            rules += [f"call: {'body' if is_bare else tagged}", *call_rules(self._form, tools)]
+        if shape.calls != "required" and schema is not None:
             options.append("reply")
-            rules.append(f"reply: {_json_rule(shape.schema, lenient=False)}")
+            rules.append(f"reply: {json_rule(schema, lenient=False)}")
         elif shape.calls != "required":
             options.append(r"/[^{<\n](?s:.*)/")
-        source = "\n".join([f"start: /\\n{{1,2}}/? ({' | '.join(options)})", *rules])
-        matcher = llguidance.LLMatcher(self._vocabulary, llguidance.LLMatcher.grammar_from_lark(source), log_level=0)
-        if matcher.is_error():
-            raise RequestError(f"the schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
-        return Constraint(matcher, self._size)
+        return "\n".join([f"start: /\\n{{1,2}}/? ({' | '.join(options)})", *rules])
 
-    def _call_rules(self, tools: Mapping[str, Schema]) -> list[str]:
-        form, choice = self._dialect.call_format, " | ".join(f"tool{index}" for index in range(len(tools)))
-        opening, closing = (self._literal(tag) for tag in (CALL, END_CALL))
-        rules = [f"call: {choice}" if form == "bare_json" else f'call: {opening} "\\n" ({choice}) "\\n" {closing}']
-        for index, (name, schema) in enumerate(tools.items()):
-            if form == "xml":
-                rules += _xml_rules(f"tool{index}", name, schema)
-                continue
-            key = "parameters" if form == "bare_json" else "arguments"
-            heading = f'{{"name": {json.dumps(name)}, "{key}": '
-            closed = {"additionalProperties": False, **schema, "type": "object"}
-            rules.append(f'tool{index}: {_quoted(heading)} {_json_rule(closed)} "}}"')
-        return rules
+    def _compiled(self, source: str, what: str, is_for_calls: bool = False) -> Constraint:
+        too_long = f"it unfolds into more than {_MOST_BYTES >> 20} MB" if len(source) > _MOST_BYTES else None
+        if not (fault := too_long or trial.fault_in(source)):
+            matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=trial.LIMITS)
+            matcher.compute_bitmask()  # some faults only show now, while the request can still be refused
+            if not (fault := trial.brief(matcher.get_error())):
+                return Constraint(matcher, self._size, self._tokenizer, is_for_calls)
+        raise RequestError(f"the {what} cannot be enforced: {fault}")
 
     def _literal(self, tag: str) -> str:
-        return f"<[{self._tokenizer.reserved[tag]}]>" if tag in self._tokenizer.reserved else _quoted(tag)
+        return f"<[{self._tokenizer.reserved[tag]}]>" if tag in self._tokenizer.reserved else quoted(tag)
 
     @cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
@@ -112,32 +154,12 @@ class Grammars:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=stops)
 
 
-def _xml_rules(rule: str, name: str, schema: Schema) -> list[str]:
-    rules, parts = [], []
-    required = schema.get("required")
-    for index, (key, own) in enumerate(parameters_of(schema).items()):
-        options = branches(schema, key)
-        if values := [value for branch in options for value in listed_values(branch)]:
-            spelled = (value if isinstance(value, str) else json.dumps(value) for value in values)
-            rules.append(f"{rule}_{index}: {' | '.join(_quoted(text + _END_OF_VALUE) for text in spelled)}")
-        elif "string" in (allowed_types(schema, key) or {"string"}):
-            shortest, longest = (_limit(options, bound) for bound in ("minLength", "maxLength"))
-            rules.append(f"{rule}_{index}[lazy]: /(?s:.){{{shortest or 0},{longest}}}/ {_quoted(_END_OF_VALUE)}")
-        else:
-            shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-            rules.append(f"{rule}_{index}: {_json_rule(own | shared)} {_quoted(_END_OF_VALUE)}")
-        is_required = isinstance(required, list) and key in required
-        parts.append(f"({_quoted(f'<parameter={key}>{chr(10)}')} {rule}_{index}){'' if is_required else '?'}")
-    return [f'{rule}: {_quoted(f"<function={name}>{chr(10)}")} {" ".join(parts)} "</function>"', *rules]
-
-
-def _limit(options: list[dict[str, Any]], bound: str) -> int | str:
-    return next((branch[bound] for branch in options if type(branch.get(bound)) is int), "")
-
-
-def _json_rule(schema: Schema, lenient: bool = True) -> str:
-    """Agents' tools use keywords that llguidance lacks, and must still be callable."""
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | {"lenient": lenient}})
-
-
-_quoted = as_json  # a Lark string is a JSON string
+def _source_of(pattern: Pattern) -> str:
+    source = pattern.source
+    if not isinstance(source, str):
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, source))}"
+    if len(source) > MOST_CHARACTERS:
+        raise RequestError(f"the {pattern.kind} cannot be enforced: it has more than {MOST_CHARACTERS:,} characters")
+    if pattern.kind == "regex":
+        return f"start: /(?:{llguidance.regex_to_lark(source, 'dw')})/"
+    return source if re.search(r"^[ \t]*(?:%llguidance|\??start[ \t]*:(?!:))", source, re.M) else gbnf.lark_of(source)

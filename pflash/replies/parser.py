@@ -1,20 +1,22 @@
 """Splits a reply, as it is generated, into reasoning, text and tool calls. What is not a call stays text."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from pflash.prompt.chat import as_json, as_object, parse_json
 from pflash.prompt.dialect import CallFormat, Dialect
+from pflash.replies.formats.bare_json_calls import BareJsonCalls
+from pflash.replies.formats.json_calls import JsonCalls
+from pflash.replies.formats.reader import CallReader
+from pflash.replies.formats.xml_calls import XmlCalls
+from pflash.replies.quotes import Quote, Quotes
 from pflash.replies.scanner import Scanner, Step
-from pflash.replies.schemas import allowed_types, typed_value
-
-THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
-_FUNCTION, _END_FUNCTION, _PARAMETER = "<function=", "</function>", "<parameter="
-_FORGOTTEN_END = f"\n{_END_FUNCTION}\n{END_CALL}"
-_VALUE_ENDS = ("\n</parameter>", "</parameter>", _FORGOTTEN_END)
+from pflash.replies.schemas import Parameters, Schema
+from pflash.replies.tags import END_THINK, THINK
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
+
+_READERS: dict[CallFormat | None, type[CallReader]] = {"json": JsonCalls, "xml": XmlCalls, "bare_json": BareJsonCalls}
 
 
 @dataclass(frozen=True)
@@ -24,182 +26,175 @@ class Piece:
 
 
 class ReplyParser:
-    def __init__(self, dialect: Dialect, tools: Mapping[str, Mapping[str, Any]], opens_thinking: bool = False) -> None:
-        """`tools` has each name's schema. `opens_thinking` if the prompt ended inside the reasoning."""
-        self.is_thinking, self.finished_calls = opens_thinking, 0
-        self._thinks, self._tools = dialect.thinks, tools
-        self._format: CallFormat | None = dialect.call_format if tools else None
-        self._openers = {"json": (CALL,), "xml": (CALL, _FUNCTION)}.get(self._format or "", ())
-        self._scanner, self._truncated = Scanner(), False
+    def __init__(
+        self,
+        dialect: Dialect,
+        tools: Mapping[str, Schema],
+        opens_thinking: bool = False,
+        reserved: Collection[str] = (),
+        is_formatted: bool = False,
+        begun: str = "",
+    ) -> None:
+        """`tools` has each name's schema. `opens_thinking` if the prompt ended inside the reasoning. The `reserved`
+        tags count only as tokens of their own. Text that `is_formatted` follows a grammar, and has no calls in it.
+        `begun` is text that the reply continues."""
+        self.is_thinking, self.is_past_reasoning, self.finished_calls = opens_thinking, False, 0
+        self.doubtful_calls: list[str] = []  # in a quote that is still open: they count if the reply ends now
+        self._thinks, self._reserved, self._is_formatted = dialect.thinks, reserved, is_formatted
+        self._tools = {name: Parameters(schema) for name, schema in tools.items()}
+        self._scanner, self._reserved_ends = Scanner(), set[int]()
+        self._reader = _READERS.get(dialect.call_format, BareJsonCalls)(self._scanner, self._tools, self._add_call)
+        self._reads_calls = bool(tools and dialect.call_format)
+        self._openers = self._reader.openers if self._reads_calls else ()
         self._pieces: list[Piece] = []
-        self._space = ""  # held back, because white space around markup is not part of the text
-        self._steps = self._reply()
+        self._space: list[str] = []  # held back, because white space around markup is not part of the text
+        self._closed_at = 0  # where the inline quote that we last looked into ends
+        self._steps = self._reply(begun)
 
-    def feed(self, text: str) -> list[Piece]:
-        self._scanner.text += text
+    def feed(self, text: str, is_reserved: bool = False) -> list[Piece]:
+        self._scanner.data += text.encode()
+        if is_reserved:
+            self._reserved_ends.add(len(self._scanner.data))
         next(self._steps, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def finish(self, truncated: bool) -> list[Piece]:
         """Arguments that were cut off stay invalid JSON: half of a file must not look like a whole one."""
-        self._scanner.ended, self._truncated = True, truncated
+        self._scanner.ended, self._scanner.truncated = True, truncated
         return self.feed("")
 
-    def _reply(self) -> Step[None]:
-        scanner = self._scanner
-        if self.is_thinking or (self._thinks and (yield from scanner.accept(THINK))):
-            self.is_thinking = True
-            yield from self._reasoning()
-            self.is_thinking, self._space = False, ""
-            yield from scanner.skip_space()
-        while self._format == "bare_json" and (yield from self._attempt(self._json_call(must_be_declared=True))):
-            yield from scanner.accept(";")
-            yield from scanner.skip_space()
-        while opener := (yield from scanner.until(self._openers, self._write_text)):
-            if not (yield from self._attempt(self._tagged_call(opener))):
-                self._write_text(opener)
-        self._add("text", self._space)
+    def call_begun_after(self, place: int) -> tuple[int, str] | None:
+        """The place of the latest call, if it is later, and the reply from inside that call's opening tag on."""
+        body = self._reader.body
+        return (body, self._scanner.data[body:].decode()) if body is not None and body > place else None
 
-    def _reasoning(self) -> Step[None]:
+    def _reply(self, begun: str) -> Step[None]:
         scanner = self._scanner
-        yield from scanner.skip_space()
-        while (yield from scanner.until((END_THINK, *self._openers[:1]), self._write_reasoning)) == CALL:
-            # Only if the reasoning is never closed was this a call, and not a thought about one.
-            start = scanner.position
-            is_call = (yield from scanner.peek(_FUNCTION, "{")) and not (yield from scanner.until((END_THINK,)))
-            scanner.position = start
-            if is_call and not self._truncated:
-                scanner.position -= len(CALL)
+        if self._thinks and not self.is_thinking:
+            self.is_thinking = bool((yield from scanner.accept(THINK))) and self._is_real(THINK)
+            scanner.position *= self.is_thinking
+        if self.is_thinking:
+            yield from scanner.skip_space()
+            yield from self._prose("reasoning")
+            self.is_thinking, self._space = False, []
+            yield from scanner.take("\n\n", "\n") if self._is_formatted else scanner.skip_space()
+        self.is_past_reasoning = True
+        if self._reads_calls and (self._is_formatted or not self._openers):
+            yield from self._leading_calls()
+            self._openers = ()
+        yield from self._prose("text", begun)
+        self._add("text", "".join(self._space))
+
+    def _leading_calls(self) -> Step[None]:
+        while True:
+            start, opener = self._scanner.position, (yield from self._scanner.accept(*self._openers))
+            if (self._openers and not opener) or not (yield from self._call(opener or "")):
+                self._scanner.position = start
                 return
-            self._write_reasoning(CALL)
 
-    def _attempt(self, call: Step[bool]) -> Step[bool]:
-        """A call that fails has added nothing."""
-        start = self._scanner.position
-        if not (yield from call):
-            self._scanner.position = start
-            return False
-        return True
-
-    def _tagged_call(self, opener: str) -> Step[bool]:
-        scanner = self._scanner
-        if opener == _FUNCTION or (yield from scanner.accept(_FUNCTION)):
-            is_call = yield from self._xml_call(must_be_declared=opener == _FUNCTION)
-        else:
-            is_call = yield from self._json_call(must_be_declared=False)
-        if is_call:
-            yield from scanner.accept(END_CALL)
-            yield from scanner.skip_space()
-        return is_call
-
-    def _json_call(self, must_be_declared: bool) -> Step[bool]:
-        scanner, start = self._scanner, self._scanner.position
-        if not (yield from scanner.peek("{")):
-            return False
-        name = yield from self._json_heading()
-        if self._is_name(name, must_be_declared):
-            self._open_call(name)
-            if (yield from scanner.json_value(lambda text: self._add("arguments", text))):
-                if (yield from scanner.accept(",", "}")) == ",":
-                    yield from scanner.until(("}",))
-                self.finished_calls += 1
-            return True
-
-        scanner.position = start  # keys in another order, or arguments that are no object
-        yield from scanner.json_value()
-        call = as_object(scanner.since(start))
-        if call is None or not self._is_name(call.get("name"), must_be_declared):
-            return False
-        if (arguments := as_object(call.get("arguments", call.get("parameters")) or {})) is None:
-            return False
-        self._open_call(call["name"])
-        self._add("arguments", as_json(arguments))
-        self.finished_calls += 1
-        return True
-
-    def _json_heading(self) -> Step[Any]:
-        """The name, if the call begins in the usual way, so that its arguments can be passed on as they come."""
-        scanner = self._scanner
-        for literal in ("{", '"name"', ":"):
-            if not (yield from scanner.accept(literal)):
-                return None
-        start = scanner.position
-        if not (yield from scanner.peek('"')) or not (yield from scanner.json_value()):
-            return None
-        name = _parsed(scanner.since(start))
-        for literals in ((",",), ('"arguments"', '"parameters"'), (":",)):
-            if not (yield from scanner.accept(*literals)):
-                return None
-        return name if (yield from scanner.peek("{")) else None
-
-    def _xml_call(self, must_be_declared: bool) -> Step[bool]:
-        scanner = self._scanner
-        name = yield from self._xml_name()
-        if name is None or not self._is_name(name, must_be_declared):
-            return False
-        self._open_call(name)
-        self._add("arguments", "{")
-        separator = ""
-        while (yield from scanner.accept(_PARAMETER)) and (key := (yield from self._xml_name())) is not None:
-            self._add("arguments", f"{separator}{as_json(key)}: ")
-            separator = ", "
-            if not (yield from self._xml_value(allowed_types(self._tools.get(name, {}), key))):
-                return True
-        if (yield from scanner.accept(_END_FUNCTION)) or not self._truncated:
-            self._add("arguments", "}")
-            self.finished_calls += 1
-        return True
-
-    def _xml_name(self) -> Step[str | None]:
-        parts: list[str] = []
-        return "".join(parts).strip() if (yield from self._scanner.until((">", "\n"), parts.append)) == ">" else None
-
-    def _xml_value(self, types: set[str]) -> Step[bool]:
-        scanner, parts, is_text = self._scanner, list[str](), types == {"string"}
-        sink = (lambda text: self._add("arguments", as_json(text)[1:-1])) if is_text else parts.append
-        self._add("arguments", '"' * is_text)
-        if (yield from scanner.has_more()) and scanner.text[scanner.position] == "\n":
-            scanner.position += 1
-        while (end := (yield from scanner.until(_VALUE_ENDS, sink))) not in (None, _FORGOTTEN_END):
+    def _prose(self, kind: Kind, begun: str = "") -> Step[None]:
+        scanner, quotes, start = self._scanner, Quotes(), self._scanner.position
+        markers = (*self._openers, END_THINK) if kind == "reasoning" else self._openers
+        while marker := (yield from scanner.until(markers, lambda text: self._write(kind, text))):
+            if marker == END_THINK:
+                if self._is_real(marker):
+                    return
+                self._write(kind, marker)
+                continue
+            quote, begun = quotes.after(begun + scanner.since(start)[: -len(marker)]), ""
+            if not self._is_real(marker):
+                quote = Quote(is_certain=True)
+            elif kind == "reasoning" and not (quote and quote.is_certain):
+                quote = Quote()
+            is_call = yield from self._quoted_calls(kind, marker, quote) if quote else self._call(marker)
+            if is_call:
+                quotes = Quotes()
+            elif not quote:
+                self._write(kind, marker)
             start = scanner.position
-            yield from scanner.skip_space()
-            is_last = not (yield from scanner.has_more())
+
+    def _call(self, opener: str) -> Step[bool]:
+        scanner, start = self._scanner, self._scanner.position
+        if (outcome := (yield from self._reader.read(opener))) == "none":
             scanner.position = start
-            if is_last or (yield from scanner.peek(_PARAMETER, _END_FUNCTION, END_CALL)):
+            return False
+        self.finished_calls += outcome != "cut"
+        yield from self._reader.close()
+        yield from scanner.skip_space()
+        return True
+
+    def _quoted_calls(self, kind: Kind, opener: str, quote: Quote) -> Step[bool]:
+        """They are text, unless they are whole and the quote turns out never to have been closed."""
+        scanner, calls = self._scanner, list[Piece]()
+        start = end = scanner.position - len(opener)
+        while True:
+            pieces = yield from self._whole_call(opener)
+            end = scanner.position if pieces or not calls else end
+            calls += pieces
+            if not pieces or quote.is_certain:
                 break
-            sink(end or "")  # the value itself has such a tag
-        if end == _FORGOTTEN_END:
-            scanner.position -= len(end)
-        if end:
-            self._add("arguments", '"' if is_text else as_json(typed_value("".join(parts), types)))
-        return end is not None
+            opener = (yield from scanner.accept(*self._openers)) or ""
+            if not (opener and self._is_real(opener)):
+                break
+        scanner.position = end
+        are_real = bool(calls) and not quote.is_certain and (yield from self._is_left_open(quote))
+        self.doubtful_calls = []
+        if not are_real:
+            self._write(kind, scanner.since(start))
+            return False
+        self._space = []
+        self._pieces += calls
+        self.finished_calls += sum(piece.kind == "call" for piece in calls)
+        yield from scanner.skip_space()
+        return True
 
-    def _is_name(self, name: object, must_be_declared: bool) -> bool:
-        return isinstance(name, str) and (name in self._tools if must_be_declared else bool(name))
+    def _whole_call(self, opener: str) -> Step[list[Piece]]:
+        """Reads no further than the next opener, lest half of an example and a real call after it pass for one."""
+        scanner, reader, start = self._scanner, self._reader, self._scanner.position - len(opener)
+        if not (yield from reader.begins(opener)):
+            return []
+        begun, pieces = scanner.position, list[Piece]()
+        marker = yield from scanner.until((*reader.closers, *reader.openers, END_THINK))
+        if marker not in reader.closers:
+            scanner.position -= len(marker or "")
+        alone = Scanner(scanner.since(start))
+        alone.position = len(opener)
+        trial = type(reader)(alone, self._tools, lambda kind, text: pieces.append(Piece(kind, text)))
+        if (yield from trial.read(opener)) != "whole":
+            scanner.position = begun
+            return []
+        self.doubtful_calls.append(alone.since(trial.body or 0))
+        scanner.position = start + alone.position
+        yield from reader.close()
+        return [piece for piece in pieces if piece.text]
 
-    def _open_call(self, name: str) -> None:
-        self._space = ""
-        self._add("call", name)
+    def _is_left_open(self, quote: Quote) -> Step[bool]:
+        scanner, start = self._scanner, self._scanner.position
+        if quote.closer is None:
+            is_open = not (yield from scanner.skip_space()) and not scanner.truncated
+        elif is_open := start >= self._closed_at:
+            found = yield from scanner.until((quote.closer,) if quote.closer[-1] == ">" else (quote.closer, "\n\n"))
+            is_open = found != quote.closer and not (found is None and scanner.truncated)
+            self._closed_at = 0 if is_open else scanner.position
+        scanner.position = start
+        return is_open
 
-    def _write_text(self, text: str) -> None:
-        (self._write if self._openers else self._add)("text", text)
-
-    def _write_reasoning(self, text: str) -> None:
-        self._write("reasoning", text)
+    def _is_real(self, tag: str) -> bool:
+        """Of the tag that was just passed."""
+        return tag not in self._reserved or self._scanner.position in self._reserved_ends
 
     def _write(self, kind: Kind, text: str) -> None:
-        text = self._space + text
-        self._add(kind, visible := text.rstrip())
-        self._space = text[len(visible) :]
+        visible = text.rstrip() if self._openers or kind == "reasoning" else text
+        if visible:
+            self._add(kind, "".join(self._space) + visible)
+            self._space = []
+        self._space.append(text[len(visible) :])
+
+    def _add_call(self, kind: Kind, text: str) -> None:
+        self._space = []
+        self._add(kind, text)
 
     def _add(self, kind: Kind, text: str) -> None:
         if text:
             self._pieces.append(Piece(kind, text))
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError:
-        return None

@@ -3,94 +3,95 @@ result never depends on where the pieces were cut."""
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
 Step = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_NOT_SPACE = re.compile(r"\S")
-_JSON_MARK = re.compile(r'["{}\[\]<]')
-_STRING_MARK = re.compile(r'["\\]')
+_NOT_SPACE = re.compile(rb"\S")
+_END_OF_TAG = re.compile(rb"(?<=>)|[\n<]")
+_LONGEST_TAG = 512
 
 
 class Scanner:
-    def __init__(self) -> None:
-        self.text, self.position, self.ended = "", 0, False
+    """Positions count bytes, because a string would be copied each time it grew."""
+
+    def __init__(self, whole: str | None = None) -> None:
+        self.data, self.position = bytearray((whole or "").encode()), 0
+        self.ended, self.truncated = whole is not None, False
 
     def since(self, start: int) -> str:
-        return self.text[start : self.position]
+        return self.data[start : self.position].decode()
 
     def has_more(self) -> Step[bool]:
-        while self.position == len(self.text) and not self.ended:
+        while self.position == len(self.data) and not self.ended:
             yield
-        return self.position < len(self.text)
+        return self.position < len(self.data)
 
-    def skip_space(self) -> Step[None]:
+    def skip_space(self) -> Step[bool]:
+        """False if nothing else is left."""
         while (yield from self.has_more()):
-            word = _NOT_SPACE.search(self.text, self.position)
-            self.position = word.start() if word else len(self.text)
+            word = _NOT_SPACE.search(self.data, self.position)
+            self.position = word.start() if word else len(self.data)
             if word:
-                return
+                return True
+        return False
 
-    def peek(self, *literals: str) -> Step[str | None]:
-        """Which of them comes next, after any white space."""
+    def peek(self, step: Step[T]) -> Step[T]:
+        """What the step finds, without moving."""
         start = self.position
-        found = yield from self.accept(*literals)
+        found = yield from step
         self.position = start
         return found
+
+    def take(self, *literals: str) -> Step[str | None]:
+        """Passes one of them, or nothing."""
+        while (found := _pattern(literals, self.ended).match(self.data, self.position)) and found.lastgroup:
+            yield
+        self.position += len(found[0]) if found else 0
+        return found[0].decode() if found else None
 
     def accept(self, *literals: str) -> Step[str | None]:
         """Passes white space and one of them, or nothing."""
         start = self.position
         yield from self.skip_space()
-        while not (found := next((item for item in literals if self.text.startswith(item, self.position)), None)):
-            if not self._could_begin(self.position, literals):
-                self.position = start
-                return None
-            yield
-        self.position += len(found)
+        if not (found := (yield from self.take(*literals))):
+            self.position = start
         return found
 
     def until(self, markers: tuple[str, ...], sink: Sink = len) -> Step[str | None]:
         """Passes the first marker, and gives what came before it to `sink`. None at the end of the text."""
-        longest = max(map(len, markers), default=0)
         while True:
-            places = ((self.text.find(marker, self.position), marker) for marker in markers)
-            stop, marker = min((place for place in places if place[0] >= 0), default=(len(self.text), None))
-            undecided = range(max(self.position, len(self.text) - longest + 1), stop)
-            safe = next((at for at in undecided if self._could_begin(at, markers)), stop)
-            self._hand_over(safe, sink)
-            if safe == stop and (marker or self.ended):
-                self.position += len(marker or "")
-                return marker
+            found = _pattern(markers, self.ended).search(self.data, self.position)
+            start, self.position = self.position, found.start() if found else len(self.data)
+            if self.position > start:
+                sink(self.since(start))
+            if found and not found.lastgroup:
+                self.position = found.end()
+                return found[0].decode()
+            if self.ended:
+                return None
             yield
 
-    def json_value(self, sink: Sink = len) -> Step[bool]:
-        """Passes the object or string that comes next, without checking it. False if a tag or the end cuts it short."""
-        yield from self.skip_space()
-        depth, in_string = 0, False
-        while (yield from self.has_more()):
-            mark = (_STRING_MARK if in_string else _JSON_MARK).search(self.text, self.position)
-            if mark and mark[0] == "<":
-                self._hand_over(mark.start(), sink)
-                return False
-            self._hand_over(mark.end() if mark else len(self.text), sink)
-            if mark is None:
-                continue
-            if mark[0] == "\\" and (yield from self.has_more()):
-                self._hand_over(self.position + 1, sink)
-            in_string ^= mark[0] == '"'
-            depth += (mark[0] in "{[") - (mark[0] in "}]")
-            if depth <= 0 and not in_string:
-                return True
-        return False
+    def tag(self) -> Step[str]:
+        """Passes white space and what may be a tag: through a `>`, or up to a new line or `<`. Empty at the end."""
+        if not (yield from self.skip_space()):
+            return ""
+        start, limit = self.position, self.position + _LONGEST_TAG
+        while not (end := _END_OF_TAG.search(self.data, start + 1, limit)) and len(self.data) < limit:
+            if self.ended:
+                break
+            yield
+        tag = self.data[start : end.start() if end else limit].decode(errors="ignore")  # the limit may cut a character
+        self.position += len(tag.encode())
+        return tag
 
-    def _could_begin(self, at: int, literals: tuple[str, ...]) -> bool:
-        rest = self.text[at:]
-        return not self.ended and any(len(rest) < len(item) and item.startswith(rest) for item in literals)
 
-    def _hand_over(self, end: int, sink: Sink) -> None:
-        if end > self.position:
-            sink(self.text[self.position : end])
-            self.position = end
+@cache
+def _pattern(markers: tuple[str, ...], has_ended: bool) -> re.Pattern[bytes]:
+    """Finds the longest marker, or in a named group what may yet become one."""
+    whole = [re.escape(marker) for marker in sorted(markers, key=len, reverse=True)] or ["(?!)"]
+    begun = "|".join(re.escape(marker[:length]) for marker in markers for length in range(len(marker)))
+    return re.compile("|".join(whole if has_ended else [rf"(?P<begun>{begun})\Z", *whole]).encode())

@@ -1,59 +1,92 @@
-"""Limits each next token: a budget ends the reasoning, and a grammar shapes what follows it."""
+"""All that must happen between two tokens: a budget ends the reasoning, and a grammar shapes what follows it."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pflash.models.tokenizer import Tokenizer
 from pflash.replies.grammar import Constraint
-from pflash.replies.parser import CALL, END_THINK, THINK, ReplyParser
+from pflash.replies.tags import CALL, END_THINK, THINK
+from pflash.replies.tokens import Outset, TokenParser
 
 Logits = NDArray[np.float32]
 
 
 class Steering:
+    """It runs ahead of whoever reads the reply, so it follows the tokens by itself, and only for as long as it must."""
+
     def __init__(
         self,
-        tokenizer: Tokenizer,
-        parser: ReplyParser,
+        outset: Outset,
         constraint: Constraint | None,
         thinking_budget: int,
         may_open_thinking: bool,
         forbids_calls: bool,
+        ignores_stop_tokens: bool = False,
     ) -> None:
+        tokenizer, reserved = outset.tokenizer, outset.tokenizer.reserved
         self.reasoning_tokens, self.was_cut = 0, False
-        self._parser, self._constraint, self._budget = parser, constraint, thinking_budget
-        reserved = tokenizer.reserved
+        self._parser, self._budget = TokenParser(outset), thinking_budget
+        self._for_calls = constraint if constraint and constraint.is_for_calls else None
+        self._constraint, self._call_place = None if self._for_calls else constraint, -1
+        self._judged: tuple[int, bool] = (0, True)  # how many doubtful calls, and whether they all fit
         self._opening = reserved.get(THINK) if may_open_thinking else None
         closing, _ = tokenizer.encode_parts(["\n", reserved.get(END_THINK, END_THINK)], continues=True)
         self._closing: list[int] = closing.tolist()
+        # A client's own grammar has no place for the blank line after the reasoning.
+        self._gap: list[int] = tokenizer.encode("\n\n")[0].tolist() if outset.shape.pattern else []
         self._forced: list[int] = []
         self._never = [reserved[CALL]] if forbids_calls and CALL in reserved else []
         self._stops = sorted(tokenizer.stop_tokens)
+        self._endings = () if ignores_stop_tokens else tokenizer.stop_tokens
 
     def steer(self, logits: Logits) -> Logits:
         """The logits may be a cached snapshot's, so they are never changed in place."""
         is_thinking = self._parser.is_thinking
         if is_thinking and not self.was_cut and self.reasoning_tokens >= self._budget:
             self.was_cut, self._forced = True, self._closing.copy()
-        if not (self._forced or self._constraint or self._never):
+        may_end = self._doubtful_calls_fit()
+        if may_end and not (self._forced or self._constraint or self._never):
             return logits
 
         allowed = np.full(len(logits), not self._forced)
         if self._forced:
-            allowed[self._forced.pop(0)] = True
-        elif self._constraint and is_thinking:
-            allowed[self._stops] = False  # the reply that was asked for is still to come
-        elif self._constraint:
+            allowed[self._forced[0]] = True
+        elif self._constraint and not is_thinking:
             allowed = self._constraint.allowed()
             if self._opening is not None:
                 allowed[self._opening] = True
+        elif self._constraint or not may_end:
+            allowed[self._stops] = False  # the reply that was asked for is still to come
         allowed[self._never] = False
         return np.where(allowed, logits, np.float32(-np.inf))
 
-    def accept(self, token: int) -> None:
-        """Call this before the parser sees the token."""
-        if self._parser.is_thinking or token == self._opening:
+    def accept(self, token: int) -> bool:
+        """Whether the reply goes on."""
+        parser, was_thinking = self._parser, self._parser.is_thinking
+        if was_thinking or token == self._opening:
             self.reasoning_tokens += 1
-        elif self._constraint:
+        elif self._constraint and not self._forced:
             self._constraint.accept(token)
         self._opening = None
+        del self._forced[:1]
+        if self._for_calls or not parser.is_past_reasoning:
+            parser.add(token)
+        if was_thinking and not parser.is_thinking:
+            self._forced = self._gap.copy()
+        if self._for_calls:
+            self._follow_calls(self._for_calls)
+        return token not in self._endings
+
+    def _follow_calls(self, for_calls: Constraint) -> None:
+        if begun := self._parser.call_begun_after(self._call_place):
+            self._call_place, self._constraint = begun[0], self._constraint or for_calls.after(begun[1])
+        if self._constraint and self._constraint.is_satisfied:
+            self._constraint = None
+
+    def _doubtful_calls_fit(self) -> bool:
+        """A call in an open quote is free, since it may be an example. If the reply ended, it would be a real one."""
+        calls = self._parser.doubtful_calls
+        if not (self._for_calls and calls):
+            self._judged = (0, True)
+        elif self._judged[0] != len(calls):
+            self._judged = (len(calls), self._judged[1] and self._for_calls.after(calls[-1]) is not None)
+        return self._judged[1]

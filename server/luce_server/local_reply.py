@@ -1,6 +1,7 @@
 """From generated tokens to events: whole characters, and no part of a stop string."""
 
-import codecs
+import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,26 +9,56 @@ from typing import Any
 import numpy as np
 
 from luce_server.exchange import Call, Event, Finished, Logprob, Request, new_id
+from pflash.config.settings import Settings
+from pflash.engine.stream import Guide
 from pflash.models.tokenizer import Tokenizer
-from pflash.replies.parser import Piece, ReplyParser
+from pflash.prompt.dialect import Dialect
+from pflash.replies.grammar import Constraint
+from pflash.replies.parser import Piece
 from pflash.replies.steering import Logits, Steering
 from pflash.replies.stops import Stops
+from pflash.replies.tags import END_THINK, THINK
+from pflash.replies.tokens import Outset, TokenParser
+
+
+class _KeepingLogits:
+    def __init__(self, steering: Steering, kept: deque[Logits]) -> None:
+        self._steering, self._kept, self.accept = steering, kept, steering.accept
+
+    def steer(self, logits: Logits) -> Logits:
+        self._kept.append(logits.copy())
+        return self._steering.steer(logits)
 
 
 class LocalReply:
-    def __init__(
-        self, request: Request, tokenizer: Tokenizer, parser: ReplyParser, steering: Steering, limit: int
-    ) -> None:
-        self.tokens, self.has_ended = 0, False
-        self._request, self._tokenizer, self._parser, self._steering = request, tokenizer, parser, steering
-        self._limit, self._stops = limit, Stops(request.stops)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._characters = self._calls = 0
-        self._logits = np.zeros(0, np.float32)
+    """`guide` is for the engine, which may be many tokens ahead of `add`."""
 
-    def steer(self, logits: Logits) -> Logits:
-        self._logits = logits
-        return self._steering.steer(logits)
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        dialect: Dialect,
+        settings: Settings,
+        prompt: bytes,
+        constraint: Constraint | None,
+        limit: int,
+    ) -> None:
+        self.tokens, self.has_ended, self._calls = 0, False, 0
+        self._request, self._tokenizer, self._limit, self._stops = request, tokenizer, limit, Stops(request.stops)
+        is_plain = request.verbatim or request.continued is not None or not request.opens_reply
+        dialect = replace(dialect, thinks=dialect.thinks and not is_plain)
+        opened = dialect.thinks and prompt[-64:].rstrip().endswith(THINK.encode())
+        outset = Outset(tokenizer, dialect, request.shape, request.tools, opened, request.reply_start)
+        self._parser = TokenParser(outset)
+
+        budget, asked = request.thinking.most_tokens(settings), request.thinking.answer_tokens
+        kept = min(settings.answer_tokens, limit // 2 if asked is None else asked)
+        budget = min(sys.maxsize if budget is None else budget, limit - kept if kept else sys.maxsize)
+        may_open = dialect.thinks and not opened and END_THINK.encode() not in prompt[-16:]
+        forbids_calls = bool(request.chat.tools) and not request.tools
+        self._steering = Steering(outset, constraint, budget, may_open, forbids_calls, request.ignore_eos)
+        self._logits = deque[Logits]()
+        self.guide: Guide = self._steering if request.logprobs is None else _KeepingLogits(self._steering, self._logits)
 
     def add(self, token: int) -> Iterator[Event]:
         request = self._request
@@ -35,13 +66,10 @@ class LocalReply:
         if self.tokens == 1:
             yield Piece("text", "")
         if request.logprobs is not None:
-            yield self._logprob(token, request.logprobs)
-        self._steering.accept(token)
+            yield self._logprob(token, self._logits.popleft(), request.logprobs)
         self.has_ended = token in self._tokenizer.stop_tokens and not request.ignore_eos
         is_last = self.has_ended or self.tokens == self._limit
-        text = self._decoder.decode(b"" if self.has_ended else self._tokenizer.token_bytes(token), is_last)
-        self._characters += len(text)
-        pieces = self._parser.feed(text)
+        pieces = [] if self.has_ended else self._parser.add(token)
         if self._parser.finished_calls and not request.shape.parallel:
             self.has_ended = True
         elif is_last:
@@ -75,13 +103,13 @@ class LocalReply:
         if is_last and (text := self._stops.add("", final=True)):
             yield Piece("text", text)
 
-    def _logprob(self, token: int, count: int) -> Logprob:
+    def _logprob(self, token: int, logits: Logits, count: int) -> Logprob:
         """Of the model's own distribution, before any sampling."""
-        shifted = self._logits.astype(np.float64) - self._logits.max()
+        shifted = logits.astype(np.float64) - logits.max()
         values = shifted - np.log(np.exp(shifted).sum())
         best = sorted(np.argpartition(-values, count)[:count].tolist(), key=lambda other: -values[other])
         alternatives = {self._spelled(other): float(values[other]) for other in best}
-        return Logprob(self._characters, self._spelled(token), float(values[token]), alternatives)
+        return Logprob(self._parser.characters, self._spelled(token), float(values[token]), alternatives)
 
     def _spelled(self, token: int) -> str:
         data, names = self._tokenizer.token_bytes(token), self._tokenizer.vocabulary.tokens

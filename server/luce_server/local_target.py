@@ -2,13 +2,10 @@
 
 import asyncio
 import logging
-import sys
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from luce_server.exchange import Accepted, Event, Request, Stopwatch
@@ -26,8 +23,7 @@ from pflash.models.tokenizer import Tokens
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
 from pflash.replies.grammar import Constraint, Grammars
-from pflash.replies.parser import CALL, THINK, ReplyParser
-from pflash.replies.steering import Steering
+from pflash.replies.tags import CALL
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 
@@ -112,43 +108,24 @@ class LocalTarget:
 
         wanted = request.max_tokens or self._settings.default_max_tokens
         limit, watch = min(wanted, self.context - len(tokens)), Stopwatch(request.received)
-        reply = self._open_reply(request, prompt.rendering.text, constraint, limit)
+        reply = LocalReply(
+            request, self._tokenizer, self._dialect, self._settings, prompt.rendering.text, constraint, limit
+        )
         sampling = replace(self._recommended, **request.sampling)
-        events = deque[list[Event]]()  # of each token
-
-        def accept(token: int) -> bool:
-            watch.tick()
-            events.append(list(reply.add(token)))
-            return not reply.has_ended
 
         with self.engine.admitted(tokens, limit, cancellation) as reservation:
             activity.enter("prefill")
             prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation, reservation)
             prefilled = replace(prefilled, raw_prompt=prepared.raw)
-            with closing(
-                self.engine.decode(
-                    prefilled, sampling, limit, cancellation, SimpleNamespace(steer=reply.steer, accept=accept)
-                )
-            ) as generated:
-                for _ in generated:
-                    yield from events.popleft()
+            with closing(self.engine.decode(prefilled, sampling, limit, cancellation, reply.guide)) as generated:
+                for token in generated:
+                    watch.tick()
+                    yield from reply.add(token)
+                    if reply.has_ended:
+                        break
             timings = watch.timings(len(tokens), prefilled.cached_tokens, reply.tokens, prepared.report)
             timings |= {"draft_tokens": prefilled.tally.guessed, "accepted_draft_tokens": prefilled.tally.accepted}
             del prefilled  # its pages go back before the next request is let in
 
         finished = reply.finished(raw_tokens, timings | {"max_tokens": limit})
         yield replace(finished, reason="context") if finished.reason == "length" and limit < wanted else finished
-
-    def _open_reply(self, request: Request, prompt: bytes, constraint: Constraint | None, limit: int) -> LocalReply:
-        is_plain = request.verbatim or request.continued is not None or not request.opens_reply
-        dialect = replace(self._dialect, thinks=self._dialect.thinks and not is_plain)
-        opened = dialect.thinks and prompt[-64:].rstrip().endswith(THINK.encode())
-        parser = ReplyParser(dialect, request.tools, opened)
-
-        budget, asked = request.thinking.most_tokens(self._settings), request.thinking.answer_tokens
-        kept = min(self._settings.answer_tokens, limit // 2 if asked is None else asked)
-        budget = min(sys.maxsize if budget is None else budget, limit - kept if kept else sys.maxsize)
-        may_open = dialect.thinks and not opened and b"</think>" not in prompt[-16:]
-        forbids_calls = bool(request.chat.tools) and not request.tools
-        steering = Steering(self._tokenizer, parser, constraint, budget, may_open, forbids_calls)
-        return LocalReply(request, self._tokenizer, parser, steering, limit)

@@ -10,6 +10,7 @@ from pflash.replies.grammar import ReplyShape
 class _Function(Fields):
     name: Name
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _Tool(Fields):

@@ -10,6 +10,7 @@ from luce_server.exchange import UNCOMPRESSED_SUFFIX, Request, Thinking
 from luce_server.protocols.attachments import unread_attachment
 from luce_server.protocols.history import read_history
 from luce_server.protocols.other_fields import ENGINES, FORMS, REFUSED, asked_for
+from luce_server.protocols.patterns import PATTERN_FIELDS, pattern_in
 from pflash.config.json_files import describe_problems
 from pflash.engine.sampling import Sampling
 from pflash.errors import RequestError
@@ -119,14 +120,18 @@ class SharedFields(Fields):
         **more: Any,
     ) -> Request:
         """`continues` is whether a final assistant message is continued unless the client says otherwise."""
-        lacking = self._lacking(more.get("verbatim", False))
+        dotted = self._undeclared()
+        lacking = self._lacking(dotted, more.get("verbatim", False))
         chat = read_history(messages, tools, self._template_options())
-        chat, continued = self._split_reply(chat, continues, more.get("shape", ReplyShape()))
+        shape = more.pop("shape", ReplyShape())
+        strict = frozenset(tool["function"]["name"] for tool in chat.tools or () if tool["function"].get("strict"))
+        shape = replace(shape, pattern=pattern_in(dotted, shape.schema is not None), strict=strict)
+        chat, continued = self._split_reply(chat, continues, shape)
         if (wish := _VERBOSITIES.get(self.verbosity or "")) and not more.get("verbatim"):
             chat = _with_instruction(chat, wish)
         limits = (self.max_tokens, self.max_output_tokens, self.max_completion_tokens, self.n_predict)
         limit = next((limit for limit in limits if limit is not None), 0)
-        others = self.model_extra or {}
+        others, for_engines = self.model_extra or {}, {name.partition(".")[0] for name in (*lacking, *PATTERN_FIELDS)}
         return Request(
             request_id,
             chat.with_hints(self.pflash_query, self.pflash_required),
@@ -138,20 +143,27 @@ class SharedFields(Fields):
             stops=(*(self.stop or ()), *(self.stop_sequences or ())),
             ignore_eos=bool(self.ignore_eos),
             thinking=self._thinking(effort),
+            shape=shape,
             continued=continued,
             opens_reply=self.add_generation_prompt is not False,
-            unknown_fields=others if self.relays_forms else {name: others[name] for name in lacking if name in others},
+            unknown_fields=others
+            if self.relays_forms
+            else {name: others[name] for name in others if name in for_engines},
             lacking=tuple(map(_unsupported, lacking)),
             needs_vision=unread_attachment(chat.messages),
             **more,
         )
 
-    def _lacking(self, is_verbatim: bool) -> list[str]:
-        """The fields that only an upstream may honour. One that nothing can is refused."""
+    def _undeclared(self) -> dict[str, Any]:
+        """By their dotted names."""
         others = dict(self.model_extra or {})
         for name, value in self:
             inner = value.model_extra if isinstance(value, Fields) else value if name in others else None
             others |= {f"{name}.{key}": item for key, item in inner.items()} if isinstance(inner, dict) else {}
+        return others
+
+    def _lacking(self, others: dict[str, Any], is_verbatim: bool) -> list[str]:
+        """The fields that only an upstream may honour. One that nothing can is refused."""
         if refused := asked_for(REFUSED, others) or ([] if self.relays_forms else asked_for(FORMS, others)):
             raise RequestError(_unsupported(refused[0]))
         return asked_for({**FORMS, **ENGINES, "add_special_tokens": (is_verbatim,)}, others)
@@ -172,7 +184,7 @@ class SharedFields(Fields):
         by_default &= is_possible and self.continue_final_message is None and not self.add_generation_prompt
         if not (self.continue_final_message or by_default):
             return chat, None
-        if last.text and (shape.schema is not None or shape.calls == "required"):
+        if last.text and (shape.is_formatted or shape.calls == "required"):
             raise RequestError(
                 "a final assistant message cannot be continued under an output format or a forced tool call"
             )
@@ -222,10 +234,13 @@ def validated(model: type[T], body: dict[str, Any]) -> T:
         raise RequestError(describe_problems(error, "request body")) from None
 
 
-def function_tool(name: str, description: str | None, schema: Schema | None) -> dict[str, Any]:
+def function_tool(
+    name: str, description: str | None, schema: Schema | None, strict: bool | None = None
+) -> dict[str, Any]:
     """In the chat form, which templates know. The schema keeps the client's order of keys."""
     parameters = {"type": "object", "properties": {}} if schema is None else schema
-    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def function_call(call_id: str, name: str, arguments: object) -> dict[str, Any]:

@@ -88,6 +88,7 @@ class _Tool(Fields):
     name: Name | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None  # hosted tools have none
+    strict: bool | None = None
 
 
 class _ToolChoice(Fields):
@@ -132,7 +133,9 @@ class MessagesBody(SharedFields):
             if message.clear_at != "next_user_message" or index >= newest:
                 turns += message.in_chat_form()
         own = (tool for tool in self.tools or () if tool.input_schema is not None)
-        tools = [function_tool(tool.name, tool.description, tool.input_schema) for tool in own if tool.name]
+        tools = [
+            function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own if tool.name
+        ]
         effort = self.output_config.effort if self.output_config else None
         return self.to_request(
             request_id, turns, tools, effort, continues=True, shape=self._shape(), may_end_at_context=True

@@ -76,13 +76,14 @@ class Tool(_Named):
     name: Name = ""
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     format: Json | None = None
     tools: "Items[Tool] | None" = None
 
     def in_chat_form(self) -> Json:
         """A custom tool takes free text, which no template has a form for. It becomes a function of one string."""
         if self.type == "function":
-            return function_tool(self.full_name, self.description, self.parameters)
+            return function_tool(self.full_name, self.description, self.parameters, self.strict)
         grammar = (self.format or {}).get("definition")
         description = (self.description or "") + (f"\nThe input follows this grammar:\n{grammar}" if grammar else "")
         return function_tool(self.full_name, description, _CUSTOM_SCHEMA)
