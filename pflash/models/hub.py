@@ -10,7 +10,6 @@ import httpx2
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import CacheNotFound, GatedRepoError, RepositoryNotFoundError
-from huggingface_hub.utils import build_hf_headers
 
 from pflash.errors import ModelError
 from pflash.models.convert.conversion import CONVERSION_TYPES, convert
@@ -136,7 +135,8 @@ def _kept_file(folder: Path, repository: str, type_name: str) -> Path:
 
 
 def _beginning(url: str) -> bytearray:
-    headers, data = build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}, bytearray()
+    token, data = huggingface_hub.get_token(), bytearray()
+    headers = {"Range": f"bytes=0-{_HEADER_BYTES - 1}"} | ({"Authorization": f"Bearer {token}"} if token else {})
     with httpx2.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
         for part in response.raise_for_status().iter_bytes():
             data += part

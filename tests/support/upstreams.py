@@ -41,13 +41,14 @@ YES = stream_of({"content": "Yes."})
 
 @contextmanager
 def stand_in(*models):
-    """`reply` is given the request, whose BODY is its JSON. `pages` holds what other paths answer."""
+    """`reply` is given the request, whose BODY is its JSON. `pages` holds what other paths answer, or their status."""
     seen = SimpleNamespace(reply=YES, body=None, bodies=[], headers=None, path=None)
     seen.pages = {"/v1/models": {"data": list(models)}}
 
     async def answer(request):
         if request.path in seen.pages:
-            return web.json_response(seen.pages[request.path])
+            page = seen.pages[request.path]
+            return web.Response(status=page) if isinstance(page, int) else web.json_response(page)
         if request.method == "GET":
             raise web.HTTPNotFound
         request[BODY] = await (request.json() if request.content_type == "application/json" else request.post())

@@ -1,7 +1,6 @@
 """A Request as the body that an upstream takes, in OpenAI's forms."""
 
 import re
-import uuid
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
@@ -9,21 +8,23 @@ from typing import Any
 from luce_server.exchange import Request, Thinking
 from luce_server.failures import Failure
 from luce_server.protocols.other_fields import FORMS, asked_for
-from luce_server.upstream import ollama
+from luce_server.upstream import attachments, ollama
 from luce_server.upstream.catalog import Model
 from luce_server.upstream.connection import Json
 from pflash.config.settings import Settings
-from pflash.prompt.chat import Chat, Message, as_json, text_part
+from pflash.prompt.chat import Chat, Message, as_json
 from pflash.prompt.dialect import EFFORTS, Dialect
 from pflash.prompt.settling import settle
 
-ATTACHMENTS, LIMIT = "attachments", "max_tokens"  # an upstream may refuse these of one request and not of the next
+# An upstream may refuse these of one request and not of the next.
+PASSING = ATTACHMENTS, OLD_ATTACHMENTS, LIMIT = "attachments", "the attachments of earlier turns", "max_tokens"
 
 _LLAMA_NAMES = {"repetition_penalty": "repeat_penalty", "rep_window": "repeat_last_n"}  # Ollama's too
 _BUDGET_FIELDS = {"llama-server": "thinking_budget_tokens", "vllm": "thinking_token_budget"}
 _CARRIED = {"suffix", "response_format", "tools"}  # of FORMS, those whose replies our events can carry
 _EFFORT_WORDS = re.compile(r"effort|reasoning value|think value|support thinking", re.I)
-_ATTACHMENT_WORDS = re.compile(r"image|audio|video|multi-?modal|vision|content\[\]\.type|part type", re.I)
+_ATTACHMENT_WORDS = re.compile(r"image|audio|video|multi-?modal|\bvision|content\[\]\.type|part type", re.I)
+_COUNT_WORDS = re.compile(r"at most [1-9]|too many|more than|exceed", re.I)
 
 
 def is_relayed(request: Request) -> bool:
@@ -36,7 +37,8 @@ class Forwarding:
 
     request: Request
     served: Chat
-    room: int  # about how many tokens the context has left
+    tokens: int  # of the served chat, by our count
+    context: int
     model: Model
     efforts: tuple[str, ...]  # those that its template takes, if we know
     settings: Settings
@@ -59,26 +61,33 @@ class Forwarding:
         """What else to leave out, if the failure is about something that the request can do without."""
         if failure.status not in (400, 422, 500):  # llama-server gives a template's refusal as a 500
             return None
+        served = self.served.messages
+        old = [OLD_ATTACHMENTS] * (ATTACHMENTS not in refused and attachments.count_old(served) > 0)
         if failure.overflow:
-            is_free = self._may_lift_limit and LIMIT in body and not self.request.verbatim
-            return LIMIT if is_free and LIMIT not in refused else None
+            suspects = [LIMIT] * (self._may_lift_limit and LIMIT in body) + old
+            return next((name for name in suspects if name not in refused), None)
         own = ["chat_template_kwargs"] * (not self.request.chat.template_options)
         suspects = [name for name in (*_BUDGET_FIELDS.values(), "reasoning_content", *own) if name in failure.message]
-        suspects += [body.get("reasoning_effort")] * bool(_EFFORT_WORDS.search(failure.message))
-        has_attachments = any(message.attachments for message in self.served.messages)
-        suspects += [ATTACHMENTS] * (has_attachments and bool(_ATTACHMENT_WORDS.search(failure.message)))
+        suspects += [body.get("reasoning_effort", "")] * bool(_EFFORT_WORDS.search(failure.message))
+        if any(message.attachments for message in served) and _ATTACHMENT_WORDS.search(failure.message):
+            suspects += [*old, ATTACHMENTS] if _COUNT_WORDS.search(failure.message) else [ATTACHMENTS]
         return next((name for name in suspects if name and name not in refused), None)
 
     @property
     def _may_lift_limit(self) -> bool:
         return self.request.may_end_at_context or not self.request.max_tokens
 
+    @property
+    def _surplus(self) -> int:
+        return attachments.count_surplus(self.served.messages, self.tokens, self.context)
+
     def _limit(self, refused: Set[str]) -> int | None:
         limit = self.request.max_tokens or self.settings.default_max_tokens
-        if not self._may_lift_limit or (limit <= self.room and LIMIT not in refused):
+        room = self.context - self.tokens
+        if not self._may_lift_limit or (limit <= room and LIMIT not in refused):
             return limit
         # Only the upstream can count what is left exactly, but at /completions no limit means 16 tokens.
-        return max(1, self.room) if self.request.verbatim else None
+        return max(1, min(limit, room) // (2 if LIMIT in refused else 1)) if self.request.verbatim else None
 
     def _sampling(self) -> Json:
         """SGLang refuses a top_k of 0, and it and vLLM a top_p of 0 and a seed that is no int64."""
@@ -92,23 +101,14 @@ class Forwarding:
         return fields | {other: fields[name] for name, other in _LLAMA_NAMES.items() if name in fields}
 
     def _conversation(self, refused: Set[str]) -> Json:
-        """Its template may refuse a late system message. Settling joins texts, so a mark stands for each attachment."""
-        request, mark, attached = self.request, uuid.uuid4().hex, list[Json]()
-        messages = [self._message(message, refused) for message in self.served.messages]
-        for message, fields in zip(self.served.messages, messages, strict=True):
-            if message.attachments and ATTACHMENTS not in refused:
-                fields["content"] = "".join(
-                    part["text"] if part["type"] == "text" else mark for part in message.parts()
-                )
-                attached += message.attachments
-        messages, waiting = settle(messages, None, Dialect(late_system=False)), iter(attached)
-        for fields in messages:
-            if len(texts := fields["content"].split(mark)) > 1:
-                parts = [
-                    text_part(texts[0]),
-                    *(part for text in texts[1:] for part in (next(waiting), text_part(text))),
-                ]
-                fields["content"] = [part for part in parts if part != text_part("")]
+        """Its template may refuse a late system message."""
+        request, served = self.request, self.served.messages
+        messages = [self._message(message, refused) for message in served]
+        if ATTACHMENTS in refused:  # the text says so in their places
+            messages = settle(messages, None, Dialect(late_system=False))
+        else:
+            left_out = attachments.count_old(served) if OLD_ATTACHMENTS in refused else self._surplus
+            messages = attachments.settled_with(messages, served, left_out)
         if not request.continued:
             return {"messages": messages, "add_generation_prompt": None if request.opens_reply else False}
         messages.append(self._message(request.continued, refused))

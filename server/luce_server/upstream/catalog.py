@@ -1,15 +1,13 @@
 """Which models the upstream has, and which of them answers a request."""
 
-import logging
+import math
 import time
 from dataclasses import dataclass, field
 
 from luce_server.failures import Failure
 from luce_server.upstream import ollama
-from luce_server.upstream.connection import UNREACHED, WRONG_FORM, Connection, Json
+from luce_server.upstream.connection import WRONG_FORM, Connection, Json
 from pflash.config.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 30
 _ENGINES = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama-server", "library": "ollama"}  # by owned_by
@@ -31,6 +29,7 @@ class Catalog:
         self._models: dict[str, Model] = {}
         self._aliases: dict[str, str] = {}
         self._described: set[str] = set()  # since the last listing
+        self._refused_unlisted: set[str] = set()
         self._is_native = False
         self._listed_at: float | None = None
 
@@ -50,11 +49,10 @@ class Catalog:
         if model := self._models.get(self._aliases.get(name or "", name or "")):
             return model
         first = next(iter(self._models.values()), None)
-        if first is None:
-            return Model(name)
         is_alone = len(self._models) == 1
-        if self._settings.upstream_model:
-            return Model(name, first.engine, first.context if is_alone else None)
+        if first is None or self._settings.upstream_model:
+            context = first.context if first and is_alone else None
+            return Model(name, first.engine if first else "", context, refused=self._refused_unlisted)
         # An engine that serves one model goes by many names. Ollama's names are those of different models.
         if is_alone and (first.engine != "ollama" or asked in (None, self._settings.model_name)):
             return first
@@ -73,7 +71,7 @@ class Catalog:
         except Failure:
             await self.refresh()
             model = self.find(asked)
-        if self._is_native and model.name and model.name not in self._described:
+        if self._is_native and model.name and not (model.native and model.name in self._described):
             model.native = await ollama.describe(self._connection, model.name, self._settings.max_context)
             model.engine, model.context = "ollama", model.native.context
             self._models.setdefault(model.name, model)
@@ -81,33 +79,46 @@ class Catalog:
         return model
 
     async def refresh(self) -> None:
-        """Raises a Failure if the upstream cannot answer. One that has no list of models is taken at its word."""
+        """Raises a Failure only if the upstream has never answered. One that is busy may be slow with its list."""
         try:
-            listing = await self._connection.get(f"{self._connection.base}/models")
-            entries = {str(entry["id"]): entry for entry in listing["data"] or ()}
-            listed = [Model(name, _engine_of(entry), _context_of(entry)) for name, entry in entries.items()]
-            aliases = {alias: name for name, entry in entries.items() for alias in _aliases_of(name, entry)}
-        except Failure as failure:
-            if failure.code == UNREACHED or failure.status in (429, 502, 503, 504):
+            entries, aliases = await self._listing()
+        except Failure:
+            if self._listed_at is None:
                 raise
-            listed, aliases = [], {}
-        except WRONG_FORM:
-            listed, aliases = [], {}
-        may_be_ollama = all(":" in str(model.name) and model.engine in ("", "ollama") for model in listed)
-        self._is_native = may_be_ollama and await ollama.is_at(self._connection)
-        for model in listed:
-            model.engine = "ollama" if self._is_native else model.engine
-            if known := self._models.get(str(model.name)):
-                model.refused = known.refused
-                if self._is_native:
-                    model.native, model.context = known.native, known.context
-        self._models = {str(model.name): model for model in listed}
-        self._aliases = {alias: name for alias, name in aliases.items() if alias not in self._models}
+        else:
+            may_be_ollama = all(":" in name and _engine_of(entry) in ("", "ollama") for name, entry in entries.items())
+            self._is_native = may_be_ollama and await ollama.is_at(self._connection)
+            self._models = {name: self._updated(name, entry, entries) for name, entry in entries.items()}
+            self._aliases = {alias: name for alias, name in aliases.items() if alias not in entries}
         self._described, self._listed_at = set(), time.monotonic()
 
     def doubt(self) -> None:
         """After a failure, the upstream may come back as something else."""
-        self._listed_at = None
+        self._listed_at = self._listed_at and -math.inf
+
+    async def _listing(self) -> tuple[dict[str, Json], dict[str, str]]:
+        """Entries and aliases. An upstream that has no list is sent whatever name the client gives."""
+        try:
+            listing = await self._connection.get(f"{self._connection.base}/models")
+            entries = {str(entry["id"]): entry for entry in listing["data"] or ()}
+            return entries, {alias: name for name, entry in entries.items() for alias in _aliases_of(name, entry)}
+        except Failure as failure:
+            if failure.status in (429, 502, 503, 504) or (failure.status >= 500 and self._models):
+                raise
+        except WRONG_FORM:
+            pass
+        return {}, {}
+
+    def _updated(self, name: str, entry: Json, entries: dict[str, Json]) -> Model:
+        """An adapter has its parent's context."""
+        model = self._models.get(name) or Model(name)
+        model.engine = "ollama" if self._is_native else _engine_of(entry)
+        if not self._is_native:
+            model.native, model.context = (
+                None,
+                _context_of(entry) or _context_of(entries.get(str(entry.get("parent")), {})),
+            )
+        return model
 
 
 def _engine_of(entry: Json) -> str:
@@ -120,5 +131,6 @@ def _aliases_of(name: str, entry: Json) -> list[str]:
 
 def _context_of(entry: Json) -> int | None:
     """As vLLM and SGLang, pflash, and llama-server state it."""
-    stated = (entry.get("max_model_len"), entry.get("context_length"), (entry.get("meta") or {}).get("n_ctx"))
+    meta = entry.get("meta")
+    stated = (entry.get("max_model_len"), entry.get("context_length"), isinstance(meta, dict) and meta.get("n_ctx"))
     return next((value for value in stated if type(value) is int and value > 0), None)

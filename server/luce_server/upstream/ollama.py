@@ -94,7 +94,9 @@ def _body(body: Json, abilities: Abilities) -> Json:
     options = {name: body[name] for name in _OPTIONS if name in body}
     options |= {"num_predict": body["max_tokens"]} if "max_tokens" in body else {}
     options |= {"num_ctx": abilities.context} if abilities.is_context_ours else {}
-    native = {name: body[name] for name in ("model", "stream", "keep_alive", "top_logprobs", "format") if name in body}
+    native: Json = {
+        name: body[name] for name in ("model", "stream", "keep_alive", "top_logprobs", "format") if name in body
+    }
     native |= {"options": options, "truncate": False, "shift": False}
     if "response_format" in body:
         native["format"] = validated(Format, body["response_format"]).as_schema()

@@ -1,7 +1,7 @@
 """An upstream's chunks as Events. A chunk of another shape raises one of WRONG_FORM."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
@@ -105,7 +105,7 @@ class TranslatedReply(Reply):
     def _logprobs(self, given: Json) -> Iterator[Logprob]:
         """In the form of Chat Completions, or of Completions."""
         tokens = given.get("tokens") or ()
-        entries = [
+        entries: Iterable[tuple[str, float, Json | None]] = [
             (
                 entry["token"],
                 entry["logprob"],

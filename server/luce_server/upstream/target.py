@@ -12,8 +12,8 @@ from luce_server.exchange import Accepted, Event, Request
 from luce_server.failures import Failure
 from luce_server.monitor import Activity
 from luce_server.target import Answer, Route, TighterRoom, room_in
-from luce_server.upstream import ollama
-from luce_server.upstream.bodies import ATTACHMENTS, LIMIT, Forwarding, is_relayed
+from luce_server.upstream import attachments, ollama
+from luce_server.upstream.bodies import ATTACHMENTS, PASSING, Forwarding, is_relayed
 from luce_server.upstream.catalog import Catalog, Model
 from luce_server.upstream.connection import UNREACHED, WRONG_FORM, Connection, Json, broken
 from luce_server.upstream.replies import RelayedReply, Reply, TranslatedReply
@@ -28,8 +28,7 @@ from pflash.prompt.chat import Chat, as_json, placeholder
 log = logging.getLogger(__name__)
 
 _REMEMBERED_PROMPTS = 32
-_ATTACHMENT_TOKENS = 1024  # a guess; only the upstream knows
-_CHARACTERS_PER_TOKEN = 3  # in template variables, such as documents
+_CHARACTERS_PER_TOKEN = 3  # of what is forwarded outside the messages, such as documents
 _TIGHTER = 0.75  # of a prompt that the upstream found too long
 _SURELY_READ = 0.5  # of our count, whatever its vocabulary
 
@@ -82,9 +81,10 @@ class UpstreamTarget:
         context, chat = self._context_of(model), request.chat
         if not (request.compress or _may_cut(model)):  # our count is an estimate, so the upstream's decides
             return Room(max(4 * context, self._settings.max_raw_tokens), None)
-        unseen = _ATTACHMENT_TOKENS * sum(len(message.attachments) for message in chat.messages)
-        unseen += len(as_json(dict(chat.template_options))) // _CHARACTERS_PER_TOKEN
-        return room_in(context - min(unseen, context // 2), request)
+        outside = [*chat.template_options.values(), request.reply_start]
+        outside += [request.unknown_fields.get(name) for name in ("functions", "suffix")]
+        unseen = sum(len(as_json(value)) for value in outside if value) // _CHARACTERS_PER_TOKEN
+        return room_in(context - min(unseen + attachments.tokens_of(chat.messages, context), context // 2), request)
 
     def restorable(self, tokens: Tokens) -> int:
         """We take it that the upstream has cached what it was last sent."""
@@ -109,8 +109,10 @@ class UpstreamTarget:
     ) -> AsyncGenerator[Event, None]:
         activity.enter("prefill")
         prompt, is_accepted = prepared.served.prompt, False
-        room = self._context_of(model) - len(prompt)
-        forwarding = Forwarding(request, prepared.served.chat, room, model, self._efforts, self._settings)
+        context = self._context_of(model)
+        forwarding = Forwarding(
+            request, prepared.served.chat, len(prompt), context, model, self._efforts, self._settings
+        )
         reply: Reply = (
             RelayedReply(request, prepared)
             if is_relayed(request)
@@ -159,7 +161,7 @@ class UpstreamTarget:
             try:
                 async with aclosing(sent) as chunks:
                     async for chunk in chunks:
-                        if not has_begun and (learnt := refused - model.refused - {ATTACHMENTS, LIMIT}):
+                        if not has_begun and (learnt := refused - model.refused - set(PASSING)):
                             log.warning("the upstream refuses %s; going on without", ", ".join(sorted(learnt)))
                             model.refused |= learnt
                         has_begun = True
@@ -170,6 +172,7 @@ class UpstreamTarget:
                     raise
                 if blamed == ATTACHMENTS and request.needs_vision:
                     raise replace(failure, status=400) from None
+                log.info("the upstream refused a request; trying again without %s", blamed)
                 refused.add(blamed)
 
     def _name_in_reply(self, request: Request, model: Model, chunk: Json) -> str | None:

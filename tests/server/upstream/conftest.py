@@ -16,8 +16,8 @@ def shared_pairs(drafter):
     with ExitStack() as stack:
 
         @cache
-        def start(engine, **flags):
-            upstream = stack.enter_context(stand_in({"id": "big", "owned_by": engine, "max_model_len": 4000}))
+        def start(engine, context=4000, **flags):
+            upstream = stack.enter_context(stand_in({"id": "big", "owned_by": engine, "max_model_len": context}))
             return stack.enter_context(proxy_for(upstream.url, drafter, **flags)), upstream
 
         yield start

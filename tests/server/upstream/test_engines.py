@@ -87,6 +87,23 @@ def test_sampling_and_limits_that_sglang_and_vllm_would_misread(pair):
     assert 3990 < upstream.body["max_tokens"] < 4000
 
 
+def test_the_limit_that_we_give_a_completion_gives_way_to_the_upstreams_count(pair):
+    proxy, upstream = pair("vllm")
+    over = "This model's maximum context length is 4000 tokens."
+    upstream.reply = lambda request: refusal(over) if request[BODY]["max_tokens"] > 3900 else YES(request)
+    assert proxy.send("/v1/completions", {"prompt": "Once"})[0] == 200
+    assert upstream.body["max_tokens"] > 1900 and upstream.body["prompt"] == "Once"
+
+
+def test_a_list_of_models_that_fails_later_costs_no_request(drafter, monkeypatch):
+    monkeypatch.setattr("luce_server.upstream.catalog._FRESH_SECONDS", 0)
+    models = {"id": "base", "max_model_len": 5000}, {"id": "adapter", "parent": "base", "meta": "odd"}
+    with stand_in(*models) as upstream, proxy_for(upstream.url, drafter) as proxy:
+        upstream.pages["/v1/models"] = 503
+        assert (chat(proxy, "adapter")[0], chat(proxy, "other")[0]) == (200, 404)
+        assert {model.context_length for model in proxy.client.models.list()} == {5000}
+
+
 def test_a_name_that_is_not_listed_never_picks_one_of_several_models(drafter):
     models = {"id": "first", "max_model_len": 9000}, {"id": "second", "max_model_len": 1000, "aliases": ["two"]}
     with stand_in(*models) as upstream, proxy_for(upstream.url, drafter) as proxy:
