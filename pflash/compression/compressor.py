@@ -74,7 +74,7 @@ class Shortener:
                 user_set=settings.user_set | {"fallback_spread", "keep_ratio"},
             )
         with self._one_at_a_time:
-            prepared = self._pipeline.prepare(chat, settings, Room(sys.maxsize, None), Cancellation())
+            prepared = self._pipeline.prepare(chat, settings, Room(sys.maxsize, None), Cancellation(), quotes=False)
             self._scorer.tidy(settings)
         return prepared
 

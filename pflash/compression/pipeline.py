@@ -23,6 +23,7 @@ from pflash.errors import CompressionError, ContextOverflowError
 from pflash.models.tokenizer import Bounds, Tokenizer, Tokens, shared_length
 from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Prompt
+from pflash.prompt.quoting import quoted
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 
@@ -64,10 +65,15 @@ class Pipeline:
         self._store, self._flow_kv, self._trace = store or ViewStore(), FlowKv(), trace
         self._same_tokens = scorer is not None and scorer.tokenizer.vocabulary == renderer.tokenizer.vocabulary
 
-    def prepare(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:
+    def prepare(
+        self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation, quotes: bool = True
+    ) -> Prepared:
+        """With `quotes`, text that looks like our markers is tagged, and the caller takes the tags out of the reply."""
         scorer = self._scorer if settings.enabled else None
         with self._bounded(settings, room, cancellation) as bounds:
             raw = self._renderer.prompt(chat, bounds)
+            if quotes and (tagged := quoted(chat, has_views=self._scorer is not None)) is not chat:
+                chat, raw = tagged, self._renderer.prompt(tagged, bounds)
         prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
         if scorer and len(raw) <= settings.max_raw_tokens:
             prepared = self._compress(scorer, prepared, scorer.spec.tuned(settings), room, cancellation)
@@ -83,7 +89,8 @@ class Pipeline:
         prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
         if settings.enabled and (len(raw) >= threshold(settings, room.context) or not room.fits(len(raw))):
             markers = sorted(marker for marker in self._renderer.tokenizer.controls if marker in text)
-            prepared = self.prepare(replace(chat, required=(*chat.required, *markers)), settings, room, cancellation)
+            chat = replace(chat, required=(*chat.required, *markers))
+            prepared = self.prepare(chat, settings, room, cancellation, quotes=False)
             served = replace(prepared.served, prompt=self._renderer.verbatim(prepared.served.chat.messages[0].text))
             prepared = replace(prepared, raw_tokens=len(raw), served=served)
         if not room.fits(len(prepared.served.prompt)):

@@ -61,7 +61,8 @@ def replay(recording: Recording, trace: Path, changes: Mapping[str, Any]) -> Pre
     scorer, store = _RecordedScorer(drafter, recording.scores.scores()), _RecordedStore(recording.parent)
     pipeline = Pipeline(renderer, scorer, store, lambda tokens: recording.restorable.get(len(tokens), 0))
     room = replace(recording.room, context=changes.get("max_context") or recording.room.context)
-    return pipeline.prepare(recording.chat.chat(), _changed(recording.settings, changes), room, Cancellation())
+    settings = _changed(recording.settings, changes)
+    return pipeline.prepare(recording.chat.chat(), settings, room, Cancellation(), quotes=False)  # it has its tags
 
 
 def recorded_text(recording: Recording, trace: Path) -> str:

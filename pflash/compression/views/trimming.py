@@ -5,8 +5,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from pflash.prompt.chat import Message, as_json, call_arguments
+from pflash.prompt.chat import Message, call_arguments
 from pflash.prompt.prompt import Span
+from pflash.prompt.quoting import with_arguments
 
 REASONING_MARKER = "[reasoning omitted]"
 
@@ -43,9 +44,7 @@ def with_arguments_cut(message: Message) -> Message:
 def _function_cut(function: dict[str, Any]) -> dict[str, Any]:
     arguments = call_arguments(function.get("arguments"))
     cut = {name: _cut(value) for name, value in arguments.items()}
-    if cut == arguments:
-        return function
-    return function | {"arguments": as_json(cut) if isinstance(function["arguments"], str) else cut}
+    return function if cut == arguments else with_arguments(function, cut)
 
 
 def _cut(value: Any) -> Any:

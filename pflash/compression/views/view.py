@@ -18,6 +18,7 @@ from pflash.compression.views.trimming import (
 )
 from pflash.prompt.chat import Chat, Message
 from pflash.prompt.prompt import Span
+from pflash.prompt.quoting import with_markers_tagged
 
 
 @dataclass(frozen=True)
@@ -133,4 +134,4 @@ def text_of(piece: Piece, chat: Chat) -> bytes:
     if isinstance(piece, str):
         return piece.encode()
     text = chat.messages[piece.message].data[piece.begin : piece.end]
-    return str(json.loads(b'"' + text + b'"')).encode(errors="replace") if piece.unescape else text
+    return with_markers_tagged(json.loads(b'"' + text + b'"')).encode(errors="replace") if piece.unescape else text
