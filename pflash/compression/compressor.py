@@ -52,8 +52,7 @@ class Shortener:
     def __init__(self, drafter: str | None, device: str | None, **overrides: Any) -> None:
         name = default_drafter(None) if drafter is None else drafter
         settings = resolve_settings({"threshold": "0"} | ({"device": device} if device else {}), drafter=name)
-        # Each chat stands alone, and comes back as its own words: no view, no notes.
-        self._settings = replace(settings, unified_view=False, chat_view=False, admission="length", **overrides)
+        self._settings = replace(settings, stands_alone=True, **overrides)
         opened = open_device(self._settings.device, self._settings.threads, self._settings.gpu_kernels)
         model = ModelFile(locate_model(name, self._settings.cache_dir))
         renderer = Renderer(ChatTemplate.of(model), model.tokenizer)

@@ -1,26 +1,24 @@
 """From a chat to the prompt that the target reads: render, find the earlier view, apply a policy, remember."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
-from pflash.compression.assets.head import HeadSpec
-from pflash.compression.scoring.inquiry import Task
-from pflash.compression.selection.scores import Mass, Scores
+from pflash.compression.meter import Meter, Scoring
+from pflash.compression.selection.scores import Mass
+from pflash.compression.strategies import strategies
 from pflash.compression.tracing.selection_trace import SelectionTrace
-from pflash.compression.views import chat_view, unified
-from pflash.compression.views.flow_kv import FlowKv
+from pflash.compression.views import standalone, unified
 from pflash.compression.views.moved_material import with_material_put_back
 from pflash.compression.views.room import Room, threshold
-from pflash.compression.views.scene import Models, Outcome, Scene, Served
+from pflash.compression.views.scene import Outcome, Policy, Scene, Served
 from pflash.compression.views.store import ViewStore, history_keys
 from pflash.compression.views.view import View
 from pflash.config.settings import Settings
 from pflash.errors import CompressionError, ContextOverflowError
-from pflash.models.tokenizer import Bounds, Tokenizer, Tokens, shared_length
+from pflash.models.tokenizer import Bounds, Tokens
 from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Prompt
 from pflash.prompt.quoting import quoted
@@ -28,16 +26,6 @@ from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 
 log = logging.getLogger(__name__)
-
-
-class Scoring(Protocol):
-    """A drafter, or a recording of one."""
-
-    tokenizer: Tokenizer
-    spec: HeadSpec
-
-    def score(self, task: Task, cancellation: Cancellation) -> Scores: ...
-    def forget(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +50,8 @@ class Pipeline:
     ) -> None:
         """`renderer` is the target's. Without a scorer, every prompt is served raw. Threads may share a pipeline."""
         self._renderer, self._scorer, self._restorable = renderer, scorer, restorable
-        self._store, self._flow_kv, self._trace = store or ViewStore(), FlowKv(), trace
+        self._store, self._trace = store or ViewStore(), trace
+        self._other_policies: dict[Callable[[], Policy], Policy] = {}
         self._same_tokens = scorer is not None and scorer.tokenizer.vocabulary == renderer.tokenizer.vocabulary
 
     def prepare(
@@ -99,8 +88,9 @@ class Pipeline:
 
     def forget(self) -> None:
         """Empties every cache in memory."""
-        for part in (self._store, self._flow_kv, self._renderer.tokenizer):
-            part.forget()
+        self._store.forget()
+        self._other_policies.clear()
+        self._renderer.tokenizer.forget()
         if self._scorer:
             self._scorer.forget()
             self._scorer.tokenizer.forget()
@@ -118,87 +108,39 @@ class Pipeline:
     def _compress(
         self, scorer: Scoring, given: Prepared, settings: Settings, room: Room, cancellation: Cancellation
     ) -> Prepared:
-        started, meter = time.perf_counter(), _Meter(scorer, self._restorable, cancellation)
+        meter = Meter(self._renderer, scorer, self._same_tokens, self._restorable, cancellation)
         chat, raw, keys = given.chat, given.served.prompt, history_keys(given.chat, settings)
         if (moved := with_material_put_back(chat, self._store.pastes(keys))) is not chat:
             chat, raw, keys = moved, self._renderer.prompt(moved), history_keys(moved, settings)
-
-        def for_drafter(prompt: Prompt) -> Prompt:
-            bounds = Bounds(cancellation=cancellation)
-            return prompt if self._same_tokens else Prompt.encode(prompt.rendering, scorer.tokenizer, bounds)
-
-        models = Models(self._renderer, for_drafter, meter.score, meter.restorable, cancellation)
-        scene = Scene(chat, raw, settings, room, models)
+        scene = Scene(chat, raw, settings, room, meter)
         if len(raw) < scene.threshold and room.fits(len(raw)):
             return given
+
         parent = self._store.nearest(keys)
-        outcome = self._apply_policy(scene, parent, keys)
-        served = outcome.served
+        outcome = self._serve(scene, parent, keys)
         if outcome.remember:
-            served = replace(served, view=self._store.add(chat, keys, served.view, parent))
+            stored = self._store.add(chat, keys, outcome.served.view, parent)
+            outcome = replace(outcome, served=replace(outcome.served, view=stored))
 
-        report: dict[str, Any] = outcome.report | meter.report | {"compressed_tokens": len(served.prompt)}
-        for key in report.keys() & {"unified", "view"}:
-            report[key] = report[key] | _continuity(scene, served, parent)
-        finished = time.perf_counter()
-        report |= {
-            "compress_ms": 1000 * (finished - started),
-            "select_ms": 1000 * (finished - (meter.read_at or finished)),
-        }
-        if self._trace and settings.mode and meter.scores:
-            self._trace.write(scene, meter.scores, parent, meter.lookups, served)
-        prepared = Prepared(chat, given.raw_tokens, served, report)
-        if scores := meter.scores:
-            return replace(prepared, scored=(scene.prompt, scores.mass), details=scores.details)
-        return prepared
+        prepared = Prepared(chat, given.raw_tokens, outcome.served, meter.report(scene, outcome, parent))
+        if not (scores := meter.scores):
+            return prepared
+        if self._trace and settings.mode:
+            self._trace.write(scene, scores, parent, meter.lookups, outcome.served)
+        return replace(prepared, scored=(scene.prompt, scores.mass), details=scores.details)
 
-    def _apply_policy(self, scene: Scene, parent: View | None, keys: list[str]) -> Outcome:
+    def _serve(self, scene: Scene, parent: View | None, keys: list[str]) -> Outcome:
+        policy: Policy = standalone.serve if scene.settings.stands_alone else unified.serve
+        if make_other := strategies(scene.settings).view_policy:
+            policy = self._other_policies.setdefault(make_other, make_other())
         try:
-            if scene.settings.mode is None:
-                return self._flow_kv.serve(scene)
-            return unified.serve(scene, parent) if scene.settings.uses_unified_view else chat_view.serve(scene, parent)
+            return policy(scene, parent)
         except CompressionError as error:
             if scene.settings.fail_closed or not scene.room.fits(len(scene.raw)):
                 raise
             log.warning("%s; serving the raw prompt", error)
             self._store.forget(keys)
             return Outcome(scene.serve(View()), False, {"pflash_fallback": {"reason": error.reason}})
-
-
-class _Meter:
-    """Stands between one request and the models, and notes what they answered."""
-
-    def __init__(self, scorer: Scoring, restorable: Callable[[Tokens], int], cancellation: Cancellation) -> None:
-        self._scorer, self._restorable, self._cancellation = scorer, restorable, cancellation
-        self.report = {"scorer_forward_ms": 0.0, "drafter_input_tokens": 0, "scorer_resume": 0, "scorer_new_tokens": 0}
-        self.scores: Scores | None = None
-        self.read_at: float | None = None  # when the drafter's last pass ended
-        self.lookups: dict[int, int] = {}
-
-    def score(self, task: Task) -> Scores:
-        started = time.perf_counter()
-        self.scores = scores = self._scorer.score(task, self._cancellation)
-        forward_ms = scores.forward_ms or 1000 * (time.perf_counter() - started)
-        self.read_at = started + forward_ms / 1000
-        self.report["scorer_forward_ms"] += forward_ms
-        self.report["drafter_input_tokens"] += len(task.prompt)
-        self.report["scorer_resume"] += scores.reused_tokens
-        self.report["scorer_new_tokens"] += len(task.prompt) - scores.reused_tokens
-        return scores
-
-    def restorable(self, tokens: Tokens) -> int:
-        return self.lookups.setdefault(len(tokens), self._restorable(tokens))
-
-
-def _continuity(scene: Scene, served: Served, parent: View | None) -> dict[str, Any]:
-    """How the served prompt relates to the turn before."""
-    reused = 0
-    if parent:
-        earlier = replace(scene.chat, messages=scene.chat.messages[: parent.length])
-        before = scene.models.renderer.prompt(parent.apply(earlier))
-        reused = min(shared_length(before.tokens, served.prompt.tokens), before.boundaries()[-1])
-    counts = {"reused_tokens": reused, "new_tokens": len(served.prompt) - reused}
-    return {"turn": len(served.view.turn_ends), "lineage": served.view.lineage or None} | counts
 
 
 def _raw_limit(settings: Settings) -> str:

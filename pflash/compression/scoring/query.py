@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from pflash.compression.scoring.prose import asks, closing_request_start, edge_paragraphs, prose_blocks
+from pflash.compression.strategies import strategies
 from pflash.config.settings import Settings
 from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Prompt, Span, Turn
@@ -58,10 +59,8 @@ def query_for(chat: Chat, prompt: Prompt, settings: Settings) -> Query:
     """The query that these settings and the client's hints call for."""
     if named := prompt.occurrences(chat.query) if chat.query else []:
         query = _named_query(prompt, named[-1], settings)
-    elif settings.mode is None:
-        query = _legacy_query(prompt, settings)
     else:
-        query = find_query(prompt, settings)
+        query = (strategies(settings).find_query or find_query)(prompt, settings)
         if settings.uses_unified_view:
             query = _with_latest_step(query, prompt)
 
@@ -76,14 +75,6 @@ def _named_query(prompt: Prompt, named: Span, settings: Settings) -> Query:
     questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
     windows = (QueryWindow(main, 1), *_history_windows(prompt, questions, False, settings))
     return Query(windows, (named,), True, (named,))
-
-
-def _legacy_query(prompt: Prompt, settings: Settings) -> Query:
-    """Real attention is causal, so after a tool result only the prompt's end can see all that may be dropped."""
-    query = find_query(prompt, replace(settings, query_parser="latest_user", history_queries=0))
-    if not query.open_suffix:
-        return query
-    return Query((QueryWindow(Span(max(0, len(prompt) - settings.query_tokens), len(prompt)), 1),), query.pins, False)
 
 
 def _with_latest_step(query: Query, prompt: Prompt) -> Query:

@@ -1,15 +1,15 @@
-"""Strict selection: the one place where its strategy is chosen."""
+"""Strict selection: the best segments that a budget holds."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pflash.compression.selection.candidates import Candidates, Choice, walk
-from pflash.compression.selection.fold import Folder
 from pflash.compression.selection.scores import Scores
 from pflash.compression.selection.segments import Segmenter
+from pflash.compression.strategies import strategies
 from pflash.prompt.pins import Mask, with_pins
 
 
@@ -17,30 +17,20 @@ class Selector:
     def __init__(self, segmenter: Segmenter, scores: Scores, pinned: Mask) -> None:
         self.segmenter, self.scores, self.pinned = segmenter, scores, with_pins(pinned, scores.pins)
         self.candidates = Candidates.of(segmenter, scores.mass, self.pinned)
-        self._settings = segmenter.settings
+        self.settings = segmenter.settings
+        chooser = strategies(self.settings).chooser
+        self._choose = (
+            chooser(self) if chooser else partial(self.walk, self.candidates.scores, self.candidates.mandatory)
+        )
 
     def choose(self, budget: int) -> Choice:
         """Pins are kept even if they alone exceed the budget."""
-        candidates = self.candidates
-        budget = max(budget, candidates.mandatory_tokens)
-        if self._settings.strategy == "fold":
-            return self._folder.choose(budget)
-        if self.scores.second_mass is None:
-            selected, reason = self._walk(candidates.scores, candidates.mandatory, budget)
-            return Choice(np.repeat(selected, candidates.lengths), selected, reason)
+        return self._choose(max(budget, self.candidates.mandatory_tokens))
 
-        heads_share = max(int(budget * self._settings.split), candidates.mandatory_tokens)
-        by_head, _ = self._walk(candidates.scores, candidates.mandatory, heads_share)
-        means = np.add.reduceat(self.scores.second_mass, candidates.cuts[:-1]) / candidates.lengths
-        selected, reason = self._walk(means, by_head, budget)
-        return Choice(np.repeat(selected, candidates.lengths), selected, reason, {"other_chunk_scores": means.tolist()})
-
-    def _walk(self, scores: NDArray[np.float64], mandatory: Mask, budget: int) -> tuple[Mask, str]:
-        return walk(self.candidates.lengths, scores, mandatory, budget, self._settings, self.candidates.uneven)
-
-    @cached_property
-    def _folder(self) -> Folder:
-        return Folder(self.segmenter.prompt, self.candidates, self._settings)
+    def walk(self, scores: NDArray[np.float64], mandatory: Mask, budget: int) -> Choice:
+        lengths = self.candidates.lengths
+        selected, reason = walk(lengths, scores, mandatory, budget, self.settings, self.candidates.uneven)
+        return Choice(np.repeat(selected, lengths), selected, reason)
 
 
 @dataclass(frozen=True)

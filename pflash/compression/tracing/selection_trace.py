@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pflash.compression.scoring.legacy_attention import SMOOTHING
 from pflash.compression.selection.scores import Scores
 from pflash.compression.selection.segments import segment_tokens
 from pflash.compression.selection.strict import Decision, Selector
@@ -81,7 +80,7 @@ def _describe(scene: Scene, scores: Scores) -> dict[str, Any]:
         "split_fraction": settings.split,
         "chunk_size": 0 if segmenter.kind == "probe" else segment_tokens(settings, len(task.prompt)),
         "n_lookahead": segmenter.main.size,
-        "pool_kernel": SMOOTHING if settings.scorer_in_use == "legacy" else 1,
+        "pool_kernel": 1,
         "n_keep": int(choice.selected.sum()),
         "chunk_scores": candidates.scores.tolist(),
         "selected_chunks": np.flatnonzero(choice.selected).tolist(),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,15 +27,16 @@ from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 
 
-@dataclass(frozen=True)
-class Models:
+class Models(Protocol):
     """All that a view needs of the target and the drafter."""
 
     renderer: Renderer
-    for_drafter: Callable[[Prompt], Prompt]
-    score: Callable[[Task], Scores]
-    restorable: Callable[[Tokens], int]  # how long a prefix the target's caches hold
     cancellation: Cancellation
+
+    def for_drafter(self, prompt: Prompt) -> Prompt: ...
+    def score(self, task: Task) -> Scores: ...
+    def restorable(self, tokens: Tokens) -> int:
+        """How long a prefix the target's caches hold."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Outcome:
     served: Served
     remember: bool  # whether later turns continue from this view
     report: dict[str, Any] = field(default_factory=dict)
+
+
+Policy = Callable[["Scene", View | None], Outcome]  # given the view of the nearest earlier turn
 
 
 class Scene:

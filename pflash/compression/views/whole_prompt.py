@@ -9,9 +9,9 @@ import numpy as np
 
 from pflash.compression.selection.blocks import find_blocks
 from pflash.compression.selection.budget import VAGUE_WIDENING, kept_share
-from pflash.compression.selection.legacy import CHUNK_TOKENS, choose_legacy
-from pflash.compression.selection.segments import Cuts, grid_cuts
+from pflash.compression.selection.segments import Cuts
 from pflash.compression.selection.strict import Decision, Selector
+from pflash.compression.strategies import strategies
 from pflash.compression.views.layout import Layout
 from pflash.compression.views.scene import Scene, Served
 from pflash.compression.views.view import Excerpt, Piece, Pieces, Region, View
@@ -44,11 +44,9 @@ def select(
     unselected = scene.serve(base)
     saved = raw_tokens - len(unselected.prompt)  # these count as pinned and kept
     pinned = pinned_tokens(prompt, turns, scene.query.pins)
-    if scene.settings.mode is None and limit is None:
-        kept = pinned | choose_legacy(prompt.tokens, scene.mass, ratio, scene.settings)
-        return Selection(
-            scene.serve(_view_of(scene, turns, grid_cuts(len(prompt), CHUNK_TOKENS), kept, ratio, join)), ratio
-        )
+    if limit is None and (keep_tokens := strategies(scene.settings).keep_tokens):
+        cuts, kept = keep_tokens(scene, ratio)
+        return Selection(scene.serve(_view_of(scene, turns, cuts, pinned | kept, ratio, join)), ratio)
 
     share = kept_share(pinned, ratio, scene.settings) * (VAGUE_WIDENING if scene.is_vague else 1)
     lowered = False

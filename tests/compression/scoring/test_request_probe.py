@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from pflash.compression.assets.probes import ALL_TURNS_RULE, SEEDED_RULE, Policy, RequestProbe
-from pflash.compression.scoring.identifiers import find_identifiers
 from pflash.compression.scoring.inquiry import Asked, Inquiry, Task
 from pflash.compression.scoring.query import Query, QueryWindow
 from pflash.compression.scoring.request_runs import ask_by_runs
 from pflash.compression.scoring.request_units import RankedUnits
 from pflash.compression.selection.scores import Boundaries, SegmentRules
 from pflash.errors import CompressionError
+from pflash.experiments.identifiers import find_identifiers
 from pflash.prompt.prompt import Span, Turn
 from support.prompts import by_default
 from support.scoring import bare_prompt

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pflash.compression.scoring.grid import fingerprint
 from pflash.errors import PflashError
+from pflash.experiments.grid import fingerprint
 from support.launches import WHOLE_PROMPT
 from support.prompts import conversation, renderer
 from support.servers import run_module, running_server

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, STAGE2, AssetFile
-from pflash.compression.assets.combiner import FIXED_KEYS, OTHER_FEATURES, layer_sizes
 from pflash.compression.assets.hashes import file_sha256
 from pflash.compression.assets.head import read_head
 from pflash.compression.assets.loading import load_assets
@@ -20,6 +19,7 @@ from pflash.compression.scoring.inquiry import Task, rows_of
 from pflash.compression.scoring.query import query_for
 from pflash.compression.scoring.scorer import Scorer
 from pflash.config.settings import Settings
+from pflash.experiments.combiner import FIXED_KEYS, OTHER_FEATURES, layer_sizes
 from pflash.models.loading import as_floats
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation

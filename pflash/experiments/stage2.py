@@ -2,20 +2,30 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from pflash.compression.assets.asset_file import Floats
-from pflash.compression.assets.combiner import LOGIT_CLAMP, OTHER_FEATURES, PROMOTED_CAP, Combiner
-from pflash.compression.assets.probes import QUERY_CAP
-from pflash.compression.scoring.diagnostics import write_stage2_features
+from pflash.compression.assets.asset_file import AssetFile, Floats
+from pflash.compression.assets.head import HeadSpec
+from pflash.compression.assets.loading import Completer
+from pflash.compression.assets.probes import QUERY_CAP, RequestProbe
+from pflash.compression.scoring.diagnostics import floats, integers
 from pflash.compression.scoring.inquiry import Inquiry, Message, Rows, best_rows, rows_of, run_rows
 from pflash.compression.scoring.request_runs import QuerySet, Seed
+from pflash.experiments.combiner import LOGIT_CLAMP, OTHER_FEATURES, PROMOTED_CAP, Combiner, read_combiner
 from pflash.prompt.prompt import Span
+from pflash.runtime.output_files import append_or_log
 
 _ROWS_AT_ONCE = 4096
 _ROLES = ("user", "assistant", "tool")
+_ROLE_NUMBERS = {"system": 0, "developer": 0, "user": 1, "assistant": 2, "tool": 3}
 _erf = np.frompyfunc(math.erf, 1, 1)
+
+
+def read_stage2(asset: AssetFile, head: HeadSpec, head_sha256: str, probe: RequestProbe) -> Completer:
+    combiner = read_combiner(asset, head, head_sha256, probe)
+    return lambda inquiry, seed: Stage2(inquiry, combiner).complete(seed)
 
 
 class Stage2:
@@ -38,7 +48,7 @@ class Stage2:
         logits = np.full(len(inquiry.logits), np.nan, np.float32)
         logits[rows] = self._layer("fc2", _gelu(self._layer("fc1", self._layer_norm(features)))).ravel()
         if path := inquiry.task.settings.stage2_trace:
-            write_stage2_features(path, inquiry, (lookback, vague), seed.core, rows, attention, features, logits[rows])
+            _write_features(path, inquiry, (lookback, vague), seed.core, rows, attention, features, logits[rows])
 
         promoted = rows[:0]
         if (looks_back := lookback >= combiner.lookback_threshold) and earlier:
@@ -107,6 +117,22 @@ class Stage2:
         weight, bias = self._combiner.layers["norm"]
         deviation = np.sqrt(values.var(axis=1, keepdims=True) + self._combiner.epsilon)
         return np.asarray((values - values.mean(axis=1, keepdims=True)) / deviation * weight + bias, np.float32)
+
+
+def _write_features(
+    path: Path,
+    inquiry: Inquiry,
+    verdicts: tuple[float, float],
+    core: Rows,
+    rows: Rows,
+    attention: Floats,
+    features: Floats,
+    logits: Floats,
+) -> None:
+    messages = [(_ROLE_NUMBERS[role], *span) for _, role, span in sorted(inquiry.system_messages + inquiry.messages)]
+    header = integers([len(inquiry.logits), len(rows), features.shape[1], len(core), len(messages)]) + floats(verdicts)
+    body = integers(messages) + integers(core) + integers(rows) + b"".join(map(floats, (attention, features, logits)))
+    append_or_log(path, b"S2F2" + header + body)
 
 
 def _gelu(values: Floats) -> Floats:

@@ -49,4 +49,6 @@ def ask_by_identifiers(inquiry: Inquiry) -> Asked:
         "query_tiles": math.ceil(len(rows) / 64),
         "query_spans": inquiry.spans(rows),
     }
-    return Asked(rows, mass=inquiry.mass_of(rows, stay_keys=True) if len(rows) else None, details=details)
+    return Asked(
+        rows, mass=inquiry.mass_of(rows, stay_keys=True) if len(rows) else None, details={"ident_query": details}
+    )

@@ -1,21 +1,38 @@
 """Selection without a mode: both ends, anchors of the closing words, repeated tokens, and only then the scores."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from pflash.compression.scoring.query import Query, QueryWindow, find_query
 from pflash.compression.selection.scores import Mass
-from pflash.compression.selection.segments import grid_cuts
+from pflash.compression.selection.segments import Cuts, grid_cuts
+from pflash.compression.views.scene import Scene
 from pflash.config.settings import Settings
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.pins import Mask
+from pflash.prompt.prompt import Prompt, Span
 
 CHUNK_TOKENS = 32
 _FIRST_CHUNKS, _LAST_CHUNKS = 8, 24
 _CLOSING_TOKENS, _PHRASE_TOKENS = 96, 4
 _REPEATS = range(4, 33)
+
+
+def find_legacy_query(prompt: Prompt, settings: Settings) -> Query:
+    """Real attention is causal, so after a tool result only the prompt's end can see all that may be dropped."""
+    query = find_query(prompt, replace(settings, query_parser="latest_user", history_queries=0))
+    if not query.open_suffix:
+        return query
+    return Query((QueryWindow(Span(max(0, len(prompt) - settings.query_tokens), len(prompt)), 1),), query.pins, False)
+
+
+def keep_tokens(scene: Scene, ratio: float) -> tuple[Cuts, Mask]:
+    tokens = scene.prompt.tokens
+    return grid_cuts(len(tokens), CHUNK_TOKENS), choose_legacy(tokens, scene.mass, ratio, scene.settings)
 
 
 def choose_legacy(tokens: Tokens, mass: Mass, ratio: float, settings: Settings) -> Mask:

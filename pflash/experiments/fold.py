@@ -4,14 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash.compression.selection.blocks import find_blocks
-from pflash.compression.selection.candidates import Candidates, Choice
-from pflash.config.settings import Settings
+from pflash.compression.selection.candidates import Choice
+from pflash.compression.selection.strict import Selector
 from pflash.prompt.pins import spans_of
-from pflash.prompt.prompt import Prompt, Span
+from pflash.prompt.prompt import Span
 
 
 class Folder:
-    def __init__(self, prompt: Prompt, candidates: Candidates, settings: Settings) -> None:
+    def __init__(self, selector: Selector) -> None:
+        prompt, candidates, settings = selector.segmenter.prompt, selector.candidates, selector.settings
         self._candidates, self._settings = candidates, settings
         self._mandatory = np.repeat(candidates.mandatory, candidates.lengths)
         self._walls = np.concatenate([[-1], np.flatnonzero(self._mandatory), [len(prompt)]])
@@ -39,7 +40,7 @@ class Folder:
             "fold_text_source": max(found, key=lambda f: f.nonblank_lines).text_source if found else "none",
         }
 
-    def choose(self, budget: int) -> Choice:
+    def __call__(self, budget: int) -> Choice:
         candidates = self._candidates
         ranking = candidates.scores * candidates.lengths if self._is_code else candidates.scores
         kept, selected = self._mandatory.copy(), candidates.mandatory.copy()

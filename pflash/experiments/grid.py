@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -19,10 +18,10 @@ from pflash.compression.selection.scores import Scores
 from pflash.compression.selection.strict import Selector
 from pflash.config.json_files import read_json_file
 from pflash.config.settings import Settings
-from pflash.errors import CompressionError, PflashError
+from pflash.errors import CompressionError
+from pflash.experiments.oracle import Oracle, read_oracle
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.pins import spans_of
-from pflash.prompt.prompt import Span
 from pflash.runtime.output_files import append, json_line
 
 _STRICT = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
@@ -87,11 +86,6 @@ class _GridFile(pydantic.BaseModel):
         return configs
 
 
-class _Oracle(pydantic.BaseModel):
-    query: list[tuple[pydantic.StrictInt, pydantic.StrictInt]] = Field(min_length=1)
-    pin: list[tuple[pydantic.StrictInt, pydantic.StrictInt]] = []
-
-
 def fingerprint(tokens: Tokens) -> str:
     """FNV-1a, 64 bits, of the ids as little-endian u32."""
     value = 0xCBF29CE484222325
@@ -101,18 +95,19 @@ def fingerprint(tokens: Tokens) -> str:
 
 
 class Grid:
-    def __init__(self, file: Path, output: Path, oracle_folder: Path | None) -> None:
-        self._configs = read_json_file(file, _GridFile).configs
-        self._output, self._oracle_folder = output, oracle_folder
+    def __init__(self, settings: Settings) -> None:
+        assert settings.grid_file and settings.grid_output
+        self._configs = read_json_file(settings.grid_file, _GridFile).configs
+        self._output, self._oracle_folder = settings.grid_output, settings.oracle_folder
 
-    def run(
+    def __call__(
         self, inquiry: Inquiry, probe: RequestProbe, scores_of: Callable[[Asked], Scores], forward_ms: float
     ) -> None:
         started, task = time.perf_counter(), inquiry.task
         units, by_runs = RankedUnits(inquiry, task.settings), ask_by_runs(inquiry, probe)
         rank_ms = _ms_since(started)
         name = fingerprint(task.prompt.tokens)
-        oracle, oracle_problem = self._read_oracle(name, len(task.prompt))
+        oracle, oracle_problem = read_oracle(self._oracle_folder, name, len(task.prompt))
         results = {}
         for config in self._configs:
             config_started = time.perf_counter()
@@ -149,27 +144,10 @@ class Grid:
         except OSError as error:
             raise CompressionError("compress_failed", f"could not write {error.filename}: {error.strerror}") from None
 
-    def _read_oracle(self, name: str, length: int) -> tuple[_Oracle | None, str]:
-        if self._oracle_folder is None:
-            return None, "no_oracle_dir"
-        if not (path := self._oracle_folder / f"{name}.json").exists():
-            return None, "no_oracle_file"
-        try:
-            oracle = read_json_file(path, _Oracle)
-        except PflashError as error:
-            return None, str(error)
-        if bad := [span for span in oracle.query + oracle.pin if not 0 <= span[0] < span[1] <= length]:
-            return None, f"{path}: {list(bad[0])} is not a span of the prompt's {length} tokens"
-        return oracle, ""
 
-
-def _starting_point(config: Config, inquiry: Inquiry, by_runs: Asked, oracle: _Oracle | None) -> Asked:
+def _starting_point(config: Config, inquiry: Inquiry, by_runs: Asked, oracle: Oracle | None) -> Asked:
     if config.mode == "oracle" and oracle:
-        rows = rows_of(Span(*pair) for pair in oracle.query)
-        pins = tuple(Span(*pair) for pair in oracle.pin if config.oracle_pin)
-        if inquiry.breaks_budget(pins):
-            return Asked(rows, details={"fallback": "oracle_pin_exceeds_budget"})
-        return Asked(rows, pins)
+        return oracle.ask(inquiry, config.oracle_pin)
     return by_runs if config.mode == "p1" else Asked()
 
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from cachetools import LRUCache
 
 from pflash.compression.selection.budget import keep_ratio
-from pflash.compression.views import chat_view
 from pflash.compression.views.scene import Outcome, Scene
 from pflash.compression.views.view import Excerpt, Pieces, View
 from pflash.compression.views.whole_prompt import select
 from pflash.errors import CompressionError
+from pflash.experiments import chat_view
 from pflash.prompt.chat import parse_chat
 
 log = logging.getLogger(__name__)
@@ -27,11 +27,7 @@ class FlowKv:
         self._memo = LRUCache[tuple[bytes, float], Pieces | None](256)
         self._lock = threading.Lock()
 
-    def forget(self) -> None:
-        with self._lock:
-            self._memo.clear()
-
-    def serve(self, scene: Scene) -> Outcome:
+    def __call__(self, scene: Scene, _parent: View | None) -> Outcome:
         if all(message.role not in ("assistant", "tool") for message in scene.chat.messages):
             return _first_turn(scene)
         hot = scene.settings.hot_messages if scene.settings.hot_messages > 0 else 2

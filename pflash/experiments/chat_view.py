@@ -8,12 +8,15 @@ import numpy as np
 
 from pflash.compression.selection.budget import keep_ratio
 from pflash.compression.views import recall
-from pflash.compression.views.admission import adapted_ratio
-from pflash.compression.views.repaging import squeeze
-from pflash.compression.views.scene import Outcome, Scene, Served
+from pflash.compression.views.scene import Outcome, Policy, Scene, Served
+from pflash.compression.views.standalone import select_all, unless_spread
 from pflash.compression.views.view import Region, View
 from pflash.compression.views.whole_prompt import Selection, select
 from pflash.prompt.prompt import Turn
+
+
+def chat_view() -> Policy:
+    return serve
 
 
 def serve(scene: Scene, parent: View | None) -> Outcome:
@@ -28,20 +31,12 @@ def serve(scene: Scene, parent: View | None) -> Outcome:
 
 
 def fresh(scene: Scene, mode: str = "fresh", selection: Selection | None = None) -> Outcome:
-    selection = selection or _select_all(scene)
-    report: dict[str, Any] = {"keep_ratio": selection.keep_ratio, "lowered_to_fit": selection.lowered_to_fit}
-    limit = scene.settings.fallback_spread
-    if limit and selection.spread >= limit and scene.room.fits(len(scene.raw)):
-        return _raw(scene, {"pflash_fallback": {"reason": "spread", "spread": selection.spread}})
-    report["view"] = {"mode": mode, "fresh_tokens": len(selection.served.prompt)}
-    return Outcome(selection.served, scene.settings.chat_view, report)
-
-
-def _select_all(scene: Scene) -> Selection:
-    if not scene.room.fits(len(scene.raw)):
-        return squeeze(scene)
-    ratio = adapted_ratio(scene, keep_ratio(scene.settings, len(scene.raw)), (turn.message for turn in scene.droppable))
-    return select(scene, scene.droppable, ratio)
+    selection = selection or select_all(scene)
+    outcome = unless_spread(scene, selection)
+    if "pflash_fallback" in outcome.report:
+        return outcome
+    details = {"view": {"mode": mode, "fresh_tokens": len(selection.served.prompt)}}
+    return Outcome(outcome.served, scene.settings.chat_view, outcome.report | details)
 
 
 def _start(scene: Scene) -> Outcome:
@@ -74,7 +69,7 @@ def _continue(scene: Scene, parent: View) -> Outcome:
 
     compresses_new = new_droppable >= settings.compress_new_tokens
     recalls = settings.chat_recall and scene.chat.messages[-1].role == "user" and parent.length <= scene.last
-    selection = _select_all(scene) if compresses_new or recalls else None
+    selection = select_all(scene) if compresses_new or recalls else None
     view, chosen = parent, {}
     if selection and compresses_new:
         selected = selection.served.view

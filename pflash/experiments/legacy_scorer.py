@@ -2,27 +2,30 @@
 
 import numpy as np
 
+from pflash.compression.assets.loading import Assets
+from pflash.compression.scoring.inquiry import Task
 from pflash.compression.scoring.native_head import load_head, real_attention
 from pflash.compression.scoring.query import Query
 from pflash.compression.scoring.sessions import Sessions
 from pflash.compression.scoring.whole_prompt import WholePromptReader
-from pflash.compression.selection.scores import Mass
+from pflash.compression.selection.scores import Mass, Scores
+from pflash.config.settings import Settings
 from pflash.engine.scheduler import Job
 from pflash.errors import CompressionError
 from pflash.models.model_file import ModelFile
-from pflash.prompt.prompt import Prompt
 from pflash.runtime.devices import Device
 
 SMOOTHING = 13  # tokens
 
 
-class LegacyAttention:
-    def __init__(self, drafter: ModelFile, device: Device) -> None:
-        decoder, self.head = load_head(drafter, real_attention(drafter), device.backend, rotary=True)
-        self._reader = WholePromptReader(decoder, self.head, device.chunk_tokens, keeps_features=False)
-        self._context = drafter.shape.context
+class LegacyScorer:
+    def __init__(self, drafter: ModelFile, device: Device, assets: Assets, settings: Settings) -> None:
+        decoder, head = load_head(drafter, real_attention(drafter), device.backend, rotary=True)
+        self._reader = WholePromptReader(decoder, head, device.chunk_tokens, keeps_features=False)
+        self._context, self.heads, self.sessions = drafter.shape.context, [head], Sessions(0)
 
-    def mass(self, prompt: Prompt, query: Query, job: Job) -> Mass:
+    def score(self, task: Task, job: Job) -> Scores:
+        prompt, query = task.prompt, task.query
         if len(prompt) > self._context:
             problem = f"the legacy scorer reads at most {self._context} tokens; set PFLASH_SELECT_MODE to use the head"
             raise CompressionError("compress_failed", problem)
@@ -34,4 +37,4 @@ class LegacyAttention:
             for values in (peaks, np.ones(len(peaks)))
         )
         smoothed: Mass = sums / counts
-        return smoothed / float(smoothed.sum())
+        return Scores(smoothed / float(smoothed.sum()), details={"pool_kernel": SMOOTHING})

@@ -1,0 +1,85 @@
+"""Stands between one request and the models, and reports what the request cost."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from pflash.compression.assets.head import HeadSpec
+from pflash.compression.scoring.inquiry import Task
+from pflash.compression.selection.scores import Scores
+from pflash.compression.views.scene import Outcome, Scene, Served
+from pflash.compression.views.view import View
+from pflash.models.tokenizer import Bounds, Tokenizer, Tokens, shared_length
+from pflash.prompt.prompt import Prompt
+from pflash.prompt.renderer import Renderer
+from pflash.runtime.cancellation import Cancellation
+
+
+class Scoring(Protocol):
+    """A drafter, or a recording of one."""
+
+    tokenizer: Tokenizer
+    spec: HeadSpec
+
+    def score(self, task: Task, cancellation: Cancellation) -> Scores: ...
+    def forget(self) -> None: ...
+
+
+class Meter:
+    """The `Models` of a scene."""
+
+    def __init__(
+        self,
+        renderer: Renderer,
+        scorer: Scoring,
+        has_same_tokens: bool,
+        restorable: Callable[[Tokens], int],
+        cancellation: Cancellation,
+    ) -> None:
+        self.renderer, self.cancellation = renderer, cancellation
+        self.scores: Scores | None = None
+        self.lookups: dict[int, int] = {}
+        self._scorer, self._has_same_tokens, self._restorable = scorer, has_same_tokens, restorable
+        self._costs = {"scorer_forward_ms": 0.0, "drafter_input_tokens": 0, "scorer_resume": 0, "scorer_new_tokens": 0}
+        self._started = time.perf_counter()
+        self._read_at: float | None = None  # when the drafter's last pass ended
+
+    def for_drafter(self, prompt: Prompt) -> Prompt:
+        bounds = Bounds(cancellation=self.cancellation)
+        return prompt if self._has_same_tokens else Prompt.encode(prompt.rendering, self._scorer.tokenizer, bounds)
+
+    def score(self, task: Task) -> Scores:
+        started = time.perf_counter()
+        self.scores = scores = self._scorer.score(task, self.cancellation)
+        forward_ms = scores.forward_ms or 1000 * (time.perf_counter() - started)
+        self._read_at = started + forward_ms / 1000
+        self._costs["scorer_forward_ms"] += forward_ms
+        self._costs["drafter_input_tokens"] += len(task.prompt)
+        self._costs["scorer_resume"] += scores.reused_tokens
+        self._costs["scorer_new_tokens"] += len(task.prompt) - scores.reused_tokens
+        return scores
+
+    def restorable(self, tokens: Tokens) -> int:
+        return self.lookups.setdefault(len(tokens), self._restorable(tokens))
+
+    def report(self, scene: Scene, outcome: Outcome, parent: View | None) -> dict[str, Any]:
+        report = outcome.report | self._costs | {"compressed_tokens": len(outcome.served.prompt)}
+        for key in report.keys() & {"unified", "view"}:
+            report[key] = outcome.report[key] | _continuity(scene, outcome.served, parent)
+        now = time.perf_counter()
+        return report | {
+            "compress_ms": 1000 * (now - self._started),
+            "select_ms": 1000 * (now - (self._read_at or now)),
+        }
+
+
+def _continuity(scene: Scene, served: Served, parent: View | None) -> dict[str, Any]:
+    """How the served prompt relates to the turn before."""
+    reused = 0
+    if parent:
+        earlier = replace(scene.chat, messages=scene.chat.messages[: parent.length])
+        before = scene.models.renderer.prompt(parent.apply(earlier))
+        reused = min(shared_length(before.tokens, served.prompt.tokens), before.boundaries()[-1])
+    counts = {"reused_tokens": reused, "new_tokens": len(served.prompt) - reused}
+    return {"turn": len(served.view.turn_ends), "lineage": served.view.lineage or None} | counts
