@@ -13,6 +13,7 @@ from luce_server.failures import Failure
 from luce_server.launch import Launch
 from luce_server.monitor import Activity, Monitor
 from luce_server.target import Target, TighterRoom
+from luce_server.unquoting import ReplyUnquoter
 from luce_server.workers import Workers
 from pflash import _native
 from pflash.compression.pipeline import Pipeline, Prepared
@@ -81,8 +82,10 @@ class Service:
                     prepared = await self._workers.result(partial(self._prepare, request, room, activity))
                     activity.prepared(prepared)
                     async with aclosing(answer(prepared, activity)) as events:
+                        unquoter = ReplyUnquoter()
                         async for event in events:
-                            yield event
+                            for plain in [event] if request.verbatim else unquoter.take(event):
+                                yield plain
                     return
                 except TighterRoom as asked:
                     room = asked.room

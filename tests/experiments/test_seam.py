@@ -26,7 +26,7 @@ with scripted_server(model, True, max_context=1024, selection_trace=file.with_su
 result = pflash.Compressor(model).compress(chat, 0.5)
 assert result["served_tokens"] < result["prompt_tokens"]
 file.write_text(document(40))
-sys.argv = ["pflash", "compress", "--model", model, str(file), "--question", "Which?"]
+sys.argv = ["pflash", "compress", "--drafter", model, str(file), "--question", "Which?"]
 assert pflash_tools.main.main() == 0
 print("\\nloaded:", [name for name in sys.modules if name.startswith("pflash.experiments")])
 """
