@@ -26,6 +26,7 @@ find_package(Threads REQUIRED)
 
 add_library(pflash_engine STATIC
   csrc/core/backend.cpp
+  csrc/core/file_guard.cpp
   csrc/core/tensor.cpp
   csrc/cpu/cpu_backend.cpp
   csrc/cpu/fp8.cpp

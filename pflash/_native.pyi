@@ -41,6 +41,11 @@ def gpu_count() -> int: ...
 def open_gpu(index: int, portable: bool) -> Backend: ...
 def open_counting(kind: str, portable: bool) -> Backend: ...
 
+class FileGuard:
+    def __init__(self, mapping: NDArray[np.uint8], descriptor: int, path: bytes, /) -> None: ...
+    @staticmethod
+    def require_unchanged(data: NDArray[np.uint8], /) -> None: ...
+
 class Tensor:
     def __init__(self, data: NDArray[np.uint8], type: int, rows: int, columns: int, scale: float = 1) -> None: ...
 
@@ -106,7 +111,6 @@ class Decoder:
     kv_bytes_per_token: int
     recurrent_bytes: int
     state_bytes_in_use: int
-    mapped_bytes: int
     pages_in_use: int
     states_in_use: int
     predicts: bool

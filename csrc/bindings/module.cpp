@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "core/counting_backend.h"
+#include "core/file_guard.h"
 #include "cpu/cpu_backend.h"
 #include "gpu/memory.h"
 #include "model/pass.h"
@@ -140,6 +141,11 @@ Array<float> logits_array(const Pass& pass) {
 }
 
 void bind_model(py::module_& module) {
+  py::class_<FileGuard>(module, "FileGuard")
+      .def(py::init([](const Array<uint8_t>& mapping, int descriptor, std::string path) {
+        return std::make_unique<FileGuard>(mapping.data(), mapping.size(), descriptor, std::move(path));
+      }))
+      .def_static("require_unchanged", [](const Array<uint8_t>& data) { FileGuard::require_unchanged(data.data()); });
   py::class_<OwnedTensor>(module, "Tensor")
       .def(py::init<Array<uint8_t>, int, int, int, float>(), "data"_a, "type"_a, "rows"_a, "columns"_a, "scale"_a = 1);
   py::class_<AttentionShape>(module, "AttentionShape")
@@ -202,7 +208,6 @@ void bind_model(py::module_& module) {
       .def("rewind", &Decoder::rewind, ReleaseGil())
       .def("predict", &Decoder::predict, ReleaseGil())
       .def_property_readonly("predicts", &Decoder::predicts)
-      .def_property_readonly("mapped_bytes", &Decoder::mapped_bytes)
       .def_property_readonly("pages_in_use", &Decoder::pages_in_use)
       .def_property_readonly("states_in_use", &Decoder::states_in_use)
       .def_property_readonly("kv_bytes_per_token", &Decoder::kv_bytes_per_token)

@@ -37,9 +37,7 @@ class Matrix {
   const Fp8Use& fp8() const { return fp8_; }
   bool is_in_fp8(Phase phase) const { return fp8_.in_prefill && phase == Phase::Prefill; }
   TensorType stored_type(const Tensor& part) const;
-  // Of what is used where it lies, and so is not allocated.
-  virtual size_t mapped_bytes() const { return 0; }
-  // Gives its device memory back, and loads it again. A matrix that is used where it lies has nothing to do.
+  // Gives its device memory back, and loads it again. A matrix in host memory has nothing to do.
   virtual void park() {}
   virtual void unpark() {}
 

@@ -1,15 +1,27 @@
 #include "cpu/cpu_backend.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cmath>
 #include <new>
 
+#include "core/file_guard.h"
 #include "cpu/fp8.h"
 
 namespace pflash::cpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{64};
+constexpr size_t kHugePage = 2 << 20;
+
+// Otherwise most of the time of a large copy goes to page faults.
+void ask_for_huge_pages([[maybe_unused]] uint8_t* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  if (bytes >= skipped + kHugePage) madvise(data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 // No CPU has FP8 arithmetic, so the rounded weights are multiplied as floats.
 void multiply_rounded(const Kernels& kernels, MatmulTask task, ScaleRule rule) {
@@ -54,7 +66,20 @@ uint8_t* CpuBackend::acquire(size_t bytes) {
 void CpuBackend::release(uint8_t* data) noexcept { ::operator delete(data, kAlignment); }
 
 std::unique_ptr<Matrix> CpuBackend::load(const std::vector<Tensor>& parts, const Fp8Use& fp8) {
-  return memory_.matrix(parts, fp8, [&](const Tensor& part, uint8_t* out) { encode_e4m3(part, fp8, pool_, out); });
+  return memory_.matrix(parts, fp8, [&](const Tensor& part, TensorType stored, uint8_t* out) {
+    const size_t bytes = part.rows * row_bytes(part.type, part.columns);
+    if (stored == part.type) {
+      ask_for_huge_pages(out, bytes);
+      pool_.run(static_cast<int>(ceil_div(bytes, kHugePage)), [&](int task) {
+        const size_t at = task * kHugePage;
+        std::memcpy(out + at, part.data + at, std::min(kHugePage, bytes - at));
+      });
+    } else {
+      encode_e4m3(part, fp8, pool_, out);
+    }
+    FileGuard::require_unchanged(part.data);
+    FileGuard::release(part.data, bytes);
+  });
 }
 
 void CpuBackend::embed(const Matrix& table, const Batch& batch, Rows out) {

@@ -12,13 +12,9 @@ std::unique_ptr<Matrix> Memory::matrix(const std::vector<Tensor>& parts, const F
   for (Tensor& part : matrix->parts) {
     const TensorType type = matrix->stored_type(part);
     const size_t bytes = part.rows * row_bytes(type, part.columns);
-    if (type == part.type) {
-      matrix->mapped += bytes;
-      continue;
-    }
-    uint8_t* converted = matrix->converted.emplace_back(backend_.allocate(bytes, Use::Weights)).get();
-    if (fill) fill(part, converted);
-    part = {converted, type, part.rows, part.columns};
+    uint8_t* stored = matrix->storage.emplace_back(backend_.allocate(bytes, Use::Weights)).get();
+    if (fill) fill(part, type, stored);
+    part = {stored, type, part.rows, part.columns, type == part.type ? part.scale : 1};
   }
   return matrix;
 }

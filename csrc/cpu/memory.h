@@ -6,14 +6,12 @@
 
 namespace pflash::cpu {
 
-// Its parts are read where they lie, unless they are converted.
+// It owns copies of its parts, because their file may change.
 struct HostMatrix final : Matrix {
   HostMatrix(const std::vector<Tensor>& tensors, const Fp8Use& fp8) : Matrix(tensors, fp8), parts(tensors) {}
-  size_t mapped_bytes() const override { return mapped; }
 
   std::vector<Tensor> parts;
-  std::vector<Buffer> converted;
-  size_t mapped = 0;
+  std::vector<Buffer> storage;
 };
 
 inline const std::vector<Tensor>& parts_of(const Matrix& matrix) {
@@ -24,8 +22,8 @@ class Memory {
  public:
   static constexpr TensorType kActivationType = TensorType::F32;
 
-  // Writes a part as E4M3.
-  using Fill = std::function<void(const Tensor&, uint8_t*)>;
+  // Writes a part in its stored type.
+  using Fill = std::function<void(const Tensor&, TensorType, uint8_t*)>;
 
   struct Product {
     Rows staged;            // the operand after its step, which may be where it lay

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/file_guard.h"
+
 namespace pflash::gpu {
 namespace {
 
@@ -54,6 +56,7 @@ struct Memory::DeviceMatrix final : Matrix {
     run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
     const Staging staging{memory.workspace_.reserve<uint8_t>(memory.backend_, staged), staged};
     if (fill) fill(*this, members, run, staging);
+    for (const Tensor& member : members) FileGuard::require_unchanged(member.data);
     runs.push_back(run);
   }
 

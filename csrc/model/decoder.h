@@ -32,7 +32,6 @@ class Decoder {
   const std::shared_ptr<Backend>& backend() const { return backend_; }
   size_t kv_bytes_per_token() const { return page_pool_->block_bytes() / kPageTokens; }
   size_t recurrent_bytes() const { return state_pool_->block_bytes(); }
-  size_t mapped_bytes() const { return weights_.mapped_bytes(); }
   size_t state_bytes_in_use() const;
   size_t pages_in_use() const { return page_pool_->blocks_in_use(); }
   size_t states_in_use() const { return state_pool_->blocks_in_use(); }

@@ -1,5 +1,7 @@
 #include "model/weights.h"
 
+#include "core/file_guard.h"
+
 namespace pflash {
 namespace {
 
@@ -33,16 +35,11 @@ const float* Weights::vector(const TensorMap& tensors, const std::string& name, 
     float* next = values.data();
     for (const Tensor& part : find(tensors, name)) {
       for (int row = 0; row < part.rows; ++row, next += part.columns) dequantize_row(part, row, next);
+      FileGuard::require_unchanged(part.data);
     }
     backend_->upload(data, values.data(), size * sizeof(float));
   }
   return reinterpret_cast<const float*>(data);
-}
-
-size_t Weights::mapped_bytes() const {
-  size_t bytes = 0;
-  for (const auto& matrix : matrices_) bytes += matrix->mapped_bytes();
-  return bytes;
 }
 
 }  // namespace pflash

@@ -25,7 +25,6 @@ class Weights {
   }
 
   static int size_of(const TensorMap& tensors, const std::string& name);  // as a vector
-  size_t mapped_bytes() const;
 
   // Only matrices are large enough to be worth it.
   void park() {

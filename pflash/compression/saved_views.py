@@ -13,7 +13,9 @@ from pflash.runtime.disk import Disk, Shelf
 
 def view_shelf(disk: Disk, target: ModelFile, drafter: ModelFile, template: ChatTemplate, settings: Settings) -> Shelf:
     models = [target.file.identity, drafter.file.identity, *_asset_hashes(drafter, settings)]
-    return Shelf(disk, "view", json.dumps([*models, template.source, view_fingerprint(settings)]))
+    identity = json.dumps([*models, template.source, view_fingerprint(settings)])
+    # Only the drafter's weights choose what a view keeps.
+    return Shelf(disk, "view", identity, drafter.file.content_hash(settings.cache_dir))
 
 
 def _asset_hashes(drafter: ModelFile, settings: Settings) -> list[str]:

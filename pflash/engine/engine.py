@@ -82,8 +82,7 @@ class Engine:
         saved = None
         if disk and settings.cache_slots:
             layout = "/".join(dict.fromkeys(limits.kv)) + ("+mtp" if self._decoder.predicts else "") + fp8.mark
-            identity = f"{target.file.identity} {layout}"
-            saved = SavedSnapshots(disk, identity, device, scheduler, settings.disk_least_tokens)
+            saved = SavedSnapshots(disk, target.file, layout, device, scheduler, settings)
         max_bytes = limits.cache_bytes if settings.cache_mib is None else settings.cache_mib << 20 or sys.maxsize
         self.cache = PrefixCache(self._decoder, settings.cache_slots, max_bytes, limits.cached_states, saved)
 

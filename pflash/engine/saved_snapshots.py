@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.config.settings import Settings
 from pflash.engine.scheduler import Job, Scheduler
 from pflash.engine.snapshot import Snapshot
+from pflash.models.gguf_file import GgufFile
 from pflash.models.tokenizer import Tokens
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk, Shelf
@@ -22,11 +24,12 @@ T = TypeVar("T")
 
 class SavedSnapshots:
     def __init__(
-        self, disk: Disk, model_identity: str, device: Device, scheduler: Scheduler, least_tokens: int
+        self, disk: Disk, model: GgufFile, layout: str, device: Device, scheduler: Scheduler, settings: Settings
     ) -> None:
-        identity = f"{model_identity} {'gpu' if device.is_gpu else 'cpu'}"
-        self._disk, self._scheduler, self._least_tokens = disk, scheduler, least_tokens
-        self._lists, self._blocks = Shelf(disk, "snapshot", identity), Shelf(disk, "block", identity)
+        identity = f"{model.identity} {layout} {'gpu' if device.is_gpu else 'cpu'}"
+        self._disk, self._scheduler, self._least_tokens = disk, scheduler, settings.disk_least_tokens
+        weights = model.content_hash(settings.cache_dir), model.modified_ns
+        self._lists, self._blocks = (Shelf(disk, kind, identity, *weights) for kind in ("snapshot", "block"))
         lengths = (name.partition("-")[0] for name in self._lists.names())
         self._lengths = frozenset(int(length) for length in lengths if length.isdecimal())  # replaced, never changed
 

@@ -6,8 +6,10 @@ The `gguf` package's reader takes seconds over a large vocabulary and does not s
 import hashlib
 import math
 import mmap
+import os
 import struct
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +18,18 @@ from typing import Any, TypeVar
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
+from pflash import _native
 from pflash.errors import ModelError
 from pflash.models.tensor_types import BLOCK_SIZES, TENSOR_TYPES, TYPE_NUMBERED, TensorType, dequantize, row_bytes
+from pflash.runtime.remembered import remembered_hash
 
 T = TypeVar("T")
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
+_HASHED_PIECE = 32 << 20
 
 
 def unsupported(what: str, supported: Iterable[str] = ()) -> str:
@@ -50,8 +56,12 @@ class StoredTensor:
         return replace(self, shape=(end - begin, self.shape[-1]), data=self.data[begin:end])
 
     def floats(self) -> NDArray[np.float32]:
-        values = dequantize(self.data, self.type).reshape(self.shape)
-        return values if self.scale == 1 else values * np.float32(self.scale)
+        """A copy, which stays as it is whatever becomes of the file."""
+        return dequantize(self.data, self.type).reshape(self.shape) * np.float32(self.scale)
+
+
+class _Mapping(mmap.mmap):
+    guard: _native.FileGuard  # here, it lives as long as any tensor does
 
 
 class GgufFile:
@@ -71,11 +81,31 @@ class GgufFile:
 
     @cached_property
     def identity(self) -> str:
-        """A hash of the header and of each tensor's first, middle and last row. Hashing all would take many seconds."""
+        """A hash of the header and of each tensor's first, middle and last row. Stored files are named after it."""
         digest = hashlib.sha256(self._bytes[: self._position])
         for tensor in self.tensors.values():
             digest.update(tensor.data[[0, len(tensor.data) // 2, -1]].tobytes())
         return digest.hexdigest()
+
+    def content_hash(self, cache_dir: Path | None) -> str:
+        """Of every byte."""
+
+        def compute() -> str:
+            data = np.frombuffer(self._bytes, np.uint8)
+            with ThreadPoolExecutor() as pool:
+                pieces = (data[at : at + _HASHED_PIECE].data for at in range(0, len(data), _HASHED_PIECE))
+                digest = hashlib.sha256(b"".join(pool.map(xxh3_128_digest, pieces)))
+            try:
+                _native.FileGuard.require_unchanged(data)
+            except _native.NativeError as error:
+                raise ModelError(str(error)) from None
+            return digest.hexdigest()
+
+        return remembered_hash(self.path, self._status, cache_dir and cache_dir / "contents-v1", compute)
+
+    @property
+    def modified_ns(self) -> int:
+        return self._status.st_mtime_ns
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.path}: {problem}")
@@ -99,7 +129,10 @@ class GgufFile:
     def _map(self) -> mmap.mmap:
         try:
             with self.path.open("rb") as file:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._status = os.fstat(file.fileno())
+                mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+                mapping.guard = _native.FileGuard(np.frombuffer(mapping, np.uint8), file.fileno(), bytes(self.path))
+                return mapping
         except FileNotFoundError:
             raise self.error("model file not found (a hub model is written hf:owner/repo)") from None
         except IsADirectoryError:

@@ -57,3 +57,10 @@ class _JoinedFile(GgufFile):
     def identity(self) -> str:
         parts = [super().identity, *(part.identity for part in self._later)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    def content_hash(self, cache_dir: Path | None) -> str:
+        return " ".join([super().content_hash(cache_dir), *(part.content_hash(cache_dir) for part in self._later)])
+
+    @property
+    def modified_ns(self) -> int:
+        return max(super().modified_ns, *(part.modified_ns for part in self._later))

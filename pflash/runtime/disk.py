@@ -84,10 +84,15 @@ class Disk:
 class Shelf:
     """The files of one kind that belong to one identity: a model, and the settings that shape them."""
 
-    def __init__(self, disk: Disk, kind: str, identity: str) -> None:
+    def __init__(self, disk: Disk, kind: str, identity: str, weights: str = "", weights_since_ns: int = 0) -> None:
+        """`weights` is a hash of all the model's bytes, which have been as they are since `weights_since_ns`."""
         self.disk = disk
-        self._identity = hashlib.sha256(identity.encode()).digest()
+        self._unweighted, self._identity = (
+            hashlib.sha256(text.encode()).digest() for text in (identity, identity + weights)
+        )
         self._prefix = f"{kind}-{self._identity.hex()[:16]}-"
+        if weights:
+            self._adopt(f"{kind}-{self._unweighted.hex()[:16]}-", weights_since_ns)
         self._ignored: set[str] = set()
         if foreign := sum(not path.name.startswith(self._prefix) for path in disk.folder.glob(f"{kind}-*.pflash")):
             log.info("%s: ignoring %d %s file(s) of another model or other settings", disk.folder, foreign, kind)
@@ -123,9 +128,9 @@ class Shelf:
             return None
 
     def write(self, payload: bytes | memoryview, name: str | None = None) -> str:
-        """Without a name, the file is named by its content, and written only if it is new."""
+        """Without a name, the file is named by its content, and written only if it is new or damaged."""
         checksum = hashlib.sha256(payload).digest()
-        if name is None and self.has(checksum.hex()):
+        if name is None and self.has(checksum.hex()) and self.read(checksum.hex()) is not None:
             return checksum.hex()
         name = name or checksum.hex()
         path = self._path(name)
@@ -143,6 +148,13 @@ class Shelf:
         self.touch(name)
         return name
 
+    def _adopt(self, prefix: str, since_ns: int) -> None:
+        """Release 0.1.0 did not record the weights. Only its files that are younger than these can be theirs."""
+        for path in self.disk.folder.glob(f"{prefix}*.pflash"):
+            with suppress(OSError):
+                if path.stat().st_mtime_ns >= since_ns:
+                    path.replace(self._path(path.stem.removeprefix(prefix)))
+
     def _path(self, name: str) -> Path:
         return self.disk.folder / f"{self._prefix}{name}.pflash"
 
@@ -152,7 +164,7 @@ class Shelf:
         _, version, identity, checksum = _HEADER.unpack_from(data)
         if version != FORMAT_VERSION:
             raise ValueError(f"its format version is {version}, and this program reads version {FORMAT_VERSION}")
-        if identity != self._identity:
+        if identity not in (self._identity, self._unweighted):
             raise ValueError("it belongs to another model or other settings")
         if hashlib.sha256(data[_HEADER.size :]).digest() != checksum:
             raise ValueError("it is damaged")
