@@ -122,17 +122,16 @@ def test_old_screenshots_make_way_for_new_ones(pair):
     def shown():
         return [PIXEL in str(message) for message in upstream.body["messages"] if message["role"] == "user"]
 
-    proxy, upstream = pair()
-    turns = conversation("user", [IMAGE], "assistant", "Seen.") * 20 + conversation("user", [IMAGE, IMAGE])
+    proxy, upstream = pair(context=32000)
+    turns = conversation("user", [IMAGE], "assistant", "Seen.") * 40 + conversation("user", [IMAGE, IMAGE])
     proxy.ask(turns)
-    assert shown() == [False] * 19 + [True] * 2 and "no longer shown" in upstream.body["messages"][0]["content"]
+    assert shown() == [False] * 14 + [True] * 27 and "no longer shown" in upstream.body["messages"][0]["content"]
 
     def one_at_most(request):
         is_over = str(request[BODY]).count(PIXEL) > 1
         return refusal("At most 1 image(s) may be provided in one prompt.") if is_over else YES(request)
 
-    proxy, upstream = pair(context=32000)
-    upstream.reply = one_at_most
+    upstream.reply, upstream.bodies = one_at_most, []
     proxy.ask(turns[:5])
     assert shown() == [False, False, True] and str(upstream.bodies[0]).count(PIXEL) == 3
 
