@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from pflash._native import PAGE_TOKENS
-from pflash.engine.limits import CHEAP_ROWS, SHORT_TOKENS, SPARE_PAGES
+from pflash.engine.limits import CHEAP_ROWS, SHORT_TOKENS, SPARE_PAGES, pages_for
 from pflash.models.model_file import ModelFile
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
@@ -42,16 +42,11 @@ class Filling:
 
     async def pool(self, whole_context: bool) -> None:
         """With uncompressed prompts, which stay in the prefix cache."""
-        planned, before = self.plan["peaks"]["target"]["kv"], -1
-        most = self.plan["context"] - _REPLY_TOKENS
-        if whole_context:
-            await self._send("the whole context", self._message(most), model="any:full")
-        while (peak := self.properties()["peak_bytes"]["target"]["kv"]) > before:
-            tokens = (int(self.plan["pages"] * (1 - peak / planned)) - SPARE_PAGES - 2) * PAGE_TOKENS
-            if tokens <= 0:
-                break
-            await self._send("uncompressed", self._message(min(tokens, most, _FILLER_TOKENS)), model="any:full")
-            before = peak
+        left, most = self.plan["pages"] - SPARE_PAGES - 2, self.plan["context"] - _REPLY_TOKENS
+        wanted = most if whole_context else min(most, _FILLER_TOKENS)
+        while left > 0:
+            await self._send("uncompressed", self._message(tokens := min(wanted, left * PAGE_TOKENS)), model="any:full")
+            left, wanted = left - pages_for(tokens) - 1, min(most, _FILLER_TOKENS)
 
     async def sessions(self, conversations: int, tokens: int) -> None:
         messages = [self._message(tokens) for _ in range(conversations)]

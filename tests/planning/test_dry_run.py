@@ -1,5 +1,9 @@
 """The dry runs, against what the real back ends allocate."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 
 from luce_server.launch import Launch
@@ -7,6 +11,7 @@ from pflash import _native
 from pflash.config.resolve import resolve_settings
 from pflash.runtime.devices import open_device
 from pflash.runtime.memory import peaks_by_use
+from support.constructed import with_prediction_block
 from support.scripted import scripted_server
 from support.talks import document
 
@@ -16,40 +21,85 @@ def kind(request):
     return request.param if request.param == "cpu" else request.getfixturevalue("gpu") and _native.GPU_BACKEND
 
 
+def plan_of(path, flags):
+    settings = resolve_settings({name: str(value) for name, value in flags.items()}, drafter=str(path))
+    return Launch.of(str(path), settings).plan()
+
+
 @pytest.mark.parametrize(
     "flags",
     [
         {"parallel": 20},
         {"speculator": "draft", "key_type": "q8_0", "value_type": "q4_0", "gpu_kernels": "portable"},
         {"fp8_weights": 1, "fp8_prefill": "on", "speculator": "off"},
+        {"speculator": "mtp", "profile": "builtin", "skip_park": 1},
     ],
-    ids=["many streams", "a draft model and quantised KV", "FP8"],
+    ids=["many streams", "a draft model and quantised KV", "FP8", "a prediction block and the legacy scorer"],
 )
-def test_a_counting_back_end_counts_what_a_real_one_allocates(synthetic, kind, flags, monkeypatch):
-    path = str(synthetic("tiny-qwen35", "f16" if "fp8_weights" in flags else "q8_0"))
-    given = {"device": kind, "memory_limit": 8, "max_context": 300, "max_raw_tokens": 200, "chunk": 24, "cache_mib": 1}
-    launch = Launch.of(path, resolve_settings({name: str(v) for name, v in (given | flags).items()}, drafter=path))
-    counted = launch.plan()
+def test_a_counting_back_end_counts_what_a_real_one_allocates(synthetic, kind, flags, monkeypatch, tmp_path):
+    path = synthetic("tiny-qwen35", "f16" if "fp8_weights" in flags else "q8_0")
+    if flags.get("speculator") == "mtp":
+        path = with_prediction_block(path, tmp_path / "predicting.gguf", np.eye(256, 512))
+    small = {"device": kind, "memory_limit": 8, "max_context": 300, "max_raw_tokens": 200, "chunk": 24, "cache_mib": 1}
+    counted = plan_of(path, small | flags)
 
     def real_backend(_, portable):
         backend = open_device(kind, 1, "portable" if portable else "fastest").backend
         return backend if backend.multiplies_fp8 or "fp8_prefill" not in flags else pytest.skip("it has no FP8")
 
     monkeypatch.setattr(_native, "open_counting", real_backend)
-    assert launch.plan() == counted
+    assert plan_of(path, small | flags) == counted
     assert all(counted.peaks["target"][use] for use in ("weights", "kv", "state", "workspace"))
 
 
 def peaks_of(server, role):
-    return server.service.plan.peaks[role], peaks_by_use(server.service.devices[role].backend)
+    planned, real = server.service.plan.peaks[role], peaks_by_use(server.service.devices[role].backend)
+    assert all(real[use] <= planned[use] for use in planned), (planned, real)
+    return planned, real
+
+
+def decode_together(engine, requests):
+    decode, barrier = engine.decode, threading.Barrier(requests, timeout=60)
+
+    def held(*arguments):
+        barrier.wait()
+        yield from decode(*arguments)
+        barrier.wait()
+
+    engine.decode = held
+
+
+def test_a_full_server_with_32_streams_guesses_and_a_drafter_takes_what_was_planned(synthetic, kind):
+    """Its limit is the plan's peak. The model is so small that one slab holds 40 states, or 64 pages."""
+    path = synthetic("tiny-qwen35")
+    flags = {"device": kind, "parallel": 32, "chunk": 32, "max_context": 16640, "cache_slots": 300, "skip_park": 1}
+    flags |= {"threshold": 1000, "max_raw_tokens": 3072}
+    (device,) = plan_of(path, flags | {"memory_limit": 8, "cache_mib": 1}).devices.values()
+    with scripted_server(path, True, memory_limit=f"{(device.peak >> 20) + 1}M", cache_mib=0, **flags) as server:
+
+        def repeat(text, tokens):
+            return server.ask(text, max_tokens=tokens, logit_bias={"97": 100}, temperature=0).usage
+
+        assert repeat("Hello.", 40).timings["draft_tokens"]
+        for name in ("first_", "second_"):
+            usage = repeat(document(112, name) + "\nWhich?", 1)
+            assert 0.9 * 3072 < usage.prompt_tokens <= 3072 and usage.timings["effective_prompt_tokens"] < 2000
+        for number in range(256):  # each leaves a page in the prefix cache
+            repeat(str(number), 1)
+        decode_together(server.service.target.engine, 32)
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(repeat, [f"Question {number}." for number in range(32)], [8] * 32))
+        (planned, real), (drafter_planned, drafter_real) = peaks_of(server, "target"), peaks_of(server, "drafter")
+    assert all(real[use] == planned[use] for use in ("weights", "kv", "state"))
+    assert sum(real.values()) == pytest.approx(sum(planned.values()), rel=0.03)
+    assert all(drafter_real[use] == drafter_planned[use] for use in ("weights", "state"))
+    assert drafter_real["workspace"] == pytest.approx(drafter_planned["workspace"], rel=0.1)
 
 
 @pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-llama"])
-def test_a_server_that_fills_a_small_device_stays_within_its_plan_and_reaches_it(synthetic, kind, preset):
+def test_a_server_for_one_request_takes_what_was_planned(synthetic, kind, preset):
     flags = {"device": kind, "max_context": 2048, "parallel": 1, "cache_mib": 1, "speculator": "off", "chunk": 512}
     with scripted_server(synthetic(preset), **flags) as server:
-        for number in range(3):
-            server.ask(document(70, f"text{number}_"))
+        server.ask(document(70))
         planned, real = peaks_of(server, "target")
-    assert all(real[use] <= planned[use] for use in planned)
     assert sum(real.values()) == pytest.approx(sum(planned.values()), rel=0.03)

@@ -33,7 +33,9 @@ def card(request, monkeypatch):
 
 
 @pytest.fixture
-def serve(synthetic, card):
+def serve(synthetic, card, monkeypatch):
+    """Its plan is that of the profile which parks whenever it may."""
+    monkeypatch.setattr(launch, "make_plan", lambda it, given: planner.make_plan(it, replace(given, profile="builtin")))
     path = synthetic("tiny-qwen35")
     flags = {
         "enabled": "on",
