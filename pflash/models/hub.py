@@ -41,7 +41,8 @@ def locate_model(model: str, cache_dir: Path) -> Path:
     names = [*downloaded, *(listing.read_text("utf-8", "replace").splitlines() if listing.is_file() else ())]
     if (first := best_file(names, wanted)) and _is_whole(first, downloaded):
         return downloaded[first]
-    if model_files(names) or not any(name.endswith(".safetensors") for name in downloaded):
+    can_convert = conversion in CONVERSION_TYPES and any(name.endswith(".safetensors") for name in downloaded)
+    if model_files(names) or not can_convert:
         names = list_files(repository)
         with suppress(OSError):  # the cache may be read-only
             listing.parent.mkdir(parents=True, exist_ok=True)

@@ -114,6 +114,11 @@ def test_what_the_client_downloaded_by_itself_starts_offline(hub, tmp_path, monk
             locate_model(f"hf:u/m:{lacking}", tmp_path)
 
 
+def test_a_downloaded_checkpoint_does_not_hide_the_repositorys_ggufs(hub, tmp_path):
+    huggingface_hub.hf_hub_download("u/m", "model.safetensors")
+    assert locate_model("hf:u/m:q4_k_xl", tmp_path).read_text() == "Qwen3.8-27B-UD-Q4_K_XL.gguf"
+
+
 @pytest.mark.parametrize("type_name", ["f16", "q4_1", "q5_0", "q6_k", "unsloth"])
 def test_a_side_file_is_never_taken_for_the_model(type_name):
     with pytest.raises(ModelError, match="has no single GGUF"):

@@ -16,6 +16,7 @@ from pflash.models.convert.checkpoint import read_checkpoint
 from pflash.models.convert.writing import write_model
 from pflash.models.layers import DeltaNet
 from pflash.models.shape import ModelShape, tensor_shapes
+from pflash.models.tensor_types import TensorType
 
 CONVERSION_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
@@ -55,7 +56,7 @@ def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
     if unknown := {key for key in places.keys() - wanted if key.startswith("layers.") and "rotary_emb" not in key}:
         raise ModelError(f"{folder}: unsupported variant of {shape.architecture}: it has a tensor {min(unknown)}")
 
-    def source(tensor: str, size: tuple[int, ...], kind: GGMLQuantizationType) -> NDArray[Any]:
+    def source(tensor: str, size: tuple[int, ...], kind: TensorType) -> NDArray[Any]:
         if tensor in computed:
             return computed[tensor]
         path, key = places[_source_name(tensor)]
@@ -63,7 +64,8 @@ def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
             values = file.get_tensor(key).astype(np.float32)
         if [n for n in values.shape if n != 1] != [n for n in size if n != 1]:
             raise ModelError(f"{path}: tensor {key} has shape {values.shape}, but config.json implies {size}")
-        return quantize(_to_gguf_convention(_split_name(tensor)[1], values.reshape(size), shape), kind)
+        values = _to_gguf_convention(_split_name(tensor)[1], values.reshape(size), shape)
+        return quantize(values, GGMLQuantizationType(kind))
 
     kind = GGMLQuantizationType[type_name.upper()]
     general = {"general.name": name, "general.file_type": int(LlamaFileType[f"MOSTLY_{kind.name}"])}
