@@ -34,6 +34,7 @@ from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
 
 _LEAST_SNAPSHOT_GAP = 128  # tokens; a cut costs one more pass over the weights
+_FIRST_REPLY_TOKENS = 512  # that a reply may write before it has the pages for all of its limit
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Prefilled:
     logits: Logits  # of the reply's first token
     cached_tokens: int
     tally: Tally
+    reservation: Reservation | None  # if it has pages for the reply's first tokens only
     raw_prompt: Tokens | None = None  # if compression left something out
 
 
@@ -98,9 +100,10 @@ class Engine:
     def admitted(
         self, prompt: Tokens, reply_tokens: int, cancellation: Cancellation
     ) -> AbstractContextManager[Reservation]:
-        """Waits until the prompt and its reply are sure to fit. Requests that run side by side need this."""
-        pages = pages_for(len(prompt) + reply_tokens) + SPARE_PAGES
-        return self._reservations.reserved(pages, len(prompt) - self.cache.restorable(prompt), cancellation)
+        """Waits for a place. Requests that run side by side need one, and pass it to `prefill`."""
+        new_tokens = len(prompt) - self.cache.restorable(prompt)
+        at_once = _pages(len(prompt) + _FIRST_REPLY_TOKENS) if new_tokens <= SHORT_TOKENS else 0
+        return self._reservations.reserved(_pages(len(prompt) + reply_tokens), at_once, new_tokens, cancellation)
 
     def prefill(
         self,
@@ -131,8 +134,9 @@ class Engine:
                     self.cache.add(Snapshot(prompt.copy(), work.sequence.fork(), logits))
                 for boundary in (*boundaries[:-1], final):
                     self.cache.keep_warm(prompt[:boundary])
-                self._allow(work, len(prompt) + reply_tokens)
-        return Prefilled(prompt, work.sequence, logits, cached, Tally())
+                has_all = not reservation or reservation.take(reservation.pages)
+                self._allow(work, len(prompt) + (reply_tokens if has_all else min(reply_tokens, _FIRST_REPLY_TOKENS)))
+        return Prefilled(prompt, work.sequence, logits, cached, Tally(), None if has_all else reservation)
 
     def decode(
         self,
@@ -144,22 +148,32 @@ class Engine:
     ) -> Generator[int, None, None]:
         """Every token is drawn from the target's own logits, in order, so neither guesses nor other streams can change
         the reply. Closing the generator ends it."""
-        sampler = Sampler(sampling)
+        sampler, sequence = Sampler(sampling), prefilled.sequence
 
         def pick(logits: Logits) -> tuple[int, bool]:
+            nonlocal token, goes_on
             cancellation.check()
             token = sampler.pick(guide.steer(logits) if guide else logits)
-            return token, not guide or guide.accept(token)
+            return token, (goes_on := not guide or guide.accept(token))
+
+        def streamed(count: int) -> Generator[int, None, None]:
+            stream = Stream(self._decoder, sequence, token, count, pick, speculator, self._costs, prefilled.tally)
+            self._batcher.add(stream)
+            return stream.tokens()
 
         token, goes_on = pick(prefilled.logits)
         yield token
-        if goes_on and max_tokens > 1:
-            speculator = self._speculator(prefilled, cancellation)
-            stream = Stream(
-                self._decoder, prefilled.sequence, token, max_tokens - 1, pick, speculator, self._costs, prefilled.tally
-            )
-            self._batcher.add(stream)
-            yield from stream.tokens()
+        if not goes_on or max_tokens <= 1:
+            return
+        speculator, reservation = self._speculator(prefilled, cancellation), prefilled.reservation
+        with_pages = min(max_tokens, _FIRST_REPLY_TOKENS) if reservation else max_tokens
+        yield from streamed(with_pages - 1)
+        if reservation and goes_on and with_pages < max_tokens:
+            reservation.wait_for(reservation.pages)
+            with self._scheduler.job():
+                self._allowed_lengths[sequence] = len(prefilled.prompt) + max_tokens
+                self._make_room(0)
+            yield from streamed(max_tokens - with_pages)
 
     def tidy(self) -> None:
         """Makes room for the next request's snapshots. Call it after a reply; the last to end does the work."""
@@ -227,7 +241,7 @@ class Engine:
 
     def _make_room(self, tokens: int) -> None:
         """For that many, and for all that the running requests are allowed to add."""
-        growth = (pages_for(most - sequence.length) + SPARE_PAGES for sequence, most in self._allowed_lengths.items())
+        growth = (_pages(most - sequence.length) for sequence, most in self._allowed_lengths.items())
         self.cache.shrink_to(self._limits.pages - pages_for(tokens) - sum(growth))
 
     def _extend(self, work: _Prefill, end: int, remembers: bool = True) -> None:
@@ -261,7 +275,11 @@ class Engine:
         return row
 
 
+def _pages(tokens: int) -> int:
+    return pages_for(tokens) + SPARE_PAGES
+
+
 def _take_pages(job: Job, reservation: Reservation | None, tokens: int) -> None:
-    if reservation and not reservation.ask_for(pages_for(tokens) + SPARE_PAGES):
+    if reservation and not reservation.take(_pages(tokens)):
         with job.aside():
-            reservation.wait()
+            reservation.wait_for(_pages(tokens))

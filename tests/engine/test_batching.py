@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from pflash import _native
 from pflash.engine import scheduler
+from pflash.engine.limits import pages_for
 from pflash.engine.sampling import Sampling
 from pflash.engine.speculation.pace import Pace
 from pflash.runtime.cancellation import Cancellation
@@ -102,12 +103,18 @@ def test_requests_wait_for_memory_and_none_fails(synthetic):
     with scripted_server(synthetic("tiny-llama"), **flags) as server, ThreadPoolExecutor(4) as pool:
         engine, running, most = server.service.target.engine, [], []
         prefill = engine.prefill
-        engine.prefill = lambda *given: most.append(len(engine._allowed_lengths)) or prefill(*given)
+
+        def noting_the_pages(*given):
+            prefilled = prefill(*given)
+            most.append(sum(reservation.taken for reservation in engine._reservations._running))
+            return prefilled
+
+        engine.prefill = noting_the_pages
         server.says("Yes.")
         for number in range(6):
             running.append(pool.submit(server.ask, document(9, f"text{number}_"), max_tokens=9000))
         assert [request.result().choices[0].message.content for request in running] == ["Yes."] * 6
-    assert max(most) <= 1
+    assert pages_for(9000) < max(most) <= server.service.plan.pages < 3 * pages_for(9000)
 
 
 @pytest.mark.setting("parallel")

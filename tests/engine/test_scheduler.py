@@ -141,9 +141,13 @@ class Pool:
     def __init__(self, pages, parallel):
         self._pool = Reservations(pages, parallel)
 
-    def ask(self, pages, new_tokens):
-        self._pool.enqueue(reservation := Reservation(self._pool, pages, new_tokens, Cancellation()))
+    def ask(self, pages, tokens, at_once=None):
+        at_once = 0 if tokens > 512 else at_once or pages
+        self.queue(reservation := Reservation(self._pool, pages, at_once, tokens, Cancellation()), at_once)
         return reservation
+
+    def queue(self, reservation, pages):
+        self._pool.ask(reservation, pages, waits=True)
 
     def end(self, reservation):
         self._pool.remove(reservation)
@@ -162,12 +166,21 @@ def test_long_requests_never_take_the_last_place(parallel):
 
 def test_a_short_request_borrows_the_pages_that_a_long_one_has_not_reached():
     pool = Pool(100, 4)
-    long, second = pool.ask(95, 9000), pool.ask(10, 9000)
-    assert long.ask_for(40)
+    long = pool.ask(95, 9000)
+    assert long.take(40)
     short = pool.ask(50, 30)
-    assert granted(second, short) == [False, True] and long.ask_for(50) and not long.ask_for(95)
+    assert granted(short) == [True] and long.take(50) and not long.take(95)
+    pool.queue(long, 95)
     pool.end(short)
-    assert granted(long, second) == [True, False]
+    assert long.taken == 95
+
+
+def test_pages_are_given_only_while_everyone_can_still_finish():
+    pool = Pool(100, 4)
+    long = pool.ask(90, 9000)
+    assert long.take(50)
+    short, second = pool.ask(90, 30, at_once=8), pool.ask(90, 30, at_once=8)
+    assert granted(short, second) == [True, False] and short.take(10) and not short.take(11) and long.take(90)
 
 
 @pytest.mark.parametrize("new_tokens", [30, 9000])
@@ -175,7 +188,7 @@ def test_small_requests_overtake_a_large_one_only_so_often(new_tokens):
     pool = Pool(100, 4)
     running, large, overtakers = pool.ask(10, 30), pool.ask(100, new_tokens), 0
     if large.is_long:
-        large.ask_for(100)
+        pool.queue(large, 100)
     while granted(following := pool.ask(10, 30)) == [True] and overtakers < 99:
         pool.end(running)
         running, overtakers = following, overtakers + 1
@@ -186,7 +199,7 @@ def test_small_requests_overtake_a_large_one_only_so_often(new_tokens):
 def test_a_request_whose_client_leaves_gives_up_waiting():
     pool, left = Reservations(10, 1), Cancellation()
     threading.Timer(0.01, left.set).start()
-    with pool.reserved(5, 30, Cancellation()), pytest.raises(CancelledError), pool.reserved(5, 30, left):
+    with pool.reserved(5, 5, 30, Cancellation()), pytest.raises(CancelledError), pool.reserved(5, 5, 30, left):
         pass
-    with pool.reserved(10, 30, Cancellation()) as reservation:
+    with pool.reserved(10, 10, 30, Cancellation()) as reservation:
         assert reservation.taken == 10
