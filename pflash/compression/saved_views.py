@@ -11,8 +11,9 @@ from pflash.prompt.template import ChatTemplate
 from pflash.runtime.disk import Disk, Shelf
 
 
-def view_shelf(disk: Disk, target: ModelFile, drafter: ModelFile, template: ChatTemplate, settings: Settings) -> Shelf:
-    models = [target.file.identity, drafter.file.identity, *_asset_hashes(drafter, settings)]
+def view_shelf(disk: Disk, target: str, drafter: ModelFile, template: ChatTemplate, settings: Settings) -> Shelf:
+    """`target` is the identity of the model whose tokens are counted."""
+    models = [target, drafter.file.identity, *_asset_hashes(drafter, settings)]
     identity = json.dumps([*models, template.source, view_fingerprint(settings)])
     # Only the drafter's weights choose what a view keeps.
     return Shelf(disk, "view", identity, drafter.file.content_hash(settings.cache_dir))

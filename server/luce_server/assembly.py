@@ -42,7 +42,8 @@ def open_service(model: str | None, settings: Settings) -> Service:
     if launch.drafter:  # first, since it may have to leave the device before the target fits
         drafter = Drafter.open(launch.drafter, renderer, devices["drafter"], settings, launch.assets)
         residency, trace = Residency(drafter.scorer, plan.choices, settings), drafter.trace
-        shelf = view_shelf(disk, launch.model, launch.drafter, renderer.template, settings) if disk else None
+        identity = (launch.wording or launch.model.file).identity
+        shelf = view_shelf(disk, identity, launch.drafter, renderer.template, settings) if disk else None
 
     target: Target
     if settings.upstream:

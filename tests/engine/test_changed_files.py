@@ -67,7 +67,9 @@ def test_other_weights_have_other_snapshots_and_a_copy_has_the_same(model, cpu, 
 def test_another_drafter_has_other_views(model, tmp_path):
     def shelf():
         file, settings = ModelFile(model), resolve_settings({"drafter": str(model), "cache_dir": str(tmp_path)})
-        return view_shelf(Disk(tmp_path / "kv", 10**9, 0), file, file, ChatTemplate.of(file, None), settings)
+        return view_shelf(
+            Disk(tmp_path / "kv", 10**9, 0), file.file.identity, file, ChatTemplate.of(file, None), settings
+        )
 
     shelf().write(b"spans", "chat")
     assert shelf().has("chat")

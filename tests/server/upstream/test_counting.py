@@ -15,7 +15,7 @@ from support.gguf_editing import rewrite
 from support.prompts import conversation, real_template, renderer, template_file
 from support.scripted import CHAT_TOOLS
 from support.talks import document
-from support.upstreams import proxy_for, stand_in
+from support.upstreams import call, proxy_for, stand_in
 
 HELLO = conversation("user", "Hello")
 WORDY = "{% for m in messages %}{{ m.content }}" + "pad " * 300 + "{% endfor %}"
@@ -59,8 +59,16 @@ def test_old_reasoning_is_counted_and_made_to_fit(pair):
     blocks = [{"type": "thinking", "thinking": thought, "signature": "s"}, {"type": "text", "text": "Hi."}]
     messages = conversation("user", "Hello", "assistant", blocks, "user", "And?")
     assert counted(proxy, messages) >= counted(proxy, conversation("user", thought)) > 4000
-    proxy.send("/v1/messages", {"messages": messages})
-    assert all(len(json.dumps(body["messages"])) < len(thought) / 2 for body in upstream.bodies)
+    proxy.anthropic.messages.create(model="big", max_tokens=9, messages=messages)
+    assert len(json.dumps(upstream.body["messages"])) < len(thought) / 2
+
+
+def test_old_call_arguments_are_counted_and_made_to_fit(pair):
+    (proxy, upstream), written = pair(), document(400)
+    called = {"role": "assistant"} | call(0, "a", name="write", arguments=json.dumps({"text": written}))
+    result = {"role": "tool", "tool_call_id": "a", "content": "Done."}
+    reply = proxy.ask([*HELLO, called, result, *conversation("assistant", "Written.", "user", "And?")])
+    assert reply.usage.prompt_tokens > 4000 and len(json.dumps(upstream.body["messages"])) < len(written) / 2
 
 
 OTHER_MODELS = {
@@ -89,6 +97,17 @@ def test_a_model_needs_no_template_that_we_can_read(drafter, tmp_path, template)
 
 def test_saved_views_stay_filed_under_the_whole_file(drafter):
     assert Wording.read(drafter).identity == GgufFile(drafter).identity
+
+
+def test_saved_views_are_found_again_only_with_the_same_model(drafter, tmp_path):
+    other, first = rewrite(drafter, tmp_path / "big.gguf", {"general.name": "big"}), document(100) + "\n\nWhich?"
+    chats = [conversation("user", first), conversation("user", first, "assistant", "Yes.", "user", "And item7?")]
+    turns = []
+    with stand_in({"id": "big", "max_model_len": 4000}) as upstream:
+        for model, messages in ((other, chats[0]), (drafter, chats[1]), (other, chats[1])):
+            with proxy_for(upstream.url, drafter, model, disk_folder=tmp_path / "cache") as proxy:
+                turns.append(proxy.ask(messages).usage.timings["pflash"]["unified"]["turn"])
+    assert turns == [1, 1, 2]
 
 
 @pytest.mark.parametrize("pattern", [None, r"\p{L}+|\p{N}{1,3}|[^\p{L}\p{N}]"])
