@@ -1,6 +1,7 @@
 """Runs a model's chat template in a sandbox, with the helpers that published templates expect."""
 
 import json
+import re
 from contextlib import suppress
 from datetime import datetime
 from itertools import product
@@ -136,7 +137,8 @@ def _read(path: Path) -> str:
     """A file of Jinja, or the JSON in which `transformers` keeps it."""
     text = path.read_text(encoding="utf-8-sig")
     if (config := as_object(text)) is None:
-        return text
+        # Jinja drops two line ends after the last tag. Any further blank would become part of the reply's opening.
+        return text.rstrip() if text.rstrip().endswith("%}") and not re.search(r"%}\n{0,2}\Z", text) else text
     return source if isinstance(source := config.get("chat_template"), str) else ""
 
 

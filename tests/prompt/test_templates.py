@@ -131,6 +131,7 @@ def test_so_is_a_files_own(synthetic, tmp_path):
 
 def test_a_template_as_people_save_it(tmp_path):
     source = real_template("qwen3_8_v2")
-    for saved in ("\ufeff" + source.replace("\n", "\r\n"), json.dumps({"chat_template": source, "eos_token": "."})):
+    config = json.dumps({"chat_template": source, "eos_token": "."})
+    for saved in ("\ufeff" + source.replace("\n", "\r\n"), source + " \n\n\n", config):
         (tmp_path / "saved").write_bytes(saved.encode())
         assert opened(tmp_path / "saved").source == source

@@ -50,7 +50,7 @@ def _with_reasoning(message: Any) -> Any:
     if not isinstance(message, dict) or message.get("role") != "assistant":
         return message
     fields = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
-    thoughts = []
+    thoughts: list[Any] = []
     if isinstance(parts := message.get("content"), list):
         fields["content"] = []
         for part in parts:
