@@ -11,7 +11,7 @@ from pflash.compression.assets.head import HeadSpec
 from pflash.compression.assets.loading import Completer
 from pflash.compression.assets.probes import QUERY_CAP, RequestProbe
 from pflash.compression.scoring.diagnostics import floats, integers
-from pflash.compression.scoring.inquiry import Inquiry, Message, Rows, best_rows, rows_of, run_rows
+from pflash.compression.scoring.inquiry import Inquiry, MessageRows, Rows, best_rows, rows_of, run_rows
 from pflash.compression.scoring.request_runs import QuerySet, Seed
 from pflash.experiments.combiner import LOGIT_CLAMP, OTHER_FEATURES, PROMOTED_CAP, Combiner, read_combiner
 from pflash.prompt.prompt import Span
@@ -93,7 +93,7 @@ class Stage2:
             self._inquiry.session.reading.mass_of_rows(core, visible, True).reshape(self._combiner.heads, -1)[:, rows].T
         )
 
-    def _features(self, earlier: list[Message], attention: Floats, of_all: Floats, of_core: Floats) -> Floats:
+    def _features(self, earlier: list[MessageRows], attention: Floats, of_all: Floats, of_core: Floats) -> Floats:
         features = np.zeros((len(attention), OTHER_FEATURES), np.float32)
         request = self._layer("lat_all", of_all)
         features[:, 71:] = np.concatenate([request, self._layer("lat_s1", of_core)])

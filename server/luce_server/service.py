@@ -102,7 +102,9 @@ class Service:
     async def count_tokens(self, request: Request) -> int:
         """Up to the length of the longest prompt that could be served."""
         chat, most = self.target.chat_of(request), max(self.context, self.settings.max_raw_tokens)
-        return await self._workers.result(lambda stop: len(self.renderer.prompt(chat, Bounds(most, stop))))
+        begun = request.continued
+        render = partial(self.renderer.continuing, chat, begun) if begun else partial(self.renderer.prompt, chat)
+        return await self._workers.result(lambda stop: len(render(Bounds(most, stop))))
 
     async def close(self) -> None:
         for part in (self._workers, self.target):

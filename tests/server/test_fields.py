@@ -150,5 +150,9 @@ def test_a_final_message_is_continued_on_request(server):
         assert server.prompts[-1].endswith("Hello|\n|assistant\n<think>\nCount.\n</think>\n\nOne, ")
     for wrong in ({"add_generation_prompt": True}, {"messages": HELLO}, {"response_format": {"type": "json_object"}}):
         assert post(server, "chat/completions", **fields | wrong)[0] == 400
+    started = conversation("user", "Hello", "assistant", "1234")
+    counted = server.send("/v1/messages/count_tokens", {"messages": started})[1]["input_tokens"]
+    usage = post(server, "messages", messages=started)[1]["usage"]
+    assert counted == usage["input_tokens"] + usage["cache_read_input_tokens"]
     post(server, "chat/completions", messages=begun)
     assert server.prompts[-1].endswith("One,|\n|assistant\n<think>\n")

@@ -40,7 +40,7 @@ class Task:
         return Segmenter(self.prompt, self.settings, self.query.windows[0].rows, self.query.open_suffix, boundaries)
 
 
-class Message(NamedTuple):
+class MessageRows(NamedTuple):
     number: int
     role: str
     rows: Span
@@ -67,7 +67,7 @@ class Inquiry:
         self.keys = np.ones(len(prompt), np.bool_)
         self.keys[main.begin : main.end if task.query.open_suffix else None] = False
         everyone = [
-            Message(turn.message, turn.role, prompt.token_span(turn.content)) for turn in prompt.rendering.turns
+            MessageRows(turn.message, turn.role, prompt.token_span(turn.content)) for turn in prompt.rendering.turns
         ]
         self.messages = [message for message in everyone if message.role not in _SYSTEM_ROLES]
         self.system_messages = [message for message in everyone if message.role in _SYSTEM_ROLES]
@@ -116,7 +116,7 @@ def best_rows(rows: Rows, scores: Floats, count: int) -> Rows:
     return np.sort(rows[np.lexsort((-rows, -scores[rows]))[: max(0, count)]])
 
 
-def run_rows(scores: Floats, message: Message, threshold: float) -> Rows:
+def run_rows(scores: Floats, message: MessageRows, threshold: float) -> Rows:
     """The tokens of a message that reach the threshold and have a neighbour that does."""
     reached = np.pad(scores[message.rows.begin : message.rows.end] >= threshold, 1)
     return np.flatnonzero(reached[1:-1] & (reached[:-2] | reached[2:])) + message.rows.begin

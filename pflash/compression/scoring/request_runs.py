@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pflash.compression.assets.probes import ALL_TURNS_RULE, LATER_RESERVE, QUERY_CAP, SEEDED_RULE, RequestProbe
-from pflash.compression.scoring.inquiry import Asked, Inquiry, Message, Rows, best_rows, run_rows
+from pflash.compression.scoring.inquiry import Asked, Inquiry, MessageRows, Rows, best_rows, run_rows
 from pflash.prompt.prompt import Span
 
 _FEWEST_TOKENS = 8
@@ -72,14 +72,20 @@ def ask_by_runs(inquiry: Inquiry, probe: RequestProbe, complete: Completion | No
     return Asked(rows, tuple(pins), is_vague=found.is_vague, details=details)
 
 
-def _messages_used(inquiry: Inquiry, probe: RequestProbe, runs: dict[Message, Rows], latest: Message) -> list[Message]:
+def _messages_used(
+    inquiry: Inquiry, probe: RequestProbe, runs: dict[MessageRows, Rows], latest: MessageRows
+) -> list[MessageRows]:
     """The latest user message comes last."""
     users = [message for message in inquiry.messages if message.role == "user"]
     return users[-2:] if not probe.rule and len(runs[latest]) < _FEWEST_TOKENS else [latest]
 
 
 def _query_set(
-    inquiry: Inquiry, probe: RequestProbe, runs: dict[Message, Rows], used: list[Message], complete: Completion | None
+    inquiry: Inquiry,
+    probe: RequestProbe,
+    runs: dict[MessageRows, Rows],
+    used: list[MessageRows],
+    complete: Completion | None,
 ) -> QuerySet:
     if probe.rule != SEEDED_RULE:
         return QuerySet(np.concatenate([runs[message] for message in (runs if probe.rule == ALL_TURNS_RULE else used)]))
@@ -95,7 +101,7 @@ def _query_set(
     return QuerySet(np.union1d(rows, best_rows(others, inquiry.logits, QUERY_CAP - len(rows))))
 
 
-def _policy_tests(inquiry: Inquiry, probe: RequestProbe, rows: Rows, used: dict[Message, Rows]) -> dict[str, Any]:
+def _policy_tests(inquiry: Inquiry, probe: RequestProbe, rows: Rows, used: dict[MessageRows, Rows]) -> dict[str, Any]:
     policy, length = probe.policy, len(inquiry.logits)
     margins = inquiry.logits[rows].astype(np.float64) - probe.tau
     latest = list(used)[-1]
@@ -120,7 +126,7 @@ def _run_count(rows: Rows) -> int:
     return int((np.diff(rows, prepend=-2) > 1).sum())
 
 
-def _describe(inquiry: Inquiry, message: Message, rows: Rows) -> dict[str, Any]:
+def _describe(inquiry: Inquiry, message: MessageRows, rows: Rows) -> dict[str, Any]:
     entry = {"span": message.rows, "tokens": message.rows.size, "request_tokens": len(rows), "runs": _run_count(rows)}
     return entry | (
         {"logits": inquiry.logits[slice(*message.rows)].tolist()} if inquiry.task.settings.trace_logits else {}

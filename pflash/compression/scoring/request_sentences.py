@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash.compression.assets.asset_file import Floats
-from pflash.compression.scoring.inquiry import Asked, Inquiry, Message, rows_of
+from pflash.compression.scoring.inquiry import Asked, Inquiry, MessageRows, rows_of
 from pflash.compression.scoring.prose import asks, edge_paragraphs
 from pflash.compression.scoring.query import QueryWindow
 from pflash.prompt.prompt import Prompt, Span
@@ -99,7 +99,7 @@ def ask_by_sentences(inquiry: Inquiry) -> Asked:
     return Asked(pins=tuple(pins), questions=tuple(questions), details=details)
 
 
-def _find(inquiry: Inquiry, message: Message) -> _Found:
+def _find(inquiry: Inquiry, message: MessageRows) -> _Found:
     prompt, settings = inquiry.task.prompt, inquiry.task.settings
     if message.rows.size <= settings.query_tokens:
         return _Found([QueryWindow(message.rows, 1)], [message.rows], message.rows)

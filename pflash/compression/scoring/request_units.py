@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pflash.compression.assets.asset_file import Floats
-from pflash.compression.scoring.inquiry import Asked, Inquiry, Message, Rows, best_rows, rows_of
+from pflash.compression.scoring.inquiry import Asked, Inquiry, MessageRows, Rows, best_rows, rows_of
 from pflash.compression.selection.scores import Mass
 from pflash.config.settings import Settings
 from pflash.errors import CompressionError
@@ -68,7 +68,7 @@ class RankedUnits:
     def count(self) -> int:
         return sum(len(ranking.scores) for ranking in self.by_message.values())
 
-    def _rank(self, messages: list[Message], cuts: Rows) -> dict[Message, Ranking]:
+    def _rank(self, messages: list[MessageRows], cuts: Rows) -> dict[MessageRows, Ranking]:
         ranked = {}
         for message in messages:
             begin, end = message.rows

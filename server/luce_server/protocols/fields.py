@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from luce_server.exchange import UNCOMPRESSED_SUFFIX, Request, Thinking
 from luce_server.protocols.attachments import unread_attachment
-from luce_server.protocols.history import read_history
+from luce_server.protocols.history import read_history, refuse_too_many
 from luce_server.protocols.other_fields import ENGINES, FORMS, REFUSED, asked_for
 from luce_server.protocols.patterns import PATTERN_FIELDS, pattern_in
 from pflash.config.json_files import describe_problems
@@ -99,7 +99,7 @@ class SharedFields(Fields):
     presence_penalty: _Penalty | None = None
     repetition_penalty: float | None = _named("repetition_penalty", "rep_pen", "repeat_penalty", ge=0.01, le=100)
     rep_window: _Budget | None = _named("rep_window", "repeat_last_n")
-    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, fail_fast=True)
 
     reasoning: _Reasoning | None = None
     reasoning_effort: Effort | None = None
@@ -228,6 +228,7 @@ def validated(model: type[T], body: dict[str, Any]) -> T:
     for holder in ("extra_body", "options"):
         if isinstance(nested := body.get(holder), dict):
             body = {key: value for key, value in body.items() if key != holder} | nested
+    refuse_too_many(body.get("messages", body.get("input")))  # before each of them is checked
     try:
         return model.model_validate(body)
     except pydantic.ValidationError as error:

@@ -61,7 +61,7 @@ class _Block(_Part):
     is_error: bool | None = None
 
 
-class _Message(Fields):
+class _InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[_Block], TEXT_AS_PARTS]
     clear_at: Literal["next_user_message", "never"] | None = None
@@ -111,7 +111,7 @@ class _ContextManagement(Fields):
 
 
 class MessagesBody(SharedFields):
-    messages: Items[_Message]
+    messages: Items[_InputMessage]
     system: _Parts | None = None
     tools: Items[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
