@@ -155,10 +155,10 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(*arguments: str) -> AsyncIterator[Server]:
+async def serving(*arguments: str, **environment: str) -> AsyncIterator[Server]:
     with tempfile.NamedTemporaryFile("w+") as log:
         command = [sys.executable, "-m", "luce_server", *arguments, "--host", "127.0.0.1", "--port", "0"]
-        process = await asyncio.create_subprocess_exec(*command, stderr=log, env=os.environ | _RETURNS_MEMORY)
+        process = await asyncio.create_subprocess_exec(*command, stderr=log, env=os.environ | environment)
         try:
             while not (found := re.search(r"listening on (\S+)\n", Path(log.name).read_text())):
                 if process.returncode is not None:
@@ -208,7 +208,9 @@ async def check_serving(table: Table, _: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         shape, tiny = preset("llama", (1, 1, 64, 64), blocks=2, width=64, ffn_width=64), f"{folder}/tiny.gguf"
         synthesize(shape, Path(tiny), GGMLQuantizationType.F16)
-        async with serving(tiny, "--pflash", "on", "--prefill-drafter", tiny, "--max-ctx", "4096") as server:
+        async with serving(
+            tiny, "--pflash", "on", "--prefill-drafter", tiny, "--max-ctx", "4096", **_RETURNS_MEMORY
+        ) as server:
             for name, (make, size) in cases.items():
                 await table.growth(server, f"{name}, served", CHAT, make, size)
 
@@ -216,7 +218,7 @@ async def check_serving(table: Table, _: str) -> None:
 async def check_counting(table: Table, model: str) -> None:
     cases: dict[str, tuple[Make, int]] = {"messages": (turns, 900), "tools": (tools, 100)}
     cases |= {f"bytes of {kind}": (partial(message_of, kind), 90_000) for kind in KINDS}
-    async with serving(model, *_COMPRESSING) as server:
+    async with serving(model, *_COMPRESSING, **_RETURNS_MEMORY) as server:
         for name, (make, size) in cases.items():
             await table.growth(server, f"{name}, counted", COUNT, make, size)
             await table.beside(server, f"{10 * size:,} {name}, counted", COUNT, [encoded(make(10 * size))])
@@ -238,7 +240,9 @@ async def check_refusing(table: Table, model: str) -> None:
             await table.beside(server, f"{name}, refused", CHAT, [data])
         for route in ROUTES[1:]:
             await table.refusal(server, "60 MB of digits", route, encoded(asking(route, digits)))
-        async with serving(model, "--prefill-upstream-base", server.url + "/v1") as proxy:
+        async with serving(
+            model, "--prefill-upstream-base", server.url + "/v1", "--prefill-upstream-model", "any"
+        ) as proxy:
             for route in ROUTES:
                 await table.refusal(proxy, "60 MB of digits, proxy", route, encoded(asking(route, digits)))
 
