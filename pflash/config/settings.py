@@ -137,7 +137,10 @@ class Settings:
         "portable makes an NVIDIA card run the kernels that AMD cards run, without cuBLASLt.",
     )
     parallel: int | None = _entry(
-        "--parallel", integer(1, 64), None, "How many requests run at once. Default: 4, or fewer to fit."
+        "--parallel",
+        integer(1, 64),
+        None,
+        "How many requests run at once, or one more if short and long prompts meet. Default: 4, or fewer to fit.",
     )
     speculator: str = _entry(
         "--speculator",
