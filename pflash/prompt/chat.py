@@ -60,6 +60,9 @@ class Chat:
     query: str | None = None  # the text that the client names as its question
     required: tuple[str, ...] = ()  # texts that it wants kept
 
+    def followed_by(self, message: Message) -> "Chat":
+        return replace(self, messages=(*self.messages, message))
+
     def with_hints(self, query: str | None, required: Iterable[str] | None) -> "Chat":
         query, required = mended([query, list(required or ())])
         chat = replace(

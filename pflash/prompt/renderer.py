@@ -56,11 +56,18 @@ class Renderer:
         self._refuse_far_too_long(chat, bounds)
         return Prompt.encode(self.render(chat), self.tokenizer, bounds)
 
+    def with_passing_message(self, chat: Chat, bounds: Bounds = UNBOUNDED) -> Prompt:
+        """The next turn will lack the last message, so the prompt is marked to part from it before that."""
+        rendering = self.render(chat)
+        for end in [turn.content.end for turn in rendering.turns if turn.message < len(chat.messages) - 1][-1:]:
+            rendering = replace(rendering, starts=(*(start for start in rendering.starts if start < end), end))
+        return Prompt.encode(rendering, self.tokenizer, bounds)
+
     def continuing(self, chat: Chat, begun: Message, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Ends inside one more message, where its text does."""
         end = uuid.uuid4().hex
         self._refuse_far_too_long(Chat((begun,)), bounds)
-        whole = self.render(replace(chat, messages=(*chat.messages, replace(begun, text=begun.text + end))))
+        whole = self.render(chat.followed_by(replace(begun, text=begun.text + end)))
         if (cut := whole.text.find(end.encode())) < 0:
             raise RequestError("the model's chat template does not show the final message, so it cannot be continued")
         reserved = tuple(span for span in whole.reserved if span.end <= cut)

@@ -52,6 +52,7 @@ class Request:
     ignore_eos: bool = False
     shape: ReplyShape = field(default_factory=ReplyShape)
     thinking: Thinking = Thinking()
+    clock: Message | None = None  # the time of day, which follows the chat and is kept out of its view and cache
     continued: Message | None = None  # the client's own beginning of the reply, which follows the chat
     opens_reply: bool = True  # if not, the prompt ends where the last message does
     verbatim: bool = False  # the one message is the whole prompt

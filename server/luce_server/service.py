@@ -23,12 +23,15 @@ from pflash.compression.views.room import Room, threshold
 from pflash.errors import ContextOverflowError
 from pflash.models.tokenizer import Bounds
 from pflash.planning.plan import Plan
+from pflash.prompt.chat import Message
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
 
 log = logging.getLogger(__name__)
+
+_FRAME_TOKENS = 16  # that a template puts around a message
 
 # A short request needs Python's lock back after each block. Beside a large one, each wait takes this long.
 _SWITCH_SECONDS = 0.0005
@@ -102,7 +105,7 @@ class Service:
     async def count_tokens(self, request: Request) -> int:
         """Up to the length of the longest prompt that could be served."""
         chat, most = self.target.chat_of(request), max(self.context, self.settings.max_raw_tokens)
-        begun = request.continued
+        chat, begun = chat.followed_by(request.clock) if request.clock else chat, request.continued
         render = partial(self.renderer.continuing, chat, begun) if begun else partial(self.renderer.prompt, chat)
         return await self._workers.result(lambda stop: len(render(Bounds(most, stop))))
 
@@ -121,9 +124,19 @@ class Service:
         activity.enter("compress")
         settings = self.settings if request.compress else replace(self.settings, enabled=False)
         prepare = self._pipeline.prepare_verbatim if request.verbatim else self._pipeline.prepare
+        if request.clock and room.reply_tokens:
+            clock_tokens = len(self.renderer.tokenizer.encode(request.clock.text)[0]) + _FRAME_TOKENS
+            room = replace(room, reply_tokens=room.reply_tokens + clock_tokens)
         prepared = prepare(self.target.chat_of(request), settings, room, cancellation)
         if self._scorer and (seconds := self._scorer.parking_seconds.get(cancellation)):
             prepared.report["park_ms"] = 1000 * seconds
         if self._trace:
             self._trace.write(request.id, prepared.chat, prepared.raw_tokens, prepared.served, prepared.report)
-        return prepared
+        return self._with_clock(prepared, request.clock, cancellation) if request.clock else prepared
+
+    def _with_clock(self, prepared: Prepared, clock: Message, cancellation: Cancellation) -> Prepared:
+        served = prepared.served
+        chat = served.chat.followed_by(clock)
+        prompt = self.renderer.with_passing_message(chat, Bounds(cancellation=cancellation))
+        raw_tokens = prepared.raw_tokens + len(prompt) - len(served.prompt)
+        return replace(prepared, raw_tokens=raw_tokens, served=replace(served, chat=chat, prompt=prompt))

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from luce_server.protocols.clock import without_clock
 from luce_server.protocols.history import read_history
 from pflash.prompt.chat import parse_chat, parse_json, text_part
 from support.prompts import conversation
@@ -156,6 +157,37 @@ def test_counters_in_system_text_cost_neither_the_cache_nor_the_view(send):
             assert send.timings["cached_prefix_tokens"] >= before["effective_prompt_tokens"] - 12
             assert send.timings["pflash"]["unified"]["lineage"] == before["pflash"]["unified"]["lineage"]
         before, history = send.timings, [*history, calling(str(turn)), result(str(turn))]
+
+
+def test_a_clock_in_system_text_is_read_last_and_costs_neither(send):
+    line = "Current date and time: Monday, March 9, 2026 at 06:00:3{} PM PDT"
+    history, before = [*TASK[1:], calling("a"), result("a", document(150, "clock"))], None
+    for turn, more in enumerate([[], [calling("b"), result("b")], conversation("assistant", "Ok.", "user", "Now?")]):
+        history += more
+        prompt = send([*conversation("system", f"Be brief.\n{line.format(turn)}\nBe kind."), *history])
+        assert prompt.count("06:00") == 1 and f"<system>\n{line.format(turn)}\n</system>" in prompt[-150:]
+        if before:
+            assert send.timings["cached_prefix_tokens"] >= before["effective_prompt_tokens"] - 100
+            assert send.timings["pflash"]["unified"]["lineage"] == before["pflash"]["unified"]["lineage"]
+        before = send.timings
+
+
+@pytest.mark.parametrize(
+    ("text", "is_clock"),
+    [
+        ("- **Current time**: 2026-03-09T18:00:31Z", True),
+        ("The current date is 9 March, 18:00.", True),
+        ("Today's date: 2026-03-09", False),
+        ("If the current time is after 17:00, refuse.", False),
+        ("```\nCurrent time: 18:00\n```", False),
+        ('<source id="1">\nCurrent time: 18:00\n</source>', False),
+        ("Current time: 18:00\nCurrent time: 18:05", False),
+    ],
+)
+def test_only_a_line_that_tells_the_time_is_a_clock(text, is_clock):
+    chat, clock = without_clock(parse_chat(conversation("system", text, "user", text, "system", text)))
+    assert [message.text == text for message in chat.messages] == [not is_clock, True, True]
+    assert (clock and clock.text) == (text if is_clock else None)
 
 
 COUNTERS = [

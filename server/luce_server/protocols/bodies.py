@@ -79,6 +79,8 @@ def _has_too_many_values(data: bytearray) -> bool:
     while start < len(data) and count <= MAX_VALUES:
         block = data[start : start + _BLOCK_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
         start += len(block) + block.endswith(b"\\")  # past the character that it escapes
+        if in_string and b'"' not in block:
+            continue
         codes = np.frombuffer(block, np.uint8)
         inside = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
         count += int(np.count_nonzero(((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{"))) & ~inside))

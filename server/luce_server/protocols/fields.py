@@ -8,6 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from luce_server.exchange import UNCOMPRESSED_SUFFIX, Request, Thinking
 from luce_server.protocols.attachments import unread_attachment
+from luce_server.protocols.clock import without_clock
 from luce_server.protocols.history import read_history, refuse_too_many
 from luce_server.protocols.other_fields import ENGINES, FORMS, REFUSED, asked_for
 from luce_server.protocols.patterns import PATTERN_FIELDS, pattern_in
@@ -127,6 +128,7 @@ class SharedFields(Fields):
         strict = frozenset(tool["function"]["name"] for tool in chat.tools or () if tool["function"].get("strict"))
         shape = replace(shape, pattern=pattern_in(dotted, shape.schema is not None), strict=strict)
         chat, continued = self._split_reply(chat, continues, shape)
+        chat, clock = without_clock(chat)
         if (wish := _VERBOSITIES.get(self.verbosity or "")) and not more.get("verbatim"):
             chat = _with_instruction(chat, wish)
         limits = (self.max_tokens, self.max_output_tokens, self.max_completion_tokens, self.n_predict)
@@ -144,6 +146,7 @@ class SharedFields(Fields):
             ignore_eos=bool(self.ignore_eos),
             thinking=self._thinking(effort),
             shape=shape,
+            clock=clock,
             continued=continued,
             opens_reply=self.add_generation_prompt is not False,
             unknown_fields=others
