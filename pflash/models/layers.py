@@ -94,7 +94,8 @@ class Layer:
     feed_forward: FeedForward
 
     def roles(self, width: int) -> Roles:
-        return {"mixer_norm": {"attn_norm.weight": (width,)}} | self.mixer.roles(width) | self.feed_forward.roles(width)
+        norm: Roles = {"mixer_norm": {"attn_norm.weight": (width,)}}
+        return norm | self.mixer.roles(width) | self.feed_forward.roles(width)
 
     def tensor_shapes(self, width: int, block: int) -> TensorShapes:
         return {f"blk.{block}.{name}": size for parts in self.roles(width).values() for name, size in parts.items()}

@@ -65,8 +65,8 @@ def open_engine(
 ) -> Engine:
     """Devices and schedulers go by role."""
     limits, draft_model = plan.engine_limits, None
-    if launch.draft:
-        draft_model = DraftModel(launch.draft, devices["draft"], schedulers["draft"], launch.model, limits.chunk)
+    if launch.draft_model:
+        draft_model = DraftModel(launch.draft_model, devices["draft"], schedulers["draft"], launch.model, limits.chunk)
     return Engine(launch.model, devices["target"], schedulers["target"], limits, launch.settings, disk, draft_model)
 
 

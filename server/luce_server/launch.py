@@ -27,7 +27,7 @@ class Launch:
     target: ModelFile | None  # unless an upstream generates
     drafter: ModelFile | None
     assets: Assets | None
-    draft: ModelFile | None
+    draft_model: ModelFile | None
     wording: Wording | None = None  # of the upstream's model
 
     @classmethod
@@ -40,14 +40,14 @@ class Launch:
         )
         if not (model := named or (drafter if settings.upstream else None)):
             raise SettingsError("name a MODEL, or a server with --prefill-upstream-base")
-        target, draft = None if settings.upstream else model, None
+        target, draft_model = None if settings.upstream else model, None
         if target and choose_speculator(target, settings) == "draft":
-            draft = ModelFile(locate_model(settings.draft, settings.cache_dir)) if settings.draft else drafter
-            if draft is None:
+            draft_model = ModelFile(locate_model(settings.draft, settings.cache_dir)) if settings.draft else drafter
+            if draft_model is None:
                 raise SettingsError("--speculator draft needs --draft MODEL, or --pflash on to use its drafter")
-            check_vocabulary(draft, target)
+            check_vocabulary(draft_model, target)
         assets = load_assets(drafter, settings) if drafter else None
-        return cls(settings, model, target, drafter, assets, draft, wording)
+        return cls(settings, model, target, drafter, assets, draft_model, wording)
 
     @property
     def device_names(self) -> dict[str, str]:
@@ -56,7 +56,7 @@ class Launch:
         names = {"target": settings.device}
         if self.drafter:
             names["drafter"] = settings.drafter_device or settings.draft_device or settings.device
-        if self.draft:
+        if self.draft_model:
             names["draft"] = settings.draft_device or settings.device
         return {role: full_name(name) for role, name in names.items()}
 
@@ -71,7 +71,7 @@ class Launch:
         scoring = None
         if self.drafter and self.assets:
             scoring = ScoringDryRun(self.drafter, self.assets, self.settings, default_chunk(names["drafter"] != "cpu"))
-        return make_plan(Placed(self.target, scoring, self.draft, names, capacities), self.settings)
+        return make_plan(Placed(self.target, scoring, self.draft_model, names, capacities), self.settings)
 
     def open_devices(self) -> dict[str, Device]:
         """By role. Beside the target, the drafter has a back end of its own, so that neither can take the other's

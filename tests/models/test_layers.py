@@ -1,0 +1,30 @@
+"""Layer specs, from the table of architectures to the native decoder."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pflash.errors import ModelError
+from pflash.models.architectures import ARCHITECTURES
+from pflash.models.layers import DeltaNet
+from pflash.models.model_file import ModelFile
+from pflash.models.tensor_types import TYPE_NAMED
+from pflash_tools.synth import preset, synthesize
+from support.gguf_editing import rewrite
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_layers_of_every_row_come_back_from_a_file(tmp_path, name):
+    row = ARCHITECTURES[name]
+    shape = preset(name, (2, 1, 64, 32), blocks=3, width=64, ffn_width=32, vocabulary=300)
+    if row.has_delta_nets:  # in an order that no interval describes
+        shape = replace(shape, layers=row.layers([shape.attention, DeltaNet(1, 2, 16, 16), shape.attention], 32))
+    synthesize(shape, tmp_path / "model.gguf", TYPE_NAMED["F16"])
+    assert ModelFile(tmp_path / "model.gguf").shape == replace(shape, epsilon=np.float32(shape.epsilon))
+
+
+def test_a_model_without_any_attention_is_refused(synthetic, tmp_path):
+    path = rewrite(synthetic("tiny-qwen35"), tmp_path / "model.gguf", {"qwen35.full_attention_interval": 9})
+    with pytest.raises(ModelError, match="none of its blocks has attention"):
+        ModelFile(path)
