@@ -10,7 +10,7 @@ from pflash.errors import RequestError
 from pflash.replies.schemas import Schema, as_list, names, properties, referred_to, type_name
 
 MOST_ALTERNATIVES = 1024  # of one value
-_MOST_STEPS = 1_000_000  # for all the tools of a request
+_MOST_STEPS = 200_000  # for all the tools of a request
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _UNENFORCED = ("$defs", "definitions", "$schema", "$id", "title", "description", "default", "examples", "x-guidance")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas")
@@ -95,7 +95,7 @@ class Walk:
                     choices += [[item] for item in as_list(part.get("allOf"))]
                     choices += [items for key in ("anyOf", "oneOf") if (items := as_list(part.get(key)))]
                     choices += [[_target(root, part)]] if "$ref" in part else []
-                    self.count(len(properties(part)) + len(as_list(part.get("enum"))) // 8)
+                    self.count(len(properties(part)) + len(as_list(part.get("enum"))) // 2)
             else:
                 found.append(Alternative(tuple(chosen.values())))
         return [each for each in found if each.types != set() and each.listed != []]

@@ -21,6 +21,7 @@ _END_OF_VALUE = f"\n{END_PARAMETER}\n"
 _TRACKED = 64  # the bits in a rule's parameter: one for each key that has been written
 _LEFT_TO_THE_LIBRARY = ("patternProperties", "minProperties", "maxProperties", "prefixItems", "additionalItems")
 _ANY_ARGUMENTS: Schema = {"additionalProperties": True}
+_LONGEST_PATTERN = 4096
 _ESCAPE = r"\\[dDwWsSnrt\W]"
 _PLAIN_PATTERN = re.compile(rf"(\^?)((?:{_ESCAPE}|\[(?:{_ESCAPE}|[^][\\])+]|\((?!\?[^:])|[^\\^$[(])*)(\$?)")
 
@@ -177,7 +178,7 @@ class _Rules:
 
     def _named(self, prefix: str, body: str, options: str) -> str:
         if (key := (prefix, body)) not in self._names:
-            self._walk.count(len(body) // 16)
+            self._walk.count(len(body) // 64)
             self._names[key] = f"{prefix}{len(self._names)}"
             self.lines.append(f"{self._names[key]}{options}: {body}")
         return self._names[key]
@@ -193,7 +194,11 @@ def _either(texts: Iterable[str]) -> str:
 
 def _search(pattern: Any) -> str | None:
     """Any text in which a schema's pattern is found. None if it looks around, or has anchors other than at its ends."""
-    if not isinstance(pattern, str) or not (found := _PLAIN_PATTERN.fullmatch(pattern)):
+    if (
+        not isinstance(pattern, str)
+        or len(pattern) > _LONGEST_PATTERN
+        or not (found := _PLAIN_PATTERN.fullmatch(pattern))
+    ):
         return None
     before, after = ("" if anchor else "(?s:.*)" for anchor in (found[1], found[3]))
     return f"/{before}(?:{llguidance.regex_to_lark(found[2], 'dw')}){after}/"

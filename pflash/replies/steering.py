@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pflash.replies.grammar import Constraint
+from pflash.replies.constraint import Constraint
 from pflash.replies.tags import CALL, END_THINK, THINK
 from pflash.replies.tokens import Outset, TokenParser
 
@@ -78,7 +78,9 @@ class Steering:
 
     def _follow_calls(self, for_calls: Constraint) -> None:
         if begun := self._parser.call_begun_after(self._call_place):
-            self._call_place, self._constraint = begun[0], self._constraint or for_calls.after(begun[1])
+            self._call_place = begun[0]
+            if self._constraint is None and for_calls.fits(begun[1], restart=True):
+                self._constraint = for_calls
         if self._constraint and self._constraint.is_satisfied:
             self._constraint = None
 
@@ -88,5 +90,5 @@ class Steering:
         if not (self._for_calls and calls):
             self._judged = (0, True)
         elif self._judged[0] != len(calls):
-            self._judged = (len(calls), self._judged[1] and self._for_calls.after(calls[-1]) is not None)
+            self._judged = (len(calls), self._judged[1] and self._for_calls.fits(calls[-1]))
         return self._judged[1]

@@ -13,7 +13,7 @@ from pflash.config.settings import Settings
 from pflash.engine.stream import Guide
 from pflash.models.tokenizer import Tokenizer
 from pflash.prompt.dialect import Dialect
-from pflash.replies.grammar import Constraint
+from pflash.replies.constraint import Constraint
 from pflash.replies.parser import Piece
 from pflash.replies.steering import Logits, Steering
 from pflash.replies.stops import Stops

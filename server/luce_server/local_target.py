@@ -22,7 +22,8 @@ from pflash.errors import RequestError
 from pflash.models.tokenizer import Tokens
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
-from pflash.replies.grammar import Constraint, Grammars
+from pflash.replies.constraint import Constraint
+from pflash.replies.grammar import Grammars
 from pflash.replies.tags import CALL
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device

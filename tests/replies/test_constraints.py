@@ -1,13 +1,13 @@
 """What a grammar lets a model write, and what no schema or grammar can do to the process."""
 
 import re
-import subprocess
 from itertools import permutations, product
 
 import jsonschema
 import pytest
 
 from pflash.errors import RequestError
+from pflash.replies import constraint as limits
 from pflash.replies.grammar import Pattern, ReplyShape
 from support.replies import FORMS, INTEGER, STRING, TOOLS, generated, grammars, joined, object_of, outcome, written
 
@@ -25,8 +25,8 @@ def allows(form, schema, arguments):
 
 
 def matches(kind, source, text):
-    rest = grammars("xml").constraint(ReplyShape(pattern=Pattern(kind, source)), {}).after(text)
-    return bool(rest and rest.is_satisfied)
+    constraint = grammars("xml").constraint(ReplyShape(pattern=Pattern(kind, source)), {})
+    return constraint.fits(text, restart=True) and constraint.is_satisfied
 
 
 def chain(length, link=lambda schema: schema):
@@ -117,8 +117,9 @@ def test_strict_lets_no_bad_call_end_the_reply_from_within_an_open_quote(form, o
 def test_gbnf_means_what_the_same_regular_expression_does(grammar, regex):
     constraint = grammars("xml").constraint(ReplyShape(pattern=Pattern("grammar", grammar)), {})
     for text in map("".join, (letters for length in range(1, 5) for letters in product("abc\né", repeat=length))):
-        rest = constraint.after(text)
-        assert bool(rest and rest.is_satisfied) == bool(re.fullmatch(regex, text)), text
+        assert (constraint.fits(text, restart=True) and constraint.is_satisfied) == bool(re.fullmatch(regex, text)), (
+            text
+        )
 
 
 @pytest.mark.parametrize(
@@ -158,6 +159,8 @@ CHOICES = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}
     [
         (ReplyShape(schema=chain(9000)), None, "chains of references are too long"),
         (ReplyShape(schema=CHOICES), None, "too large"),
+        (ReplyShape(pattern=Pattern("grammar", "root ::= root")), None, "no text fits it"),
+        (FORCED, object_of(**dict.fromkeys(map(str, range(300_000)), INTEGER)), "more than 200,000 parts"),
         (FORCED, chain(5000, lambda link: object_of(a=link)), "nests too deeply"),
         (FORCED, DOUBLING, "alternatives"),
         (FORCED, CHOICES, "alternatives"),
@@ -183,15 +186,30 @@ def test_what_is_past_a_limit_is_refused_with_its_cause(shape, tool, cause):
         grammars("xml").constraint(shape, {"f": tool} if tool else {})
 
 
-def test_a_grammar_that_becomes_too_complex_later_is_the_request_s_fault(monkeypatch):
-    monkeypatch.setattr("pflash.replies.grammar._SECONDS_PER_TOKEN", 0)
-    shape = ReplyShape(pattern=Pattern("grammar", 'root ::= root root root root | "1" | root "1" root'))
-    with pytest.raises(RequestError, match="too complex"):
-        generated("1" * 2000, "xml", shape, {}, limit=2000)
+@pytest.mark.parametrize(
+    ("limit", "value", "regex", "cause"),
+    [
+        ("COMPILING_SECONDS", 0.1, "a?" * 100_000, "0.1 seconds to compile"),
+        ("MEGABYTES", 2, "|".join(map(str, range(40_000))), "more than 2 MB"),
+        ("MOST_SAVED_SECONDS", 0.1, "1" + "[ab]?" * 20_000, "seconds for each token"),
+    ],
+    ids=["time", "memory", "a later token"],
+)
+def test_a_grammar_that_takes_too_much_ends_only_its_own_request(monkeypatch, limit, value, regex, cause):
+    other = grammars("xml").constraint(ReplyShape(pattern=Pattern("regex", "other")), {})
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(RequestError, match=cause):
+        generated("1" + "a" * 50, "xml", ReplyShape(pattern=Pattern("regex", regex)), {})
+    assert other.fits("other")
 
 
-def test_a_grammar_is_tried_once(monkeypatch):
-    shape = ReplyShape(pattern=Pattern("regex", "once"))
-    grammars("xml").constraint(shape, {})
-    monkeypatch.delattr(subprocess, "run")
-    assert grammars("xml").constraint(shape, {}).after("once")
+def test_forced_text_of_any_length_is_not_spelled_out():
+    assert matches("regex", "((a{1000}){1000}){1000}|ab", "ab")
+
+
+def test_grammars_work_again_after_their_process_was_killed():
+    assert matches("regex", "a", "a")
+    process = grammars("xml")._matchers._process
+    process.kill()
+    process.wait()
+    assert matches("regex", "a", "a")
