@@ -95,6 +95,15 @@ def test_cuts_change_no_token(monkeypatch, pre):
         assert (offsets[-1], len(offsets), np.diff(offsets).min() >= 0) == (len(text.encode()), len(tokens) + 1, True)
 
 
+@pytest.mark.parametrize(("ending", "first"), [("\n", 2), ("x", 0)])
+def test_a_line_end_far_ahead_still_joins_the_blanks_to_the_one_before(ending, first):
+    line_end, blank = BYTE_SPELLINGS[10], BYTE_SPELLINGS[32]
+    tokens, merges = [line_end, blank, line_end + blank, "x"], [f"{line_end} {blank}"]
+    tokenizer, text = Tokenizer(Vocabulary("qwen2", tokens, [1] * 4, merges, {})), "\n" + " " * 40_000 + ending
+    wanted = tokenizer._encoder.bpe.encode(text).ids
+    assert tokenizer.encode(text)[0].tolist() == wanted and wanted[0] == first
+
+
 @pytest.mark.parametrize("pre", ["qwen35", SENTENCEPIECE])
 @pytest.mark.parametrize("kind", ["digits", "base64", "chinese", "one word", "whitespace"])
 def test_the_library_gets_small_pieces_and_little_twice(monkeypatch, pre, kind):

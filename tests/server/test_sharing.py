@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from pflash import _native
 from pflash.engine import engine as engine_module
 from pflash.engine import scheduler
 from pflash.engine.reservations import Reservations
@@ -46,11 +47,13 @@ def test_a_greeting_is_answered_inside_the_first_pass_of_four_long_prompts(
         wanted = server.ask("hi").choices[0].message
         server.service.forget()
         monkeypatch.setattr(Job, "pause", held_at_the_second)
+        readings, start = [], _native.ReadingPass
+        monkeypatch.setattr(_native, "ReadingPass", lambda *given: readings.append(1) or start(*given))
         long = [pool.submit(server.ask, document(40, f"text{number}_") + "\nWhich?") for number in range(4)]
         try:
             server.await_status(lambda status: len(status["live"]) == 4 and len(pauses) >= 2)
             assert server.ask("hi", timeout=30).choices[0].message == wanted
-            assert not any(request.done() for request in long)
+            assert not any(request.done() for request in long) and len(readings) == compresses
         finally:
             answered.set()
         assert all(("pflash" in request.result().usage.timings) == compresses for request in long)
