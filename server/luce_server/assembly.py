@@ -51,7 +51,8 @@ def open_service(model: str | None, settings: Settings) -> Service:
     else:
         engine = open_engine(launch, plan, devices, schedulers, disk)
         target = LocalTarget(launch, renderer, engine, devices["target"])
-    scorer = residency and PlacedScorer(residency, schedulers["drafter"], engine if plan.choices.parks else None)
+    to_park = engine if plan.choices.parks else None
+    scorer = PlacedScorer(residency, schedulers["drafter"], to_park) if residency else None
     pipeline = Pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace)
     return Service(launch, plan, devices, renderer, pipeline, scorer, target, disk)
 
