@@ -37,5 +37,5 @@ def dequantize(rows: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]
     if kind == NewerType.F8_E4M3:
         import ml_dtypes  # it can take over a second to load
 
-        return rows.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    return np.asarray(quants.dequantize(rows, GGMLQuantizationType(kind)))
+        return np.asarray(rows.view(ml_dtypes.float8_e4m3fn), np.float32)
+    return quants.dequantize(rows, GGMLQuantizationType(kind))
