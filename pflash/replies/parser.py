@@ -48,7 +48,7 @@ class ReplyParser:
         self._openers = self._reader.openers if self._reads_calls else ()
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # held back, because white space around markup is not part of the text
-        self._closed_at = 0  # where the inline quote that we last looked into ends
+        self._looked_ahead: dict[str, tuple[int, bool]] = {}  # for each closer: how far, and whether it was missing
         self._steps = self._reply(begun)
 
     def feed(self, text: str, is_reserved: bool = False) -> list[Piece]:
@@ -173,10 +173,13 @@ class ReplyParser:
         scanner, start = self._scanner, self._scanner.position
         if quote.closer is None:
             is_open = not (yield from scanner.skip_space()) and not scanner.truncated
-        elif is_open := start >= self._closed_at:
-            found = yield from scanner.until((quote.closer,) if quote.closer[-1] == ">" else (quote.closer, "\n\n"))
-            is_open = found != quote.closer and not (found is None and scanner.truncated)
-            self._closed_at = 0 if is_open else scanner.position
+        else:
+            end, is_open = self._looked_ahead.get(quote.closer, (-1, False))
+            if start >= end:
+                ends = (quote.closer,) if quote.closer.endswith(">") else (quote.closer, "\n\n")
+                found = yield from scanner.until(ends)
+                is_open = found != quote.closer and not (found is None and scanner.truncated)
+                self._looked_ahead[quote.closer] = scanner.position, is_open
         scanner.position = start
         return is_open
 

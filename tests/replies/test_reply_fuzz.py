@@ -108,6 +108,7 @@ def test_reading_takes_work_in_proportion_to_the_length(form, monkeypatch):
     monkeypatch.setattr(scanner, "_pattern", Counting)
     call = written(form, "bash", command="ls")
     units = [call + "x", '<tool_call>{\\"', '<tool_call>{"a": "', "<function=bash>", "<tool_call><function=a>\nx", " "]
+    units += ["<code>" + call * 2, "“" + call * 2]
     units += ["".join(dice.choices(SCRAPS, k=3)) for _ in range(6 * ROUNDS)]
     for opening in ("", "`", "<code>", "```\n", "<think>", "<tool_call>\n<function=bash>\n<parameter=command>\n"):
         for unit in units:
