@@ -113,7 +113,8 @@ class Matchers:
         program = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
         arguments = [str(Path(__file__).with_name("matcher_program.py")), *filter(None, sys.path)]
         with theirs:
-            self._process = subprocess.Popen([sys.executable, "-I", "-S", "-c", program, *arguments], stdin=theirs)
+            command = [sys.executable, "-I", "-S", "-c", program, *arguments]
+            self._process = subprocess.Popen(command, stdin=theirs.fileno())
         weakref.finalize(self, _stop, self._control, self._process)
         with Connection(self._control.dup().detach()) as connection:
             connection.send((vocabulary, stops))

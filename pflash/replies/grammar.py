@@ -42,6 +42,10 @@ class ReplyShape:
     def is_formatted(self) -> bool:
         return self.schema is not None or self.pattern is not None
 
+    @property
+    def is_free(self) -> bool:
+        return not (self.is_formatted or self.calls == "required" or self.only or self.strict)
+
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, dialect: Dialect, size: int) -> None:

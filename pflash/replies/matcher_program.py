@@ -43,6 +43,8 @@ def main() -> None:
                 try:
                     control.close()
                     _watch(connection, vocabulary)
+                except MemoryError:
+                    os.abort()  # as the library does
                 finally:
                     os._exit(0)
 

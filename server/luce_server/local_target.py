@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -38,6 +39,7 @@ class LocalTarget:
         self._renderer = renderer
         self._recommended, self._vocabulary_size = Sampling.recommended_by(model.file), model.shape.vocabulary
         self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
+        self._compilers = ThreadPoolExecutor(4, "grammar")  # their own, so that no free reply waits behind them
         self.engine, self.context, self._workers = engine, engine.context, Workers("request", engine.tidy)
         self.description = f"{model.file.path.name} on {device.backend.description}"
         if self._dialect.call_format is None:
@@ -51,7 +53,9 @@ class LocalTarget:
             raise RequestError(reason)
         if bad := [token for token in request.sampling.get("logit_bias", ()) if token >= self._vocabulary_size]:
             raise RequestError(f"logit_bias names token {bad[0]}, but the model has {self._vocabulary_size} tokens")
-        constraint = await asyncio.to_thread(self._grammars.constraint, request.shape, request.tools)
+        constraint, compile_it = None, partial(self._grammars.constraint, request.shape, request.tools)
+        if not request.shape.is_free:
+            constraint = await asyncio.get_running_loop().run_in_executor(self._compilers, compile_it)
         return lambda *given: self._workers.results(partial(self._answer, request, constraint, *given))
 
     def chat_of(self, request: Request) -> Chat:
@@ -87,6 +91,7 @@ class LocalTarget:
         self.engine.forget()
 
     async def close(self) -> None:
+        self._compilers.shutdown(wait=False, cancel_futures=True)
         await self._workers.close()
 
     def _answer(

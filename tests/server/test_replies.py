@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
@@ -82,3 +84,16 @@ def test_other_engines_fields_shape_the_text(scripted, fields, wanted):
 def test_a_grammar_that_cannot_be_honoured_is_refused(scripted, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         scripted().ask("Hi", stream=True, extra_body=fields)
+
+
+def test_grammars_that_are_compiling_hold_up_no_other_request(scripted, monkeypatch):
+    server, may_finish = scripted().says("Free"), threading.Event()
+    monkeypatch.setattr(server.service.target._grammars._matchers, "constraint", lambda *_: may_finish.wait() and None)
+    with ThreadPoolExecutor(33) as clients:  # more than asyncio has threads
+        try:
+            held = [clients.submit(server.ask, "Hi", max_tokens=1, extra_body={"regex": "a"}) for _ in range(33)]
+            server.await_status(lambda status: len(status["live"]) == 33)
+            assert server.ask("Hi", timeout=60).choices[0].message.content == "Free"
+            assert not any(request.done() for request in held)
+        finally:
+            may_finish.set()
