@@ -21,6 +21,7 @@ _CLOSING = "[End of recalled text]"
 _ARGUMENT_BYTES = 120
 _NAMED_FILES = 3
 _ROUGH_UNITS = 8
+_BEST_REMOVED, _STANDS_OUT = 4, 2.5  # units, and times the median density
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ def choose(
     purse = _Purse(scene, earlier, removed)
     # Scores that need a floor are rough: the right unit is usually among their first few, but often not the first.
     least = _ROUGH_UNITS if scene.settings.recall_floor and before >= (gate or 0) else 0
-    for rank, item in enumerate(sorted(missing, key=lambda item: -item.density)):
+    taken = {id(item) for item in _standing_out(missing, removed) if purse.take(item)}
+    deficit -= sum(item.deficit for item in missing if id(item) in taken) / total
+    rest = (item for item in missing if id(item) not in taken)
+    for rank, item in enumerate(sorted(rest, key=lambda item: -item.density)):
         if gate is not None and deficit < gate and rank >= least:
             break
         if purse.take(item):
@@ -60,6 +64,14 @@ def choose(
         "deficit_before": before,
         "deficit_after": deficit,
     }
+
+
+def _standing_out(missing: list[_Missing], removed: Collection[int]) -> list[_Missing]:
+    """The best of the removed messages. One short turn among hundreds never has the mass to open the gate."""
+    items = [item for item in missing if item.region.message in removed]
+    usual = float(np.median([item.density for item in items])) if items else 0
+    found = (item for item in items if item.density > _STANDS_OUT * usual)
+    return sorted(found, key=lambda item: (usual - item.density) * item.tokens)[:_BEST_REMOVED]
 
 
 def _missing_units(scene: Scene, regions: list[Region], floor: float) -> list[_Missing]:

@@ -86,7 +86,7 @@ class ViewStore:
         size = _size_in_memory(view)
         with self._lock:
             self._drop(key)
-            if supersedes in self._views:
+            if supersedes and supersedes in self._views:
                 self._superseded[supersedes] = None
             while self._views and self.size_bytes + size > self._budget_bytes:
                 self._drop(next(iter(self._superseded or self._views)))

@@ -51,7 +51,7 @@ class ToolHistory:
     @lazy
     def answered(self) -> dict[int, Call]:
         """By result. Its id must match one call of the assistant message before it, and no other result."""
-        answered = {}
+        answered: dict[int, Call] = {}
         for caller, group in groupby(self._callers, key=self._callers.__getitem__):
             ids = {index: repr(self._chat.messages[index].original.get("tool_call_id")) for index in group}
             calls = [call for call in self.calls.get(caller, ()) if call.id is not None]

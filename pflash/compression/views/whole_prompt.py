@@ -99,7 +99,7 @@ def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool, co
     begins, ends = np.array(code, np.int64).reshape(-1, 2).T
     for before, run in zip([None, *runs], [*runs, None], strict=True):
         gap = Span(before.end if before else 0, run.begin if run else len(text))
-        if any(_splits(text, gap, code[at]) for at in np.flatnonzero((begins < gap.end) & (gap.begin < ends))):
+        if any(_splits(text, gap, code[int(at)]) for at in np.flatnonzero((begins < gap.end) & (gap.begin < ends))):
             pieces.append(_CODE_MARKER if text[gap.begin - 1 : gap.begin] in (b"", b"\n") else "\n" + _CODE_MARKER)
         elif before and run:
             left, right = text[before.begin : before.end][-2:], text[run.begin : run.end][:2]

@@ -151,6 +151,13 @@ def test_a_removed_turn_is_recalled_and_the_cache_holds():
     assert talk.ask("Thanks!") == "Thanks!" and talk.only_appended
 
 
+def test_a_removed_turn_that_stands_out_is_recalled_though_the_gate_is_closed():
+    talk = chatter(Talk(2048, PFLASH_RECALL_GATE="0.99"), 100)
+    talk.ask("Hello.")
+    assert "Locker 30 holds item30;" in talk.ask(wish("item30"))
+    assert talk.report["recall_gate"]["decision"] == "closed"
+
+
 def test_a_chat_that_keeps_growing_is_seldom_paged_afresh():
     talk, resets = chatter(Talk(1024), 30), 0
     for number in range(20):
