@@ -42,7 +42,8 @@ class Constraint:
         return np.unpackbits(np.frombuffer(self._mask, np.uint8), count=self._size, bitorder="little").astype(np.bool_)
 
     def accept(self, token: int) -> None:
-        self._order("accept", [token])
+        if token not in self._tokenizer.stop_tokens:  # a reply may be told to go on after one
+            self._order("accept", [token])
 
     def fits(self, text: str, restart: bool = False) -> bool:
         """Whether the grammar can begin with this text. If so, and asked to `restart`, it goes on from there."""
@@ -68,6 +69,7 @@ class Constraint:
             self._is_satisfied: bool = answer[1]
             self._mask, self._is_awaited = answer[2], False
             return
+        self._connection.close()
         causes = {
             signal.SIGPROF: self._slowness,
             signal.SIGABRT: f"it takes more than {MEGABYTES} MB",

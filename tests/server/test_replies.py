@@ -97,3 +97,8 @@ def test_grammars_that_are_compiling_hold_up_no_other_request(scripted, monkeypa
             assert not any(request.done() for request in held)
         finally:
             may_finish.set()
+
+
+def test_a_reply_that_ignores_its_end_keeps_to_the_grammar(scripted):
+    reply = scripted().says("Free").ask("Hi", max_tokens=8, extra_body={"regex": "a{3}", "ignore_eos": True})
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("aaa", 8)
