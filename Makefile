@@ -64,8 +64,7 @@ $(ENGINES)/.servers:
 	  'ollama=*=cpu*' 'llama.cpp=*=cpu*'
 	touch $@
 
-# vLLM and SGLang need a GPU to run, so only their request classes are used. Their wheels are for Linux.
+# vLLM and SGLang need a GPU to run, so only their request classes are used. Without wheels, those tests skip.
 $(ENGINES)/.requests: $(VENV)/.created tests/server/upstream/engines.txt
 	rm -rf $(ENGINES)/requests && mkdir -p $(ENGINES)
-	$(PIP) --no-deps --only-binary :all: --target $(ENGINES)/requests -r tests/server/upstream/engines.txt
-	touch $@
+	-$(PIP) --no-deps --only-binary :all: --target $(ENGINES)/requests -r tests/server/upstream/engines.txt && touch $@

@@ -47,7 +47,11 @@ def _of_gguf(path: Path) -> Wording:
 
 def _of_checkpoint(folder: Path) -> Wording:
     options = read_json(folder / "tokenizer_config.json", required=not (folder / "tokenizer.json").is_file())
-    spec, template = read_json(folder / "tokenizer.json", required=False), read_template(folder, options)
+    spec = read_json(folder / "tokenizer.json", required=False)
+    try:
+        template = read_template(folder, options)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"{folder}: the chat template cannot be read: {error}") from None
     split = {"type": "Split", "pattern": {"Regex": PRE_TOKENIZERS[_STAND_IN].pattern}}
 
     def read(is_exact: bool) -> Vocabulary:
@@ -63,7 +67,7 @@ def _of_checkpoint(folder: Path) -> Wording:
 
 def _nearest_tokenizer(path: Path, read: Callable[[bool], Vocabulary]) -> Tokenizer | None:
     for is_exact in (True, False):
-        with suppress(ModelError, ValueError, KeyError):
+        with suppress(ModelError, ValueError, KeyError, TypeError):
             tokenizer = Tokenizer(read(is_exact))
             if not is_exact:
                 log.warning("%s: its rule for splitting words is not one of ours, so token counts are estimates", path)

@@ -16,8 +16,8 @@ from pflash.prompt.chat import Chat
 
 # Replies to one request, once its prompt is prepared. Closing the generator stops the work.
 Answer = Callable[[Prepared, Activity], AsyncGenerator[Event, None]]
-# Replies to a POST, given its body.
-Route = Callable[[web.Request, bytes], Awaitable[web.StreamResponse]]
+# Replies to a POST, given its JSON, or the bytes of its form.
+Route = Callable[[web.Request, dict[str, Any] | bytes], Awaitable[web.StreamResponse]]
 
 
 @dataclass

@@ -42,9 +42,10 @@ async def count_tokens(service: Service, kind: type[Protocol], http: web.Request
 
 async def pass_on(service: Service, route: Route, http: web.Request) -> web.StreamResponse:
     with _admitted(service, "req_", http) as activity:
-        data = bytes(await received(http))
+        is_form = http.content_type == "multipart/form-data"
+        body = bytes(await received(http)) if is_form else await read_body(http, dict)
         activity.enter("prefill")
-        response = await route(http, data)
+        response = await route(http, body)
         activity.status = response.status
         return response
 

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
+from luce_server.exchange import UNCOMPRESSED_SUFFIX
 from luce_server.failures import Failure
 from luce_server.upstream import ollama
 from luce_server.upstream.connection import WRONG_FORM, Connection, Json
@@ -101,6 +102,8 @@ class Catalog:
         try:
             listing = await self._connection.get(f"{self._connection.base}/models")
             entries = {str(entry["id"]): entry for entry in listing["data"] or ()}
+            for name in list(entries):  # another pflash lists each model twice
+                entries.pop(name + UNCOMPRESSED_SUFFIX, None)
             return entries, {alias: name for name, entry in entries.items() for alias in _aliases_of(name, entry)}
         except Failure as failure:
             if failure.status in (429, 502, 503, 504) or (failure.status >= 500 and self._models):

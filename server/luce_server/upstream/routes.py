@@ -1,13 +1,11 @@
 """Routes that only an upstream can serve. There is nothing to compress in them, so they pass through."""
 
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from luce_server.exchange import UNCOMPRESSED_SUFFIX
 from luce_server.failures import Failure
 from luce_server.upstream.catalog import Catalog
-from luce_server.upstream.connection import Connection
-from pflash.errors import RequestError
-from pflash.prompt.chat import as_json, as_object
+from luce_server.upstream.connection import Connection, Json
 
 # Only these, since our key may also open the upstream's files and its administration.
 PATHS = (
@@ -18,21 +16,21 @@ PATHS = (
 
 
 async def pass_through(
-    connection: Connection, catalog: Catalog, own_name: str, http: web.Request, data: bytes
+    connection: Connection, catalog: Catalog, own_name: str, http: web.Request, body: Json | bytes
 ) -> web.StreamResponse:
     """These are the work of other models than the chat's, so a name is replaced only if it is ours."""
-    kind = http.headers.get("Content-Type", "")
-    if http.content_type != "multipart/form-data":
-        if (body := as_object(data.decode("utf-8-sig", "replace"))) is None:
-            raise RequestError("the request body should be a JSON object")
-        if body.get("model") in (own_name, own_name + UNCOMPRESSED_SUFFIX):
-            body["model"] = (await catalog.choose(own_name)).name
-        data, kind = as_json(body).encode(), "application/json"
+    if isinstance(body, dict) and body.get("model") in (own_name, own_name + UNCOMPRESSED_SUFFIX):
+        body["model"] = (await catalog.choose(own_name)).name
+    sent = (
+        {"json": body}
+        if isinstance(body, dict)
+        else {"data": body, "headers": {hdrs.CONTENT_TYPE: http.headers[hdrs.CONTENT_TYPE]}}
+    )
     url = connection.base + http.path.removeprefix("/v1")
     response = web.StreamResponse()
     try:
-        async with connection.open("POST", url, data=data, headers={"Content-Type": kind}) as reply:
-            response.headers["Content-Type"] = reply.headers.get("Content-Type", "application/octet-stream")
+        async with connection.open("POST", url, **sent) as reply:
+            response.headers[hdrs.CONTENT_TYPE] = reply.headers.get(hdrs.CONTENT_TYPE, "application/octet-stream")
             await response.prepare(http)
             async for part in reply.content.iter_any():
                 await response.write(part)

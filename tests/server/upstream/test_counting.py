@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 
 from luce_server.upstream.counting import CountingTemplate
+from pflash.errors import ModelError
 from pflash.models.gguf_file import GgufFile
 from pflash.models.wording import Wording
 from pflash.prompt.chat import parse_chat
@@ -126,3 +127,12 @@ def test_a_checkpoints_folder_needs_only_its_tokenizer(tmp_path, pattern):
     assert len(wording.tokenizer.encode(text)[0]) == pytest.approx(
         len(own.encode(text).ids), rel=0.05 if pattern else 0
     )
+
+
+def test_a_folder_that_is_no_checkpoint_or_has_a_damaged_template_is_named(tmp_path):
+    with pytest.raises(ModelError, match=r"tokenizer_config\.json not found"):
+        Wording.read(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (tmp_path / "chat_template.jinja").write_bytes(b"caf\xe9")
+    with pytest.raises(ModelError, match="the chat template cannot be read"):
+        Wording.read(tmp_path)

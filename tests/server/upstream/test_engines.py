@@ -129,6 +129,11 @@ def test_the_reply_names_the_model_that_answered(pair):
     assert {chunk.model for chunk in proxy.ask("Hello", stream=True)} == {"swapped"}
 
 
+def test_another_pflash_has_one_model_under_its_two_names(drafter):
+    with stand_in({"id": "luce"}, {"id": "luce:full"}) as upstream, proxy_for(upstream.url, drafter) as proxy:
+        assert chat(proxy, None)[0] == 200 and upstream.body["model"] == "luce"
+
+
 def test_an_upstream_without_a_list_is_sent_the_clients_name(drafter):
     with stand_in() as upstream:
         upstream.pages.clear()

@@ -154,6 +154,7 @@ def test_embeddings_and_other_routes_pass_through(pair):
     status, error = proxy.send("/v1/embeddings", {"input": "a"})
     assert status == 501 and "no embeddings with (hidden)" in error["error"]["message"]
     assert proxy.send("/v1/embeddings", b"[")[0] == 400
+    assert proxy.send("/v1/embeddings", b'{"input": [' + b"[]," * 600_000 + b"[]]}")[0] == 413
     assert proxy.send("/v1/load_lora_adapter", {})[0] == 404
 
 
