@@ -141,6 +141,20 @@ def test_fields_that_change_the_prompt(server):
         assert ("Whisper." in server.prompts[-1]) == (messages is noted)
 
 
+def test_what_a_message_itself_may_ask_for(server):
+    old, new = ({"name": name, "input_schema": {"type": "object"}} for name in ("old_tool", "new_tool"))
+    changes = [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old_tool"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": new}},
+    ]
+    messages = [*HELLO, {"role": "system", "content": changes, "output_config": {"effort": "low"}}]
+    post(server, "messages", messages=messages, tools=[old], output_config={"effort": "high"})
+    prompt = server.prompts[-1]
+    assert "new_tool" in prompt and "old_tool" not in prompt and "set to low" in prompt and "Hello|" in prompt
+    assert post(server, "responses", input=[*HELLO, {"type": "configuration_update"}])[0] == 400
+    assert post(server, "chat/completions", messages=[HELLO[0] | {"images": ["AAAA"]}])[0] == 400
+
+
 def test_a_final_message_is_continued_on_request(server):
     begun = [*HELLO, {"role": "assistant", "content": "One, ", "reasoning_content": "Count."}]
     fields = {"messages": begun, "continue_final_message": True, "max_tokens": 9}

@@ -23,6 +23,10 @@ def attachment(kind: str, **fields: Any) -> dict[str, Any]:
 
 def split_attachments(message: Any) -> tuple[Any, tuple[dict[str, Any], ...]]:
     """A message of text alone, and what its placeholders stand for. Its other faults are for `parse_chat` to name."""
+    if isinstance(message, dict) and isinstance(images := message.get("images"), list):  # as Ollama's own API has them
+        shown = [attachment("image_url", url=f"data:image/png;base64,{it}") for it in images if isinstance(it, str)]
+        if shown and isinstance(text := message.get("content"), str):
+            message = message | {"content": [*shown, text_part(text)], "images": None}
     if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
         return message, ()
     kinds = [part["type"] if isinstance(part, dict) and isinstance(part.get("type"), str) else "text" for part in parts]

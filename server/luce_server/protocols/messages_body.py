@@ -31,7 +31,7 @@ class _Part(Fields):
     def as_parts(self) -> list[Json]:
         if self.type == "text":
             return [text_part(self.text)]
-        if self.type not in ("image", "document", "search_result"):
+        if self.type not in ("image", "document", "search_result", "compaction"):
             return [{"type": self.type}]
         labels = [text_part(label) for label in (self.title, self.source, self.context) if isinstance(label, str)]
         source = self.source if isinstance(self.source, _Source) else _Source()
@@ -52,7 +52,25 @@ def _flat(parts: list[_Part]) -> list[Json]:
     return [inner for part in parts for inner in part.as_parts()]
 
 
+class _Tool(Fields):
+    name: Name | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None  # hosted tools have none
+    strict: bool | None = None
+
+
+class _ToolChange(Fields):
+    name: str = ""
+    definition: _Tool | None = None
+
+
+class _OutputConfig(Fields):
+    effort: Effort | None = None
+    format: Format | None = None
+
+
 class _Block(_Part):
+    tool: _ToolChange | None = None
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -65,6 +83,7 @@ class _InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[_Block], TEXT_AS_PARTS]
     clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _OutputConfig | None = None
 
     def in_chat_form(self) -> Iterator[Json]:
         """Tool results come ahead of the turn's text."""
@@ -78,28 +97,16 @@ class _InputMessage(Fields):
                 message.setdefault("tool_calls", []).append(function_call(block.id, block.name, block.input or {}))
             elif block.type == "thinking":
                 message.setdefault("thinking_blocks", []).append(block.thinking)
-            elif block.type != "redacted_thinking":
+            elif block.type not in ("redacted_thinking", "tool_addition", "tool_removal"):
                 message["content"] += block.as_parts()
-        if message["content"] or not any(block.type == "tool_result" for block in self.content):
+        if message["content"] or not (self.role == "system" or any(it.type == "tool_result" for it in self.content)):
             yield message
-
-
-class _Tool(Fields):
-    name: Name | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None  # hosted tools have none
-    strict: bool | None = None
 
 
 class _ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
-
-
-class _OutputConfig(Fields):
-    effort: Effort | None = None
-    format: Format | None = None
 
 
 class _Edit(Fields):
@@ -132,14 +139,25 @@ class MessagesBody(SharedFields):
         for index, message in enumerate(self.messages):
             if message.clear_at != "next_user_message" or index >= newest:
                 turns += message.in_chat_form()
-        own = (tool for tool in self.tools or () if tool.input_schema is not None)
         tools = [
-            function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own if tool.name
+            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            for tool in self._offered_tools()
+            if tool.name and tool.input_schema is not None
         ]
-        effort = self.output_config.effort if self.output_config else None
+        configs = (*(message.output_config for message in reversed(self.messages)), self.output_config)
+        effort = next((config.effort for config in configs if config and config.effort), None)
         return self.to_request(
             request_id, turns, tools, effort, continues=True, shape=self._shape(), may_end_at_context=True
         )
+
+    def _offered_tools(self) -> list[_Tool]:
+        """A system message may add a tool, or withdraw one."""
+        tools, is_offered = {tool.name: tool for tool in self.tools or ()}, dict[str | None, bool]()
+        for block in (block for message in self.messages for block in message.content):
+            if change := block.tool:
+                tools |= {change.definition.name: change.definition} if change.definition else {}
+                is_offered[change.definition.name if change.definition else change.name] = block.type != "tool_removal"
+        return [tool for name, tool in tools.items() if is_offered.get(name, True)]
 
     def _shape(self) -> ReplyShape:
         given = (self.output_config and self.output_config.format) or self.output_format

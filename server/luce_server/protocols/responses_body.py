@@ -144,8 +144,8 @@ class ResponsesBody(SharedFields):
         for index, item in enumerate(self.input):
             if item.type == "item_reference":
                 raise RequestError(f"input[{index}] refers to a stored item, but nothing is stored; set store to false")
-            if item.type == "compaction_trigger":
-                raise RequestError(f"input[{index}] asks for a compaction, which is not supported by this version")
+            if item.type in ("compaction_trigger", "configuration_update"):
+                raise RequestError(f"input[{index}] is a {item.type}, which is not supported by this version")
             if item.type == "current_time_reminder":
                 item = _Item(role="system", content=[_Part(type="text", text=f"It is {item.current_time}.")])
             if item.type == "message" and not item.role:
