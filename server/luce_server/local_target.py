@@ -20,7 +20,7 @@ from pflash.compression.views.room import Room
 from pflash.engine.engine import Engine
 from pflash.engine.sampling import Sampling
 from pflash.errors import RequestError
-from pflash.models.tokenizer import Tokens
+from pflash.models.tokenizer import Bounds, Tokens
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
 from pflash.replies.constraint import Constraint
@@ -104,7 +104,9 @@ class LocalTarget:
     ) -> Iterator[Event]:
         prompt = prepared.served.prompt
         if request.continued:
-            prompt = self._renderer.continuing(prepared.served.chat, request.continued)
+            prompt = self._renderer.continuing(
+                prepared.served.chat, request.continued, Bounds(self.context, cancellation)
+            )
         tokens, raw_tokens = prompt.tokens, prepared.raw_tokens + len(prompt) - len(prepared.served.prompt)
         if len(tokens) == 0:
             raise RequestError("the prompt is empty")
