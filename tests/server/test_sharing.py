@@ -121,6 +121,7 @@ def test_a_reply_starts_beside_one_that_has_most_pages_and_goes_on_after_it(synt
 def test_every_route_refuses_a_prompt_past_the_limit_without_encoding_it(synthetic, monkeypatch):
     text, sizes = "".join(random.Random(0).choices("0123456789,.\n", k=600_000)), []
     messages = [{"role": "user", "content": text}]
+    prefill = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": text + "1"}]
     with scripted_server(synthetic("tiny-llama"), max_raw_tokens=100_000) as server:
         tokenizer = server.service.renderer.tokenizer
         run = tokenizer._run
@@ -130,6 +131,8 @@ def test_every_route_refuses_a_prompt_past_the_limit_without_encoding_it(synthet
             ("/v1/completions", {"prompt": text}),
             ("/v1/responses", {"input": text}),
             ("/v1/messages", {"messages": messages}),
+            ("/v1/messages", {"messages": prefill}),
+            ("/v1/messages/count_tokens", {"messages": prefill}),
             ("/v1/messages/count_tokens", {"messages": messages}),
         ]:
             sizes.clear()
