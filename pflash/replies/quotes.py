@@ -8,7 +8,7 @@ _MARK = re.compile(r"\\`|`+|<(?:code|pre)[ >]|</(?:code|pre)>|<!--|-->")
 _LANGUAGE = re.compile(r"[\w+#-]*\s*")
 _BLOCK_QUOTE = re.compile(r"[ \t]*(?:[-*+] +|\d+[.)] +)?>")
 _ELEMENTS = {"<code": "</code>", "<pre": "</pre>", "<!--": "-->"}
-_QUOTATION_MARKS = dict(zip("\"'`“‘«「", "\"'`”’»」", strict=True))
+_QUOTATION_MARKS = dict(zip("\"'`“‘«「*(", "\"'`”’»」*)", strict=True))
 _LONGEST_RUN = 16  # of backticks that we tell apart
 _LONGEST_FENCE_LINE = 256
 
@@ -22,6 +22,8 @@ class Quote:
 class Quotes:
     def __init__(self) -> None:
         self._fence, self._indent, self._depth, self._nests = "", 0, 0, False
+        # Whether a fence was closed is unclear after a run at the end of a line, and just after one within Markdown.
+        self._lost_count, self._may_have_opened = False, False
         self._closer: str | None = None  # of inline code or an HTML element
         self._line: Quote | None = None  # by how this line began
         self._starts_line, self._follows_blank, self._has_text = True, False, False
@@ -37,7 +39,8 @@ class Quotes:
         if self._line and self._line.is_certain:
             return self._line
         closer = self._closer or _QUOTATION_MARKS.get(begun[-1:])
-        return Quote() if self._fence else Quote(closer=closer) if closer else self._line
+        is_fenced = self._fence or self._lost_count or self._may_have_opened
+        return Quote() if is_fenced else Quote(closer=closer) if closer else self._line
 
     def _read(self, line: str, is_whole: bool) -> None:
         fence = _FENCE.fullmatch(line) if len(line) <= _LONGEST_FENCE_LINE else None
@@ -49,8 +52,11 @@ class Quotes:
             self._follows_blank, self._has_text = not line.strip(), self._has_text or bool(line.strip())
             if is_whole and self._follows_blank and (self._closer or "").startswith("`"):
                 self._closer = None
+        self._may_have_opened &= not (is_whole or line.strip())
         if self._fence:
+            self._lost_count |= not fence and line.rstrip().endswith(self._fence)
             self._read_fenced(fence, is_whole)
+            self._may_have_opened = self._nests and not self._fence
         elif fence and self._starts_line:
             self._open(fence["run"], len(fence["indent"]), fence["info"])
         else:
