@@ -86,11 +86,15 @@ def measure(exchange: Callable[[int], Messages], count: int, context: int, trace
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=50)
+    parser.add_argument("--runs", type=int, default=3, help="the median is reported")
     parser.add_argument("--memory", action="store_true", help="report megabytes in place of seconds")
     arguments = parser.parse_args()
     for name, (exchange, multiple, context) in KINDS.items():
         count = multiple * arguments.count
-        small, large = (measure(exchange, count * scale, context, arguments.memory) for scale in (1, 10))
+        runs = [
+            [measure(exchange, count * n, context, arguments.memory) for n in (1, 10)] for _ in range(arguments.runs)
+        ]
+        small, large = np.median(runs, axis=0)
         for when, few, many in zip(("cold", "next turn"), small, large, strict=True):
             print(f"{name}, {when}: {few:.3f} at {count}, {many:.3f} at {10 * count}, {many / few:.1f}x")
 
