@@ -46,6 +46,7 @@ def test_ten_turns_only_append_and_the_trace_says_what_was_served(request, flags
     if device_name != "cpu":
         request.getfixturevalue("gpu")
     environment = {"PFLASH_VIEW_TRACE_PATH": str(tmp_path / "trace.jsonl"), "LUCE_TARGET_DEVICE": device_name}
+    environment["PFLASH_RECALL_FLOOR"] = "0"  # random weights single nothing out
     with running_server(*flags, environment=environment) as server:
         messages = list(FIRST)
         replies = [follow(server, messages, f"And item{10 * turn}?" if turn else None) for turn in range(10)]
