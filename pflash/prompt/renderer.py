@@ -66,6 +66,7 @@ class Renderer:
     def continuing(self, chat: Chat, begun: Message, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Ends inside one more message, where its text does."""
         end = uuid.uuid4().hex
+        self.tokenizer.refuse_far_too_long([begun.text], bounds)
         self._refuse_far_too_long(Chat((begun,)), bounds)
         whole = self.render(chat.followed_by(replace(begun, text=begun.text + end)))
         if (cut := whole.text.find(end.encode())) < 0:

@@ -89,7 +89,7 @@ def test_a_huge_text_is_refused_before_it_is_rendered(scripted, place):
 def test_so_is_a_huge_reply_that_is_to_be_continued(scripted):
     text = "<think>" * 1_300_000
     _, message, peak = refusal(scripted(), "/v1/messages", {"messages": HELLO + conversation("assistant", text)})
-    assert "prompt is too long" in message and peak < 4 * len(text)
+    assert message.endswith("tokens > 8192 maximum") and peak < 4 * len(text)
 
 
 def test_others_are_served_while_a_large_body_is_read(scripted, monkeypatch):
