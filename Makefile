@@ -20,7 +20,7 @@ test: $(VENV)/.pflash $(VENV)/.test
 
 # The proxy is tested against other engines. Without micromamba, the tests of those that are not on PATH skip.
 test-long: $(VENV)/.pflash $(VENV)/.test $(ENGINES)/.requests $(if $(shell command -v micromamba),$(ENGINES)/.servers)
-	PATH="$$PATH:$(CURDIR)/$(ENGINES)/servers/bin" $(VENV)/bin/pytest -q -m long
+	PATH="$$PATH:$(CURDIR)/$(ENGINES)/ollama/bin:$(CURDIR)/$(ENGINES)/llama.cpp/bin" $(VENV)/bin/pytest -q -m long
 
 # mypy reads the types of the optional libraries, which come with the tests.
 lint: $(VENV)/.pflash $(VENV)/.lint $(VENV)/.test
@@ -59,9 +59,10 @@ $(VENV)/.test: $(VENV)/.created pyproject.toml
 	$(PIP) --no-deps trl==1.20.0
 	touch $@
 
+# Each has a folder of its own, because Ollama crashes when it is installed beside llama.cpp.
 $(ENGINES)/.servers:
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(ENGINES)/servers --channel conda-forge \
-	  'ollama=*=cpu*' 'llama.cpp=*=cpu*'
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(ENGINES)/ollama --channel conda-forge 'ollama=*=cpu*'
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(ENGINES)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 	touch $@
 
 # vLLM and SGLang need a GPU to run, so only their request classes are used. Without wheels, those tests skip.

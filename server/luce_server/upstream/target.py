@@ -53,6 +53,7 @@ class UpstreamTarget:
         return dict.fromkeys(PATHS, partial(pass_through, self._connection, self._catalog, self._settings.model_name))
 
     async def start(self) -> None:
+        log.info("asking %s for its models; Ollama answers once it has loaded one", self._connection.base)
         try:
             await self._catalog.refresh()
             model = self._catalog.usual if self._catalog.names else await self._catalog.choose(None)
