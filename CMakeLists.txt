@@ -33,12 +33,14 @@ add_library(pflash_engine STATIC
   csrc/cpu/kernels.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/mixers.cpp
+  csrc/cpu/sampling.cpp
   csrc/cpu/scoring.cpp
   csrc/cpu/thread_pool.cpp
   csrc/gpu/memory.cpp
   csrc/model/batch.cpp
   csrc/model/block_pool.cpp
   csrc/model/decoder.cpp
+  csrc/model/logits.cpp
   csrc/model/pass.cpp
   csrc/model/sequence.cpp
   csrc/model/speculation.cpp
@@ -48,6 +50,7 @@ add_library(pflash_engine STATIC
   csrc/score/reading.cpp
   csrc/self_test/matmul_cases.cpp
   csrc/self_test/mixer_cases.cpp
+  csrc/self_test/sampling_cases.cpp
   csrc/self_test/scoring_cases.cpp
   csrc/self_test/self_test.cpp)
 target_include_directories(pflash_engine PUBLIC csrc)

@@ -1,6 +1,6 @@
 # Adds the GPU back end to pflash_engine.
 set(tile_kernels attention delta_scan gemm mass)  # those that use the matrix units
-set(kernels ${tile_kernels} delta_net gemv heads probe stage weights)
+set(kernels ${tile_kernels} delta_net gemv heads probe sampling stage weights)
 target_sources(pflash_engine PRIVATE csrc/gpu/device.cpp csrc/gpu/gpu_backend.cpp csrc/gpu/uploader.cpp)
 target_compile_definitions(pflash_engine PUBLIC PFLASH_GPU="${backend}")
 
@@ -8,7 +8,7 @@ if(backend STREQUAL "cuda")
   enable_language(CUDA)
   list(TRANSFORM kernels REPLACE ".+" "csrc/gpu/\\0.cu" OUTPUT_VARIABLE sources)
   target_sources(pflash_engine PRIVATE ${sources} csrc/gpu/cuda/blas.cpp csrc/gpu/cuda/fp8_product.cpp
-    csrc/gpu/cuda/fp8_rows.cu csrc/gpu/cuda/hopper_attention.cu csrc/gpu/cuda/tensor_gemv.cu)
+    csrc/gpu/cuda/fp8_rows.cu csrc/gpu/cuda/hopper_attention.cu csrc/gpu/cuda/quantised_product.cu)
   target_compile_features(pflash_engine PRIVATE cuda_std_17)
   target_include_directories(pflash_engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE_DIR})
   target_link_libraries(pflash_engine PUBLIC ${CUBLASLT_LIBRARY})

@@ -229,12 +229,13 @@ void bind_model(py::module_& module) {
             pass.decoder().backend()->synchronize();
           },
           ReleaseGil())
+      .def("finish_on_device", &Pass::finish, ReleaseGil())
       .def("finish", [](Pass& pass) {
         Array<float> logits = logits_array(pass);
         float* data = logits.mutable_data();
         {
           const py::gil_scoped_release released;
-          pass.finish(data);
+          pass.finish().read(0, pass.logit_rows(), data);
         }
         return logits;
       });
@@ -249,6 +250,37 @@ Array<float> computed(Work work) {
     values = work();
   }
   return Array<float>(values.size(), values.data());
+}
+
+void bind_sampling(py::module_& module) {
+  module.attr("NO_TOKEN") = kNoToken;
+  py::class_<DrawRule>(module, "DrawRule")
+      .def(py::init<float, int, float, float, uint64_t, uint64_t>(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+           "seed"_a, "position"_a);
+  py::class_<DrawOrder>(module, "DrawOrder")
+      .def(py::init([](const DrawRule& rule) { return DrawOrder{rule, {}, {}}; }))
+      .def("allow", [](DrawOrder& order, const Array<uint8_t>& bits) { order.allowed = to_vector(bits); })
+      .def("change",
+           [](DrawOrder& order, const Array<int>& tokens, const Array<float>& changes) {
+             require(changes.size() == 3 * tokens.size(), "each token needs a bias, a ratio and a penalty");
+             const float* values = changes.data();
+             for (const int token : to_vector(tokens))
+               order.changes.push_back({token, values[0], values[1], values[2]}), values += 3;
+           })
+      .def("draw", [](const DrawOrder& order, const Array<float>& logits) {
+        std::vector<float> values = to_vector(logits);
+        const py::gil_scoped_release released;
+        return draw_on_host(std::move(values), order);
+      });
+  py::class_<DeviceLogits>(module, "DeviceLogits")
+      .def("draw", &DeviceLogits::draw, ReleaseGil())
+      .def("row", [](const DeviceLogits& logits, int row) {
+        return computed([&] {
+          std::vector<float> values(logits.rows().width);
+          logits.read(row, 1, values.data());
+          return values;
+        });
+      });
 }
 
 void bind_scoring(py::module_& module) {
@@ -327,6 +359,7 @@ void bind_selection(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   py::register_exception<pflash::Error>(module, "NativeError", PyExc_RuntimeError);
   pflash::bind_backends(module);
+  pflash::bind_sampling(module);
   pflash::bind_model(module);
   pflash::bind_scoring(module);
   pflash::bind_selection(module);

@@ -11,6 +11,7 @@
 
 #include "core/fp8.h"
 #include "core/layers.h"
+#include "core/sampling.h"
 
 namespace pflash {
 
@@ -114,6 +115,7 @@ class Backend {
   virtual void store_heads(const HeadStore& store, Rows projected) = 0;
   virtual void add_attention_mass(const MassTask& task) = 0;
   virtual void run_probe(const ProbeTask& task, Rows features) = 0;
+  virtual void draw_tokens(const DrawTask& task) = 0;
 
   // Runs `work`, or a recording of it. Calls with equal keys must issue the same operations on the same addresses.
   virtual void replay(const std::vector<uintptr_t>& /*key*/, const std::function<void()>& work) { work(); }

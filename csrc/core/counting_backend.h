@@ -43,6 +43,7 @@ class CountingBackend final : public Backend {
   void store_heads(const HeadStore&, Rows) override {}
   void add_attention_mass(const MassTask& task) override { memory_.attention_mass(task); }
   void run_probe(const ProbeTask&, Rows) override {}
+  void draw_tokens(const DrawTask&) override {}
 
  private:
   size_t footprint(size_t bytes) const override { return Memory::footprint(bytes); }

@@ -34,6 +34,7 @@ class CpuBackend final : public Backend {
   void store_heads(const HeadStore& store, Rows projected) override;
   void add_attention_mass(const MassTask& task) override;
   void run_probe(const ProbeTask& task, Rows features) override;
+  void draw_tokens(const DrawTask& task) override;
 
  private:
   uint8_t* acquire(size_t bytes) override;

@@ -135,6 +135,8 @@ struct Partial {
 template <int HeadSize, bool Halves>
 __global__ void __launch_bounds__(kThreads)
     decode_kernel(AttentionLayer layer, BatchTables tables, Rows projected, Partial<HeadSize>* partials, bool roomy) {
+  let_next_start();
+  await_inputs();
   const AttentionShape shape = layer.shape;
   const int row = blockIdx.z, position = tables.rows[row].position, split = split_length(position + 1);
   const Span span = tables.spans[tables.rows[row].span];
@@ -172,6 +174,8 @@ __global__ void merge_splits_kernel(AttentionShape shape, BatchTables tables, Ro
                                     const Partial<HeadSize>* partials, Rows out) {
   static_assert(HeadSize >= kSplits);
   __shared__ float weights[kSplits];
+  let_next_start();
+  await_inputs();
   const int head = blockIdx.x, row = blockIdx.y, length = tables.rows[row].position + 1;
   const int splits = ceil_div(length, split_length(length));
   partials += (row * shape.heads + head) * kSplits;
@@ -219,11 +223,11 @@ void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows project
     constexpr int kSize = decltype(size)::value;
     const TileMemory<kSize> memory(shared_bytes);
     auto* partials = reinterpret_cast<Partial<kSize>*>(workspace);
-    launch(layer.has_halves() ? decode_kernel<kSize, true> : decode_kernel<kSize, false>,
-           dim3(kSplits, shape.kv_heads, out.count), kThreads, memory.bytes, stream, layer, tables, projected, partials,
-           memory.roomy);
-    launch(merge_splits_kernel<kSize>, dim3(shape.heads, out.count), kSize, 0, stream, shape, tables, projected,
-           partials, out);
+    launch<Start::Early>(layer.has_halves() ? decode_kernel<kSize, true> : decode_kernel<kSize, false>,
+                         dim3(kSplits, shape.kv_heads, out.count), kThreads, memory.bytes, stream, layer, tables,
+                         projected, partials, memory.roomy);
+    launch<Start::Early>(merge_splits_kernel<kSize>, dim3(shape.heads, out.count), kSize, 0, stream, shape, tables,
+                         projected, partials, out);
   });
 }
 

@@ -15,6 +15,8 @@ constexpr int kStepRows = 4;
 __global__ void __launch_bounds__(kWarps* kWarp)
     convolve_kernel(DeltaLayer layer, const Span* spans, Rows projected, Rows convolved) {
   constexpr int kRemembered = kDeltaTaps - 1;
+  let_next_start();
+  await_inputs();
   const Span span = spans[blockIdx.z];
   const int channels = layer.shape.channels(), first = blockIdx.y * kStrip;
   const int channel = (blockIdx.x * kWarps * kWarp + threadIdx.x) * kPerLane;
@@ -61,6 +63,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 // Grid: sets of state rows x value heads x spans.
 __global__ void __launch_bounds__(kWarps* kWarp)
     steps_kernel(DeltaLayer layer, const Span* spans, Rows projected, Rows convolved, Rows out) {
+  let_next_start();
+  await_inputs();
   const DeltaShape shape = layer.shape;
   const Span span = spans[blockIdx.z];
   const int head = blockIdx.y, first_value = (blockIdx.x * kWarps + warp_index()) * kStepRows;
@@ -98,6 +102,8 @@ constexpr int kGateValues = 8, kGateLanes = kDeltaHead / kGateValues, kGateThrea
 
 // Grid: rows x sets of heads.
 __global__ void __launch_bounds__(kGateThreads) gate_kernel(DeltaLayer layer, Rows projected, Rows out) {
+  let_next_start();
+  await_inputs();
   const int column = (blockIdx.y * kGateThreads + threadIdx.x) * kGateValues;
   const bool inside = column < out.width;
   float values[kGateValues] = {}, gates[kGateValues] = {}, weights[kGateValues];
@@ -119,17 +125,19 @@ void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows 
   int longest = 0;
   for (const Span& span : batch.spans) longest = std::max(longest, span.rows);
   const dim3 grid(ceil_div(layer.shape.channels(), kWarps * kDeltaHead), ceil_div(longest, kStrip), batch.spans.size());
-  launch(convolve_kernel, grid, kWarps * kWarp, 0, stream, layer, batch.tables.spans, projected, convolved);
+  launch<Start::Early>(convolve_kernel, grid, kWarps * kWarp, 0, stream, layer, batch.tables.spans, projected,
+                       convolved);
 }
 
 void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out, Stream stream) {
   const dim3 grid(kDeltaHead / (kWarps * kStepRows), layer.shape.value_heads, batch.spans.size());
-  launch(steps_kernel, grid, kWarps * kWarp, 0, stream, layer, batch.tables.spans, projected, convolved, out);
+  launch<Start::Early>(steps_kernel, grid, kWarps * kWarp, 0, stream, layer, batch.tables.spans, projected, convolved,
+                       out);
 }
 
 void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream stream) {
   const dim3 grid(out.count, ceil_div(out.width, kGateThreads * kGateValues));
-  launch(gate_kernel, grid, kGateThreads, 0, stream, layer, projected, out);
+  launch<Start::Early>(gate_kernel, grid, kGateThreads, 0, stream, layer, projected, out);
 }
 
 }  // namespace pflash::gpu

@@ -42,6 +42,7 @@ Device::Device(int index) : index_(index), description_(PFLASH_GPU ":" + std::to
   if (properties.major < 8) throw Error(description_ + " is older than sm_80 (Ampere), the oldest supported");
 #endif
   is_integrated_ = properties.integrated;
+  multiprocessors_ = properties.multiProcessorCount;
   check(PFLASH_API(SetDevice)(index), "be selected");
   check(PFLASH_API(StreamCreateWithFlags)(stream_.out(), PFLASH_API(StreamNonBlocking)), "create a stream");
 }

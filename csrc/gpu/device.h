@@ -18,6 +18,7 @@ class Device {
   bool is_hopper() const { return is_hopper_; }
   bool has_fp8() const { return has_fp8_; }
   size_t shared_bytes() const { return shared_bytes_; }  // that one block can have
+  int multiprocessors() const { return multiprocessors_; }
   CardMemory memory() const;
   // Also makes this card the calling thread's current one.
   Stream stream() const;
@@ -36,7 +37,7 @@ class Device {
   std::function<void()> record(const std::function<void()>& work);
 
  private:
-  int index_;
+  int index_, multiprocessors_;
   std::string description_;
   bool is_hopper_ = false, has_fp8_ = false, is_integrated_;
   size_t shared_bytes_;

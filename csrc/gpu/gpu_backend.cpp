@@ -19,6 +19,7 @@ namespace pflash::gpu {
 namespace {
 
 constexpr size_t kMaxRecordings = 128;
+[[maybe_unused]] constexpr size_t kGeForceSharedBytes = 99 << 10;  // the least of any NVIDIA card that we run on
 
 class GpuBackend final : public Backend {
  public:
@@ -31,6 +32,8 @@ class GpuBackend final : public Backend {
                              Stream stream) { attend_prefill(layer, span, tables, in, out, shared_bytes_, stream); };
 #ifndef PFLASH_HIP
     const bool uses_hopper = choice == KernelChoice::Fastest && device_.is_hopper();
+    const size_t room = choice == KernelChoice::Fastest ? shared_bytes_ : kGeForceSharedBytes;
+    card_ = {device_.multiprocessors(), static_cast<int>(room), uses_hopper};
     if (uses_hopper) attend_prefill_ = attend_prefill_on_hopper;
     if (!is_portable_) {
       const auto blas = std::make_shared<Blas>(memory_);
@@ -96,13 +99,11 @@ class GpuBackend final : public Backend {
     const Memory::Product memory = memory_.product(weights, in, phase);
     if (weights.is_in_fp8(phase)) return fp8_product_(weights, in, memory, out, write, device_.stream());
     const std::vector<DeviceTensor>& runs = runs_of(weights);
-    const QuantRows quantised{memory.codes, reinterpret_cast<float2*>(memory.group_scales), 1};
+    const QuantRows quantised{memory.codes, reinterpret_cast<float2*>(memory.group_scales)};
 #ifndef PFLASH_HIP
-    if (phase == Phase::Decode && !is_portable_ && std::all_of(runs.begin(), runs.end(), suits_tensor_gemv)) {
-      return multiply_on_tensor_cores(runs, in, quantised, out, write);
-    }
+    if (memory.partials) return multiply_quantised(runs, in, memory, out, write, phase);
 #endif
-    if (memory.staged.data || quantised.codes) stage(in, memory.staged, quantised, phase, device_.stream());
+    if (memory.staged.data || quantised.codes) stage(in, memory.staged, {}, quantised, phase, device_.stream());
     const Rows halves = memory.staged.data ? memory.staged : in.rows;
 
     if (phase == Phase::Prefill) return multiply_expanded(weights, halves, memory, out, write);
@@ -155,6 +156,8 @@ class GpuBackend final : public Backend {
   }
 
   void run_probe(const ProbeTask& task, Rows features) override { gpu::run_probe(task, features, device_.stream()); }
+
+  void draw_tokens(const DrawTask& task) override { gpu::draw_tokens(task, device_.stream()); }
 
   // The first call with a key runs as usual, which sizes all scratch memory. The second is recorded.
   void replay(const std::vector<uintptr_t>& key, const std::function<void()>& work) override {
@@ -221,18 +224,24 @@ class GpuBackend final : public Backend {
   }
 
 #ifndef PFLASH_HIP
-  void multiply_on_tensor_cores(const std::vector<DeviceTensor>& runs, const Operand& in, QuantRows quantised, Rows out,
-                                Write write) {
-    const int width = runs.front().columns;
-    quantised.set_rows = tensor_gemv_set_rows(out.count);
-    stage(in, {nullptr, TensorType::F16, out.count, width, 0}, quantised, Phase::Decode, device_.stream());
+  void multiply_quantised(const std::vector<DeviceTensor>& runs, const Operand& in, const Memory::Product& memory,
+                          Rows out, Write write, Phase phase) {
+    const Rows interleaved = card_.wants_interleaved(out.count) ? memory.interleaved : Rows{};
+    const bool has_floats = std::any_of(runs.begin(), runs.end(), [](auto& run) { return !is_quantised(run.type); });
+    Rows staged = memory.staged;
+    if (interleaved.data && !has_floats) staged.data = nullptr;
+    if (staged.data || interleaved.data) stage(in, staged, interleaved, {}, phase, device_.stream());
+    const Rows halves = staged.data ? staged : in.rows;
     for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
-      tensor_gemv(run, quantised, columns_of(out, at, rows), write, device_.stream());
+      const Rows part = columns_of(out, at, rows);
+      if (!is_quantised(run.type)) return gemv(run, halves, {}, part, write, device_.stream());
+      quantised_product(run, interleaved.data ? interleaved : halves, part, write, memory.partials, card_,
+                        device_.stream());
     });
   }
 #endif
 
-  // Prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
+  // A long prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
   void multiply_expanded(const Matrix& weights, Rows in, const Memory::Product& memory, Rows out, Write write) {
     const size_t width = weights.columns();
     uint16_t* expanded = reinterpret_cast<uint16_t*>(memory.slab);
@@ -250,6 +259,9 @@ class GpuBackend final : public Backend {
   std::atomic<bool> memory_moved_{false};
   bool is_portable_;
   size_t shared_bytes_;
+#ifndef PFLASH_HIP
+  ProductCard card_;
+#endif
   std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
   std::function<decltype(gemm)> gemm_ = gemm;
   std::function<void(const Matrix&, const Operand&, const Memory::Product&, Rows, Write, Stream)> fp8_product_;

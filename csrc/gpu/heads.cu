@@ -32,6 +32,8 @@ __device__ void turn_pair(float* head, int pair, int pairs, bool adjacent, float
 __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_attention_kernel(AttentionLayer layer, BatchTables tables, Rows projected) {
   __shared__ float heads[kWarps][kMaxHead], sines[kMaxHead / 2], cosines[kMaxHead / 2];
+  let_next_start();
+  await_inputs();
   const AttentionShape shape = layer.shape;
   const RowInfo info = tables.rows[blockIdx.x];
   const int pairs = shape.rotary_size / 2;
@@ -122,7 +124,7 @@ AttentionLayer widen_pages(const AttentionLayer& layer, uint8_t* const* pages, i
 
 void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream) {
   const dim3 grid(projected.count, ceil_div(layer.shape.heads + 2 * layer.shape.kv_heads, kWarps));
-  launch(prepare_attention_kernel, grid, kWarps * kWarp, 0, stream, layer, tables, projected);
+  launch<Start::Early>(prepare_attention_kernel, grid, kWarps * kWarp, 0, stream, layer, tables, projected);
 }
 
 void store_heads(const HeadStore& store, Rows projected, Stream stream) {

@@ -11,9 +11,8 @@ constexpr size_t kLeastSharedBytes = 64 << 10;  // per block, on any card; some 
 
 // 8-bit activations for decode.
 struct QuantRows {
-  int8_t* codes;   // [set of rows][group][row in the set][column in the group]
-  float2* groups;  // [set of rows][group][row in the set]: the scale, and the scale times the sum of the codes
-  int set_rows;
+  int8_t* codes;   // [row][column]
+  float2* groups;  // [row][group]: the scale, and the scale times the sum of the codes
 };
 
 // weights.cu
@@ -21,17 +20,23 @@ void split_planes(const uint8_t* file_rows, int first_row, int rows, const Devic
 void expand(const DeviceTensor& weights, int first_row, int rows, uint16_t* out, Stream stream);
 void embed(const DeviceTensor& table, const RowInfo* rows, Rows out, Stream stream);
 
-// stage.cu: applies the operand's step, and writes whichever outputs have memory.
-void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream);
+// stage.cu: applies the operand's step, and writes whichever outputs have memory. `interleaved` is laid out like
+// `halves`, but each four groups take turns, pair of values by pair.
+void stage(const Operand& in, Rows halves, Rows interleaved, QuantRows quantised, Phase phase, Stream stream);
 void shift_rows(const RowShift& shift, BatchTables tables, Rows in, Rows out, Stream stream);
 
-// gemv.cu. It reads sets of one row.
+// gemv.cu
 void gemv(const DeviceTensor& weights, Rows halves, QuantRows quantised, Rows out, Write write, Stream stream);
 
-// cuda/tensor_gemv.cu: the same for some types and widths. The last set of rows must have its whole memory.
-bool suits_tensor_gemv(const DeviceTensor& weights);
-int tensor_gemv_set_rows(int rows);
-void tensor_gemv(const DeviceTensor& weights, QuantRows quantised, Rows out, Write write, Stream stream);
+// cuda/quantised_product.cu: the same on the tensor cores, for quantised weights of a whole number of steps.
+struct ProductCard {
+  int multiprocessors, shared_bytes;
+  bool has_warpgroups;
+
+  bool wants_interleaved(int tokens) const { return has_warpgroups && tokens > kNarrowTokens; }
+};
+void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, float* partials,
+                       const ProductCard& card, Stream stream);
 
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
 void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
@@ -71,6 +76,9 @@ void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream
 // delta_scan.cu
 void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
                 size_t shared_bytes, Stream stream);
+
+// sampling.cu
+void draw_tokens(const DrawTask& task, Stream stream);
 
 // probe.cu
 void run_probe(const ProbeTask& task, Rows features, Stream stream);

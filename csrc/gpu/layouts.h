@@ -1,6 +1,8 @@
 // How the kernels lay out their operands and their working memory. It needs no GPU toolkit, so that any build can plan.
 #pragma once
 
+#include <algorithm>
+
 #include "core/layers.h"
 
 namespace pflash::gpu {
@@ -27,7 +29,15 @@ struct Fp8Rows {
   }
 };
 
-constexpr int kMostSetRows = 8;  // of decode's quantised activations
+// The quantised product takes this many columns at a time, and its tokens in narrow sets or, on Hopper, in wide ones.
+constexpr int kProductStep = 256, kNarrowTokens = 32, kWideTokens = 128;
+constexpr int kMostTileRows = 256, kMostProductBlocks = 192;
+
+inline size_t product_partial_floats(int rows, int columns, int tokens) {
+  const size_t tiles = ceil_div(rows, kMostTileRows);
+  const size_t blocks = std::min<size_t>(kMostProductBlocks, tiles * (columns / kProductStep));
+  return (tiles + blocks) * kMostTileRows * std::min(tokens, kWideTokens);
+}
 
 constexpr int kSplits = 64;  // decode cuts a sequence into this many runs at most, which blocks read side by side
 

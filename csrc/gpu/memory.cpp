@@ -20,6 +20,16 @@ size_t code_bytes(TensorType type, size_t values) {
   });
 }
 
+// From here on, it is quicker to expand the weights for the library.
+constexpr int kLongPrefill = 513;
+
+// Small parts in a float type, such as a delta net's gates, go through gemv beside it.
+bool suits_quantised_product(const std::vector<DeviceTensor>& runs) {
+  int float_rows = 0, quantised_rows = 0;
+  for (const DeviceTensor& run : runs) (is_quantised(run.type) ? quantised_rows : float_rows) += run.rows;
+  return runs.front().columns % kProductStep == 0 && quantised_rows > 0 && float_rows <= kMostTileRows;
+}
+
 }  // namespace
 
 // Neighbouring parts of one type and scale are joined, so that decode multiplies them in one launch.
@@ -52,7 +62,7 @@ struct Memory::DeviceMatrix final : Matrix {
     if (members[0].type == run.type) run.scale = members[0].scale;  // rounding to E4M3 takes it in
     for (const Tensor& member : members) run.rows += member.rows;
     const size_t row = row_bytes(run.type, run.columns), staged = std::clamp(kStagingBytes, row, run.rows * row);
-    run.codes = storage.emplace_back(memory.backend_.allocate(run.rows * row, Use::Weights)).get();
+    run.codes = storage.emplace_back(memory.backend_.allocate(round_up<size_t>(run.rows * row, 4), Use::Weights)).get();
     run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
     const Staging staging{memory.workspace_.reserve<uint8_t>(memory.backend_, staged), staged};
     if (fill) fill(*this, members, run, staging);
@@ -91,6 +101,17 @@ Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase 
     memory.staged = staged_.activations(backend_, count, width);
   }
 
+  if (uses_library_ && !in_fp8 && suits_quantised_product(runs)) {
+    const int tokens = phase == Phase::Decode ? count : std::min(count, kLongPrefill - 1);
+    const size_t floats = product_partial_floats(weights.rows(), width, tokens);
+    float* partials =
+        workspace_.reserve<float>(backend_, floats + (tokens > kNarrowTokens) * size_t{1} * tokens * width / 2);
+    if (tokens == count) {
+      memory.partials = partials;
+      memory.interleaved = {partials + floats, kActivationType, count, width, width};
+      return memory;
+    }
+  }
   if (phase == Phase::Prefill) {
     // In FP8, a row of a slab has its codes, its scale and its unscaled sums.
     const size_t row = in_fp8 ? width + sizeof(float) * (1 + count) : width * sizeof(uint16_t);
@@ -99,7 +120,7 @@ Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase 
     memory.slab_rows = static_cast<int>(bytes / row / kSlabStep * kSlabStep);
     if (uses_library_) library();
   } else if (std::any_of(runs.begin(), runs.end(), [](auto& run) { return is_quantised(run.type); })) {
-    const size_t values = size_t{1} * round_up(count, kMostSetRows) * width;
+    const size_t values = size_t{1} * count * width;
     memory.codes = codes_.reserve<int8_t>(backend_, values);
     memory.group_scales = group_scales_.reserve<float>(backend_, 2 * values / kGroup);
   }

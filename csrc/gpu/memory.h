@@ -7,7 +7,7 @@
 
 namespace pflash::gpu {
 
-// Whether prefill multiplies through the vendor's library.
+// Whether products go through NVIDIA's own means: its library, and the quantised product.
 inline bool uses_library(const std::string& kind, bool portable) { return kind == "cuda" && !portable; }
 
 const std::vector<DeviceTensor>& runs_of(const Matrix& matrix);
@@ -28,9 +28,12 @@ class Memory {
   struct Product {
     Rows staged;          // the operand after its step
     Fp8Rows rounded;      // the same, for FP8
-    int8_t* codes;        // and for decode, in whole sets of rows,
+    int8_t* codes;        // and for gemv,
     float* group_scales;  // with two floats for each group
-    // Prefill converts a matrix before it multiplies. A tall one, such as the output head, goes in slabs of rows.
+    float* partials;      // of the quantised product
+    Rows interleaved;     // its operand, if there are tokens for a wide set
+    // A long prefill converts a matrix before it multiplies. A tall one, such as the output head, goes in slabs of
+    // rows.
     uint8_t* slab;
     int slab_rows;
   };

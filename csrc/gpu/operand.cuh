@@ -13,11 +13,16 @@ template <Operand::Step Step>
 __device__ inline float norm_factor(const Operand& in, int row, int width) {
   if constexpr (Step == Operand::Step::RmsNorm) {
     float squares = 0;
-#pragma unroll 4
-    for (int column = threadIdx.x * kPerThread; column < width; column += blockDim.x * kPerThread) {
-      float values[kPerThread];
-      load_values(in.rows.row<float>(row) + column, values);
-      squares += sum_of_squares(values);
+    constexpr int kAtOnce = 4;  // loads in flight
+    const int sweep = blockDim.x * kPerThread;
+    for (int column = threadIdx.x * kPerThread; column < width; column += kAtOnce * sweep) {
+      float values[kAtOnce][kPerThread] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (column + i * sweep < width) load_values(in.rows.row<float>(row) + column + i * sweep, values[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) squares += sum_of_squares(values[i]);
     }
     return rsqrtf(reduce_block(squares, Sum{}) / width + in.epsilon);
   } else {

@@ -29,10 +29,19 @@ __device__ void quantize(const float (&values)[kPerThread], QuantRows out, size_
   if (index % kGroup == 0) out.groups[index / kGroup] = {scale, scale * sum};
 }
 
+__device__ void store_interleaved(half* row, int column, const float (&values)[kPerThread]) {
+  half* first = row + column / (4 * kGroup) * (4 * kGroup) + column % kGroup * 4 + column / kGroup % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < kPerThread; i += 2) store_values(first + 4 * i, {values[i], values[i + 1]});
+}
+
 // Grid: rows x column slices.
 template <Operand::Step Step>
-__global__ void __launch_bounds__(kRowThreads) stage_kernel(Operand in, Rows halves, QuantRows quantised) {
+__global__ void __launch_bounds__(kRowThreads)
+    stage_kernel(Operand in, Rows halves, Rows interleaved, QuantRows quantised) {
   let_next_start();
+  const int own = blockIdx.y * kRowSweep + threadIdx.x * kPerThread;
+  if (Step == Operand::Step::RmsNorm && own < halves.width) prefetch(in.weight + own);
   await_inputs();
   const int row = blockIdx.x, width = halves.width;
   const float norm = norm_factor<Step>(in, row, width);
@@ -43,11 +52,9 @@ __global__ void __launch_bounds__(kRowThreads) stage_kernel(Operand in, Rows hal
     if (inside) {
       load_stepped<Step>(in, row, column, width, norm, values);
       if (halves.data) store_values(halves.row<half>(row) + column, values);
+      if (interleaved.data) store_interleaved(interleaved.row<half>(row), column, values);
     }
-    if (!quantised.codes) continue;
-    const int set = row / quantised.set_rows;
-    const size_t group = (size_t{1} * set * width + column) / kGroup * quantised.set_rows + row % quantised.set_rows;
-    quantize(values, quantised, group * kGroup + column % kGroup, inside);
+    if (quantised.codes) quantize(values, quantised, size_t{1} * row * width + column, inside);
   }
 }
 
@@ -73,7 +80,7 @@ void shift_rows(const RowShift& shift, BatchTables tables, Rows in, Rows out, St
   launch(shift_kernel, in.count, kRowThreads, 0, stream, shift, tables, in, out);
 }
 
-void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Stream stream) {
+void stage(const Operand& in, Rows halves, Rows interleaved, QuantRows quantised, Phase phase, Stream stream) {
   using Step = Operand::Step;
   // Each slice of a normed row reads the whole row, which only pays when there are too few rows to fill the card.
   const bool sliced = phase == Phase::Decode || in.step != Step::RmsNorm;
@@ -81,7 +88,7 @@ void stage(const Operand& in, Rows halves, QuantRows quantised, Phase phase, Str
   const auto kernel = in.step == Step::RmsNorm  ? stage_kernel<Step::RmsNorm>
                       : in.step == Step::SwiGlu ? stage_kernel<Step::SwiGlu>
                                                 : stage_kernel<Step::None>;
-  launch<Start::Early>(kernel, grid, kRowThreads, 0, stream, in, halves, quantised);
+  launch<Start::Early>(kernel, grid, kRowThreads, 0, stream, in, halves, interleaved, quantised);
 }
 
 }  // namespace pflash::gpu

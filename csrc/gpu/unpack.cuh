@@ -45,8 +45,12 @@ __device__ inline uint32_t lower_bytes(uint32_t bytes) {
   return (bytes + 0x01010101u * (128 - Amount)) ^ 0x80808080;
 }
 
-// On the device, a format with levels has its nibbles in the order of their columns, and their two high bits swapped.
-// Levels that are 8 apart then have the same sign, as `look_up_bytes` needs; FP4's only once they are raised.
+// On the device, the types whose codes are just nibbles have them in the order of their columns.
+template <class Format>
+constexpr bool kHasPairedNibbles = kHasLevels<Format> || kIsOneOf<Format, format::Q4_0, format::Q4_1, format::Q4_K>;
+
+// A nibble that picks a level also has its two high bits swapped. Levels that are 8 apart then have the same sign, as
+// `look_up_bytes` needs; FP4's only once they are raised.
 __host__ __device__ constexpr int swap_high_bits(int nibble) {
   return (nibble & 3) | (nibble & 4) << 1 | (nibble & 8) >> 1;
 }
@@ -66,51 +70,67 @@ constexpr uint32_t level_word(int index) {
 template <class Format, int Index>
 constexpr uint32_t kLevelWord = level_word<Format>(Index);
 
+// The codes of the four nibbles on one side of a word.
 template <class Format>
-__device__ inline uint32_t look_up_levels(uint32_t nibbles, int side) {
-  const uint32_t levels =
-      look_up_bytes<kLevelWord<Format, 0>, kLevelWord<Format, 1>, kLevelWord<Format, 2>, kLevelWord<Format, 3>>(nibbles,
-                                                                                                                side);
-  return kLevelRise<Format> ? lower_bytes<kLevelRise<Format>>(levels) : levels;
+__device__ inline uint32_t unpack_pairs(uint32_t nibbles, int side) {
+  if constexpr (kHasLevels<Format>) {
+    const uint32_t levels =
+        look_up_bytes<kLevelWord<Format, 0>, kLevelWord<Format, 1>, kLevelWord<Format, 2>, kLevelWord<Format, 3>>(
+            nibbles, side);
+    return kLevelRise<Format> ? lower_bytes<kLevelRise<Format>>(levels) : levels;
+  } else {
+    return pick_bytes(bit_field<4>(nibbles, 0), bit_field<4>(nibbles, 4), side ? 0x7362 : 0x5140);
+  }
 }
 
-// A group on its way from memory. One that is 16 bytes of nibbles is asked for at once, and the others when unpacked.
+// On the device, a Q5_K or Q6_K block has 16 bytes of nibbles for each group, laid out as Q5_0's, and then this many
+// words of higher bits for each. Byte b of those words has the bits for byte b of each word of codes in turn.
+template <class Format>
+constexpr int kTopBits = kIsOneOf<Format, format::Q5_K>   ? 1
+                         : kIsOneOf<Format, format::Q6_K> ? 2
+                                                          : 0;
+
+// A group on its way from memory. Nibbles and bytes are asked for at once, and other codes when they are unpacked.
 template <class Format>
 struct FetchedGroup {
   using Header = typename Format::Header;
-  static constexpr bool kNibbles = Format::kCodeBytes == 16 * Format::kGroups && !kIsOneOf<Format, format::Q4_K>;
-  const uint8_t* packed;  // the block's codes, or the group's if they are nibbles
-  const Header* stored_header;
+  static constexpr bool kNibbles = Format::kCodeBytes == 16 * Format::kGroups || kTopBits<Format> > 0;
+  static constexpr bool kBytes = kIsOneOf<Format, format::Q8_0>;
+  static constexpr bool kWholeHeader = (kNibbles || kBytes) && sizeof(Header) <= 16;
+  const uint8_t* block;  // its codes
   uint32_t group;
-  Header early_header;
-  Words<4> nibbles;
+  std::conditional_t<kWholeHeader, Header, GroupScales> header;
+  Words<kBytes ? 8 : 4> codes;
+  Words<kTopBits<Format> == 2 ? 2 : 1> top_bits;
 
   // `index` counts groups from the start of the tensor.
-  __device__ void locate(const DeviceTensor& tensor, uint32_t index) {
+  __device__ void fetch(const DeviceTensor& tensor, uint32_t index) { read<true>(tensor.codes, tensor.headers, index); }
+
+  template <bool IsGlobal>
+  __device__ void read(const uint8_t* all_codes, const uint8_t* headers, uint32_t index) {
     group = index % Format::kGroups;
-    packed = tensor.codes + (kNibbles ? size_t{index} * 16 : size_t{index / Format::kGroups} * Format::kCodeBytes);
-    stored_header = reinterpret_cast<const Header*>(tensor.headers) + index / Format::kGroups;
-  }
-
-  template <int Groups>
-  __device__ void skip() {
-    static_assert(Groups % Format::kGroups == 0);
-    packed += Groups / Format::kGroups * Format::kCodeBytes;
-    stored_header += Groups / Format::kGroups;
-  }
-
-  __device__ void fetch() {
-    if constexpr (kNibbles) {
-      nibbles = load_words<4>(packed);
-      early_header = *stored_header;
+    block = all_codes + size_t{index / Format::kGroups} * Format::kCodeBytes;
+    if constexpr (kNibbles || kBytes) {
+      const uint8_t* own = block + group * sizeof(codes);
+      codes = IsGlobal ? load_words<sizeof(codes) / 4>(own) : *reinterpret_cast<const decltype(codes)*>(own);
+    }
+    if constexpr (kTopBits<Format> > 0) {
+      top_bits = reinterpret_cast<const decltype(top_bits)*>(block + 16 * Format::kGroups)[group];
+    }
+    const Header& stored = reinterpret_cast<const Header*>(headers)[index / Format::kGroups];
+    if constexpr (kWholeHeader) {
+      header = stored;
+    } else {
+      header = group_scales<Format>(stored, block, group);
     }
   }
 
-  __device__ const Header& header() const {
-    if constexpr (kNibbles)
-      return early_header;
-    else
-      return *stored_header;
+  __device__ GroupScales scales() const {
+    if constexpr (kWholeHeader) {
+      return header.group(group);
+    } else {
+      return header;
+    }
   }
 };
 
@@ -119,13 +139,11 @@ template <class Format>
 __device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) {
   using namespace format;
   const uint32_t group = fetched.group;
-  const uint8_t* packed = fetched.packed;
-  const auto& header = fetched.header();
+  const uint8_t* packed = fetched.block;
   WeightGroup out;
   if constexpr (kIsOneOf<Format, Q8_0>) {
-    const auto codes = load_words<8>(packed);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) out.words[i] = codes.values[i];
+    for (int i = 0; i < 8; ++i) out.words[i] = fetched.codes.values[i];
   } else if constexpr (Format::kCodebook) {
     const SignedGroup found = look_up_group<Format>(kDeviceCodebooks, packed, group);
 #pragma unroll
@@ -135,54 +153,42 @@ __device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) 
       out.words[i] = (magnitudes ^ negative * 0xff) + negative;  // no magnitude is 0, so nothing carries
     }
   } else if constexpr (kIsOneOf<Format, Q2_K, Q3_K>) {
-    const auto low = load_words<8>(packed + Format::kCodeBytes - 64 + group / 4 * 32);
+    const auto low = reinterpret_cast<const Words<8>*>(packed + Format::kCodeBytes - 64)[group / 4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) out.words[i] = bit_field<2>(low.values[i], group % 4 * 2);
     if constexpr (kIsOneOf<Format, Q3_K>) {
-      const auto high = load_words<8>(packed);
+      const auto high = *reinterpret_cast<const Words<8>*>(packed);
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         out.words[i] = lower_bytes<4>(out.words[i] | bit_field<1>(high.values[i], group) << 2);
     }
-  } else if constexpr (kIsOneOf<Format, Q4_K, Q5_K>) {
-    const auto low = load_words<8>(packed + Format::kCodeBytes - 128 + group / 2 * 32);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) out.words[i] = bit_field<4>(low.values[i], group % 2 * 4);
-    if constexpr (kIsOneOf<Format, Q5_K>) {
-      const auto high = load_words<8>(packed);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) out.words[i] |= bit_field<1>(high.values[i], group) << 4;
-    }
-  } else if constexpr (kIsOneOf<Format, Q6_K>) {
-    const int side = group / 4, quarter = group % 4;
-    const auto low = load_words<8>(packed + side * 64 + quarter % 2 * 32);
-    const auto high = load_words<8>(packed + 128 + side * 32);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t codes = bit_field<4>(low.values[i], quarter / 2 * 4) | bit_field<2>(high.values[i], quarter * 2)
-                                                                                << 4;
-      out.words[i] = lower_bytes<32>(codes);
-    }
   } else {
     static_assert(FetchedGroup<Format>::kNibbles);
-    const Words<4>& nibbles = fetched.nibbles;
+    const Words<4>& nibbles = fetched.codes;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kHasLevels<Format>) {
-        out.words[2 * i] = look_up_levels<Format>(nibbles.values[i], 0);
-        out.words[2 * i + 1] = look_up_levels<Format>(nibbles.values[i], 1);
+      if constexpr (kHasPairedNibbles<Format>) {
+        out.words[2 * i] = unpack_pairs<Format>(nibbles.values[i], 0);
+        out.words[2 * i + 1] = unpack_pairs<Format>(nibbles.values[i], 1);
       } else {
         out.words[i] = bit_field<4>(nibbles.values[i], 0);
         out.words[i + 4] = bit_field<4>(nibbles.values[i], 4);
       }
     }
     if constexpr (kIsOneOf<Format, Q5_0, Q5_1>) {
-      const uint32_t bits = header.fifth_bits();
+      const uint32_t bits = fetched.header.fifth_bits();
 #pragma unroll
       for (int i = 0; i < 8; ++i) out.words[i] |= spread_bits(bits >> 4 * i) << 4;
+    } else if constexpr (constexpr int kBits = kTopBits<Format>; kBits > 0) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint32_t bits = fetched.top_bits.values[i * kBits / 8], at = i * kBits % 8;
+        out.words[i] |= (at > 4 ? bits >> (at - 4) : bits << (4 - at)) & 0x10101010u * ((1 << kBits) - 1);
+        if (kIsOneOf<Format, Q6_K>) out.words[i] = lower_bytes<32>(out.words[i]);
+      }
     }
   }
-  const GroupScales scales = group_scales<Format>(header, packed, group);
+  const GroupScales scales = fetched.scales();
   const float scale = Format::kWideScale ? __uint_as_float(uint32_t{scales.scale} << 16)
                                          : half_bits_to_float(scales.scale) * Format::kUnit;
   out.first = scale * scales.first;
@@ -196,8 +202,7 @@ __device__ inline WeightGroup unpack_group(const FetchedGroup<Format>& fetched) 
 template <class Format>
 __device__ inline WeightGroup load_group(const DeviceTensor& tensor, uint32_t index) {
   FetchedGroup<Format> fetched;
-  fetched.locate(tensor, index);
-  fetched.fetch();
+  fetched.fetch(tensor, index);
   WeightGroup group = unpack_group(fetched);
   group.first *= tensor.scale, group.second *= tensor.scale;
   group.offset *= tensor.scale, group.second_offset *= tensor.scale;

@@ -10,15 +10,41 @@ constexpr int kThreads = 256;
 template <class Format>
 using Piece = std::conditional_t<Format::kBytes % 2 == 0, uint16_t, uint8_t>;
 
-// The piece that starts `at` bytes into the codes of a block with levels, as `look_up_levels` reads it.
+// A code of a block that has nibbles, as the file has it.
 template <class Format>
-__device__ inline Piece<Format> reordered_nibbles(const uint8_t* codes, int at) {
-  uint32_t piece = 0;
-  for (int i = 0; i < 2 * sizeof(Piece<Format>); ++i) {
-    const int column = at % 16 * 2 + i;
-    piece |= swap_high_bits(nibble_at<Format>(codes + at / 16 * 16, column)) << 4 * i;
+__device__ inline uint32_t file_code(const uint8_t* codes, int group, int column) {
+  if constexpr (kIsOneOf<Format, format::Q6_K>) {
+    const int side = group / 4, quarter = group % 4;
+    return (codes[side * 64 + quarter % 2 * 32 + column] >> quarter / 2 * 4 & 15) |
+           (codes[128 + side * 32 + column] >> quarter * 2 & 3) << 4;
+  } else if constexpr (kIsOneOf<Format, format::Q4_K, format::Q5_K>) {
+    const uint32_t low = codes[Format::kCodeBytes - 128 + group / 2 * 32 + column] >> group % 2 * 4 & 15;
+    return kTopBits<Format> ? low | (codes[column] >> group & 1) << 4 : low;
+  } else {
+    return nibble_at<Format>(codes + 16 * group, column);
   }
-  return piece;
+}
+
+// Byte `at` of a block's codes, as `unpack_group` reads it.
+template <class Format>
+__device__ inline uint32_t device_byte(const uint8_t* codes, int at) {
+  if constexpr (kHasPairedNibbles<Format>) {
+    const auto nibble = [&](int which) -> uint32_t {
+      const uint32_t code = file_code<Format>(codes, at / 16, at % 16 * 2 + which);
+      return kHasLevels<Format> ? swap_high_bits(code) : code;
+    };
+    return nibble(0) | nibble(1) << 4;
+  } else if constexpr (constexpr int kBits = kTopBits<Format>; kBits > 0) {
+    const auto nibble = [&](int side) { return file_code<Format>(codes, at / 16, side * 16 + at % 16) & 15; };
+    if (at < 128) return nibble(0) | nibble(1) << 4;
+    const int word = (at - 128) / 4;
+    uint32_t bits = 0;
+    for (int i = 0; i < 8 / kBits; ++i)
+      bits |= file_code<Format>(codes, word / kBits, word % kBits * 16 + 4 * i + at % 4) >> 4 << i * kBits;
+    return bits;
+  } else {
+    return codes[at];
+  }
 }
 
 template <class Format>
@@ -34,9 +60,11 @@ __global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, siz
     const bool is_code = at >= Format::kCodesAt && at < Format::kCodesAt + Format::kCodeBytes;
     target = is_code ? to.codes + block * Format::kCodeBytes + (at - Format::kCodesAt)
                      : to.headers + block * sizeof(typename Format::Header) + (at - Format::kHeaderAt);
-    if (kHasLevels<Format> && is_code) {
-      const auto* codes = reinterpret_cast<const uint8_t*>(in + index) - (at - Format::kCodesAt);
-      piece = reordered_nibbles<Format>(codes, at - Format::kCodesAt);
+    const int place = at - Format::kCodesAt;
+    const auto* codes = reinterpret_cast<const uint8_t*>(in + index) - place;
+    if (is_code) {
+      piece = device_byte<Format>(codes, place);
+      if constexpr (kStep == 2) piece |= device_byte<Format>(codes, place + 1) << 8;
     }
   }
   *reinterpret_cast<Piece<Format>*>(target) = piece;

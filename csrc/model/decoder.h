@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "model/logits.h"
 #include "model/sequence.h"
 #include "model/shape.h"
 #include "model/weights.h"
@@ -63,7 +64,8 @@ class Decoder {
 
   // What a pass must keep while another one runs.
   struct PassMemory {
-    Scratch residual, tables, last_rows, logits, undo_rows;
+    Scratch residual, tables, last_rows, undo_rows;
+    DeviceLogits::Memory logits;
   };
 
   // At each position it reads the token there and the trunk's output at the position before, which is zero at the

@@ -111,15 +111,15 @@ void Pass::compute_logits(Rows last_rows, Rows logits) {
                  logits, Write::Replace, logit_rows_ <= kFewLogitRows ? Phase::Decode : batch_.phase);
 }
 
-void Pass::finish(float* host_logits) {
+DeviceLogits Pass::finish() {
   require(memory_ != nullptr, "the pass has finished");
   decoder_->require_loaded();
   Backend& backend = *decoder_->backend_;
   const Rows last_rows = memory_->last_rows.floats(backend, logit_rows_, residual_.width);
-  const Rows logits = memory_->logits.floats(backend, logit_rows_, decoder_->shape_.vocabulary);
+  DeviceLogits logits(decoder_->backend_, {memory_, &memory_->logits}, logit_rows_, decoder_->shape_.vocabulary);
   const auto work = [&] {
     run_until(decoder_->block_count());
-    if (logit_rows_ > 0) compute_logits(last_rows, logits);
+    if (logit_rows_ > 0) compute_logits(last_rows, logits.rows());
     if (decoder_->predicts()) decoder_->follow_trunk(batch_, residual_);
   };
 
@@ -131,13 +131,13 @@ void Pass::finish(float* host_logits) {
     work();
   }
   keep_for_rewinding();
-  backend.download(host_logits, logits.data, sizeof(float) * logits.count * logits.width);
 
   for (const Feed& feed : feeds_) {
     feed.sequence->length_ += static_cast<int>(feed.tokens.size());
     feed.sequence->in_pass_ = false;
   }
   memory_.reset();
+  return logits;
 }
 
 }  // namespace pflash

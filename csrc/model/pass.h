@@ -22,8 +22,8 @@ class Pass {
 
   // Runs the blocks before `block` that have not run yet, and returns the input of `block`.
   Rows run_until(int block);
-  // Runs the rest and fills `logits`, which is [logit_rows()][vocabulary] on the host.
-  void finish(float* logits);
+  // Starts the rest. A GPU may still be at work when this returns.
+  DeviceLogits finish();
 
   int logit_rows() const { return logit_rows_; }
   const Batch& batch() const { return batch_; }

@@ -86,7 +86,7 @@ std::vector<int> Decoder::predict(Sequence& sequence, int token, int count) {
   sequence.prepare(count);
   const Rows hidden = aside_.residual.floats(backend, 1, shape_.width);
   const Rows unused = aside_.last_rows.floats(backend, 1, shape_.width);
-  const Rows logits = aside_.logits.floats(backend, 1, shape_.vocabulary);
+  const Rows logits = aside_.logits.values.floats(backend, 1, shape_.vocabulary);
   backend.copy(hidden.data, sequence.state_.get(), hidden.width * sizeof(float));
 
   std::vector<float> values(logits.width);

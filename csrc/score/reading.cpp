@@ -97,7 +97,8 @@ bool ReadingPass::advance() {
         {head.probes_[index], slots_ + residual.count, floats(reading_.probe_values_[index]), reading_.key_slots_},
         residual);
   }
-  pass_->finish(nullptr);
+  pass_->finish();
+  head.backend().synchronize();
   pass_.reset();
   return false;
 }

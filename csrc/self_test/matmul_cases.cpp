@@ -144,19 +144,30 @@ void matmul_cases(Twins& twins) {
       twins.compare("decode, " + label, kRows, tolerance, product({type}, kRows, 4352, 1, step, Phase::Decode));
       twins.compare("batch, " + label, kRows, tolerance, product({type}, kRows, 256, 6, step, Phase::Decode));
     }
-    twins.expect_identical("a decoded row alone and in a batch, " + name,
-                           product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
-                           first_row_of(product({type}, kRows, 1280, 11, Step::RmsNorm, Phase::Decode), kRows));
+    for (const int tokens : {11, 30, 50, 70}) {
+      twins.expect_identical("a decoded row alone and among " + std::to_string(tokens) + ", " + name,
+                             product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
+                             first_row_of(product({type}, kRows, 1280, tokens, Step::RmsNorm, Phase::Decode), kRows));
+    }
+    twins.compare("a long prefill, " + name, 40, tolerance, product({type}, 40, 512, 513, Step::None, Phase::Prefill));
   }
-  for (const int tokens : {2, 3, 5, 8, 9, 16, 17}) {  // each size of a set of tokens, whole and not
-    twins.compare("four-bit types, " + std::to_string(tokens) + " tokens", 2 * 35, kEightBitTolerance,
-                  product({Type::IQ4_NL, Type::Q4_1}, 35, 2176, tokens, Step::SwiGlu, Phase::Decode));
+  for (const int tokens :
+       {2, 3, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130}) {  // each size of a set of tokens, whole and not
+    twins.compare(
+        "four-bit types, " + std::to_string(tokens) + " tokens", 2 * 35, kEightBitTolerance,
+        product({Type::IQ4_NL, Type::Q4_1}, 35, tokens % 2 ? 2304 : 2048, tokens, Step::SwiGlu, Phase::Decode));
+  }
+  if (!twins.is_short) {  // a GPU's blocks go round their buffers, and cross from one tile of rows to the next
+    twins.compare("a large matrix", 3001, kEightBitTolerance,
+                  product({Type::Q6_K}, 3001, 16640, 2, Step::None, Phase::Decode));
   }
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     twins.compare("mixed types", 4 * 35, kEightBitTolerance,
                   product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));
     twins.compare("mixed scales", 4 * 35, kEightBitTolerance,
                   product(std::vector<Type>(4, Type::NVFP4), 35, 192, 7, Step::RmsNorm, phase));
+    twins.compare("mixed types, many tokens", 3 * 35, kEightBitTolerance,
+                  product({Type::Q5_K, Type::F32, Type::Q8_0}, 35, 512, 40, Step::None, phase));
     twins.compare("many tokens and outputs", 300, kEightBitTolerance,
                   product({Type::Q8_0}, 300, 160, 290, Step::None, phase));
     twins.compare("an odd number of groups", 40, kEightBitTolerance,

@@ -10,7 +10,7 @@ from itertools import accumulate
 from pflash import _native
 from pflash.engine.limits import CHEAP_ROWS
 from pflash.engine.scheduler import Job, Priority, Scheduler
-from pflash.engine.stream import Logits, Stream
+from pflash.engine.stream import Stream
 
 
 class Batcher:
@@ -48,31 +48,36 @@ class Batcher:
 
     def _step(self, job: Job, streams: list[Stream]) -> list[Stream]:
         """Returns the streams of the next step."""
-        began = time.perf_counter()
         try:
-            rows = self._run_pass(streams)
+            self._run_pass(streams)
         except Exception as error:
-            rows = {}
             for stream in streams:
                 stream.end(error)
-        seconds = time.perf_counter() - began
         with job.aside():
-            for stream in list(rows):
-                stream.take(rows.pop(stream), seconds if len(streams) == 1 else None)
             return self._going_on()
 
-    def _run_pass(self, streams: list[Stream]) -> dict[Stream, Logits]:
+    def _run_pass(self, streams: list[Stream]) -> None:
+        began = time.perf_counter()
         self._decoder.unpark()
-        rows = CHEAP_ROWS // len(streams) if len(streams) <= self._parallel else 1  # no more have room to undo guesses
-        fed = {stream: tokens for stream in streams if (tokens := stream.next_tokens(rows))}
+        most = CHEAP_ROWS // len(streams) if len(streams) <= self._parallel else 1  # no more have room to undo guesses
+        fed = {stream: tokens for stream in streams if (tokens := stream.next_tokens(most))}
         if not fed:
-            return {}
+            return
         running = _native.Pass(
             self._decoder, [stream.feed(tokens) for stream, tokens in fed.items()], _native.Phase.DECODE
         )
         for stream in fed:
-            stream.publish()  # their readers get to work while the device does
-        logits, ends = running.finish(), accumulate(map(len, fed.values()))
-        return {
-            stream: logits[end - len(tokens) : end] for (stream, tokens), end in zip(fed.items(), ends, strict=True)
-        }
+            stream.publish()  # their readers get to work while the device does, and so do their grammars
+        logits = running.finish_on_device()
+        rows = _draw(logits, dict(zip(fed, accumulate(map(len, fed.values()), initial=0), strict=False)))
+        if len(streams) == 1:
+            streams[0].note_cost(time.perf_counter() - began)
+        while rows:
+            rows = _draw(logits, rows)
+
+
+def _draw(logits: _native.DeviceLogits, rows: dict[Stream, int]) -> dict[Stream, int]:
+    """One token for each stream. Returns the next rows of those that had guessed it."""
+    orders = {stream: order for stream, row in rows.items() if (order := stream.order(logits, row))}
+    tokens = logits.draw([rows[stream] for stream in orders], list(orders.values())) if orders else []
+    return {stream: rows[stream] + 1 for stream, token in zip(orders, tokens, strict=True) if stream.take(token)}

@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ from pflash.engine.speculation.draft_model import DraftModel, DraftModelSpeculat
 from pflash.engine.speculation.lookup import Lookup
 from pflash.engine.speculation.pace import Costs
 from pflash.engine.speculation.speculator import PredictionBlock, Speculator
-from pflash.engine.stream import Guide, Logits, Stream, Tally
+from pflash.engine.stream import Guide, Logits, Picker, Stream, Tally
 from pflash.models.fp8 import Fp8
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
@@ -86,7 +86,9 @@ class Engine:
             layout = "/".join(dict.fromkeys(limits.kv)) + ("+mtp" if self._decoder.predicts else "") + fp8.mark
             saved = SavedSnapshots(disk, target.file, layout, device, scheduler, settings)
         max_bytes = limits.cache_bytes if settings.cache_mib is None else settings.cache_mib << 20 or sys.maxsize
-        self.cache = PrefixCache(self._decoder, settings.cache_slots, max_bytes, limits.cached_states, saved)
+        self.cache = PrefixCache(
+            self._decoder, settings.cache_slots, max_bytes, limits.cached_states, saved, device.is_gpu
+        )
 
     @contextmanager
     def parked(self) -> Iterator[None]:
@@ -145,30 +147,26 @@ class Engine:
         max_tokens: int,
         cancellation: Cancellation,
         guide: Guide | None = None,
+        watch: Callable[[Logits], None] | None = None,
     ) -> Generator[int, None, None]:
         """Every token is drawn from the target's own logits, in order, so neither guesses nor other streams can change
         the reply. Closing the generator ends it."""
-        sampler, sequence = Sampler(sampling), prefilled.sequence
-
-        def pick(logits: Logits) -> tuple[int, bool]:
-            nonlocal token, goes_on
-            cancellation.check()
-            token = sampler.pick(guide.steer(logits) if guide else logits)
-            return token, (goes_on := not guide or guide.accept(token))
+        picker = Picker(Sampler(sampling), len(prefilled.logits), cancellation, guide, watch)
+        sequence = prefilled.sequence
 
         def streamed(count: int) -> Generator[int, None, None]:
-            stream = Stream(self._decoder, sequence, token, count, pick, speculator, self._costs, prefilled.tally)
+            stream = Stream(self._decoder, sequence, count, picker, speculator, self._costs, prefilled.tally)
             self._batcher.add(stream)
             return stream.tokens()
 
-        token, goes_on = pick(prefilled.logits)
-        yield token
-        if not goes_on or max_tokens <= 1:
+        picker.accept(picker.order(lambda: prefilled.logits).draw(prefilled.logits))
+        yield picker.token
+        if not picker.goes_on or max_tokens <= 1:
             return
         speculator, reservation = self._speculator(prefilled, cancellation), prefilled.reservation
         with_pages = min(max_tokens, _FIRST_REPLY_TOKENS) if reservation else max_tokens
         yield from streamed(with_pages - 1)
-        if reservation and goes_on and with_pages < max_tokens:
+        if reservation and picker.goes_on and with_pages < max_tokens:
             reservation.wait_for(reservation.pages)
             with self._scheduler.job():
                 self._allowed_lengths[sequence] = len(prefilled.prompt) + max_tokens

@@ -9,6 +9,9 @@ from pflash.engine.snapshot import Snapshot
 from pflash.models.tokenizer import Tokens, shared_length
 
 _WHOLE_PROMPTS = 2  # they serve only an identical request, so few are worth a slot
+_BYTES_SPILLED_PER_TOKEN = (
+    256 << 10
+)  # a GPU reads a token again in the time that it takes to move this much to the host
 
 
 class PrefixCache:
@@ -19,9 +22,11 @@ class PrefixCache:
         max_bytes: int = 0,
         device_states: int = 0,
         saved: SavedSnapshots | None = None,
+        is_on_gpu: bool = False,
     ) -> None:
         self._decoder, self._slots, self._max_bytes, self._saved = decoder, slots, max_bytes, saved
         self._device_states = device_states
+        self._least_spilled_tokens = decoder.recurrent_bytes // _BYTES_SPILLED_PER_TOKEN if is_on_gpu else 0
         self._snapshots: list[Snapshot] = []  # the least recently used first
 
     def __len__(self) -> int:
@@ -80,7 +85,11 @@ class PrefixCache:
             self._snapshots = self._snapshots[1:]
 
     def spill_states(self, keeping: int) -> None:
-        for snapshot in self._snapshots[: max(0, len(self) - keeping)]:
+        """Of the older snapshots, those that are quicker to make again are dropped."""
+        count = max(0, len(self) - keeping)
+        older = [snapshot for snapshot in self._snapshots[:count] if len(snapshot.tokens) >= self._least_spilled_tokens]
+        self._snapshots = older + self._snapshots[count:]
+        for snapshot in older:
             snapshot.sequence.spill()
 
     def clear(self) -> None:

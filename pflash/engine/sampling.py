@@ -1,7 +1,9 @@
-"""From logits to a token."""
+"""How a reply's tokens are drawn. The back end does the drawing, where the logits lie."""
 
 import logging
+import secrets
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash import _native
 from pflash.errors import PflashError
 from pflash.models.gguf_file import GgufFile
 
 log = logging.getLogger(__name__)
+
+Mask = NDArray[np.bool_]  # a flag for each token of the vocabulary
 
 # A model file's `general.sampling` keys: our field, its type and its range.
 _IN_FILES: dict[str, tuple[str, type, float, float]] = {
@@ -32,6 +37,8 @@ _OF_THE_LACKING = ("xtc_threshold", "mirostat_", "dry_base", "dry_allowed", "dry
 
 @dataclass(frozen=True)
 class Sampling:
+    """Bias and penalties apply first, then temperature, top-k, top-p and min-p."""
+
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0  # 0 or less: no limit
@@ -62,49 +69,46 @@ class Sampling:
 
 
 class Sampler:
-    """Applies bias and penalties, then temperature, top-k, top-p and min-p."""
+    """Says how each token of one reply is drawn. The noise depends only on the seed and the token's place."""
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
-        self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
-        self._picked: list[int] = []
-
-    def pick(self, logits: NDArray[np.float32]) -> int:
-        self._picked.append(self._draw(self._adjusted(logits)))
-        return self._picked[-1]
-
-    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        sampling, ratio = self._sampling, self._sampling.repetition_penalty
-        if not (sampling.logit_bias or sampling.frequency_penalty or sampling.presence_penalty or ratio != 1):
-            return logits
-        logits = logits.copy()
-        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        recent = self._picked[max(0, len(self._picked) - sampling.rep_window) :]
-        tokens, counts = np.unique(np.array(recent, np.int64), return_counts=True)
-        logits[tokens] *= np.where(logits[tokens] > 0, 1 / ratio, ratio)
-        logits[tokens] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        return logits
-
-    def _draw(self, logits: NDArray[np.float32]) -> int:
-        temperature, top_p, top_k = self._sampling.temperature, self._sampling.top_p, self._sampling.top_k
-        best = int(np.argmax(logits))  # a NaN counts as the largest
-        if not np.isfinite(logits[best]):
-            raise PflashError("the model's logits are not finite; its weights may be damaged")
-        if temperature < 1e-6:
-            return best
-
-        tokens = (
-            np.sort(np.argpartition(logits, -top_k)[-top_k:]) if 0 < top_k < len(logits) else np.arange(len(logits))
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+        self._penalises = bool(
+            sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
         )
-        weights = np.exp((logits[tokens] - logits[best]) / temperature).astype(np.float64)
-        if top_p < 1:
-            total = weights.sum()
-            # Together the tokens under this weight hold less than 1 - top_p, so they need no sorting.
-            likely = np.flatnonzero(weights >= min(1, (1 - top_p) * total / len(weights)))
-            order = likely[np.argsort(-weights[likely], kind="stable")]
-            nucleus = order[: np.searchsorted(np.cumsum(weights[order]), top_p * total) + 1]
-            tokens, weights = tokens[nucleus], weights[nucleus]
-        if self._sampling.min_p:  # the best token weighs 1
-            weights[weights < self._sampling.min_p] = 0
-        cumulative = np.cumsum(weights)
-        return int(tokens[np.searchsorted(cumulative[:-1], self._random.random() * cumulative[-1], "right")])
+        self._drawn: list[int] = []
+        self._counts = Counter[int]()  # within the window
+
+    def order(self, allowed: Mask | None = None) -> _native.DrawOrder:
+        sampling, top_k = self._sampling, min(self._sampling.top_k, 2**31 - 1)
+        rule = sampling.temperature, top_k, sampling.top_p, sampling.min_p, self._seed, len(self._drawn)
+        order = _native.DrawOrder(_native.DrawRule(*rule))
+        if allowed is not None:
+            order.allow(np.packbits(allowed, bitorder="little"))
+        if sampling.logit_bias or self._counts:
+            order.change(*self._changes())
+        return order
+
+    def note(self, token: int) -> None:
+        if token == _native.NO_TOKEN:
+            raise PflashError("the model's logits are not finite; its weights may be damaged")
+        self._drawn.append(token)
+        if self._penalises:
+            self._counts[token] += 1
+            if len(self._drawn) > self._sampling.rep_window:
+                self._counts[oldest := self._drawn[-1 - self._sampling.rep_window]] -= 1
+                if not self._counts[oldest]:
+                    del self._counts[oldest]
+
+    def _changes(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """Tokens, ascending, with the bias, ratio and penalty of each."""
+        sampling = self._sampling
+        biased, recent = (np.fromiter(tokens, np.int32) for tokens in (sampling.logit_bias, self._counts))
+        tokens = np.union1d(biased, recent)
+        changes = np.tile(np.array([0, 1, 0], np.float32), (len(tokens), 1))
+        changes[np.searchsorted(tokens, biased), 0] = list(sampling.logit_bias.values())
+        rows, counts = np.searchsorted(tokens, recent), np.fromiter(self._counts.values(), np.float32)
+        changes[rows, 1] = sampling.repetition_penalty
+        changes[rows, 2] = sampling.presence_penalty + sampling.frequency_penalty * counts
+        return tokens, changes

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.engine.sampling import Mask, Sampler
 from pflash.engine.speculation.pace import Costs, Pace
 from pflash.engine.speculation.speculator import Speculator
+from pflash.runtime.cancellation import Cancellation
 
 Logits = NDArray[np.float32]
 
@@ -20,10 +22,35 @@ class Guide(Protocol):
     """What must happen between one token and the next, such as a grammar's mask. It runs on the decode thread, ahead
     of the reply's reader."""
 
-    def steer(self, logits: Logits) -> Logits: ...
+    def allowed(self, vocabulary: int) -> Mask | None:
+        """The tokens that may come next; None for all."""
 
     def accept(self, token: int) -> bool:
         """Returns whether the reply goes on."""
+
+
+@dataclass
+class Picker:
+    """Picks one reply's tokens, in order."""
+
+    sampler: Sampler
+    vocabulary: int
+    cancellation: Cancellation
+    guide: Guide | None
+    watch: Callable[[Logits], None] | None  # gets each token's logits, which then have to leave the device
+    token: int = _native.NO_TOKEN  # the latest
+    goes_on: bool = True
+
+    def order(self, read_logits: Callable[[], Logits]) -> _native.DrawOrder:
+        self.cancellation.check()
+        order = self.sampler.order(self.guide.allowed(self.vocabulary) if self.guide else None)
+        if self.watch:
+            self.watch(read_logits())
+        return order
+
+    def accept(self, token: int) -> None:
+        self.sampler.note(token)
+        self.token, self.goes_on = token, not self.guide or self.guide.accept(token)
 
 
 @dataclass
@@ -39,16 +66,15 @@ class Stream:
         self,
         decoder: _native.Decoder,
         sequence: _native.Sequence,
-        first_token: int,
         left: int,
-        pick: Callable[[Logits], tuple[int, bool]],  # the next token, and whether the reply goes on
+        picker: Picker,
         speculator: Speculator | None,
         costs: Costs,
         tally: Tally,
     ) -> None:
-        self._decoder, self._sequence, self._token, self._left, self._pick = decoder, sequence, first_token, left, pick
+        self._decoder, self._sequence, self._left, self._picker = decoder, sequence, left, picker
         self._speculator, self._costs, self._pace, self._tally = speculator, costs, Pace(costs), tally
-        self._evidence = speculator.add(first_token) if speculator else 0
+        self._evidence = speculator.add(picker.token) if speculator else 0
         self._guesses: list[int] = []  # of the last pass
         self._accepted = 0
         self._picked: list[int | Exception | None] = []  # None ends it
@@ -81,29 +107,40 @@ class Stream:
             self.end(error)
             return []
         self._tally.guessed += len(self._guesses)
-        return [self._token, *self._guesses]
+        return [self._picker.token, *self._guesses]
 
     def feed(self, tokens: list[int]) -> _native.Feed:
         return _native.Feed(self._sequence, tokens, len(tokens), tentative=len(tokens) > 1)
 
-    def take(self, logits: Logits, seconds_alone: float | None) -> None:
-        """Picks from a row of logits for as long as the guess that led to it was right."""
-        if seconds_alone:
-            self._costs.note(len(self._guesses), seconds_alone)
+    def note_cost(self, seconds: float) -> None:
+        """Of a pass that it had to itself."""
+        self._costs.note(len(self._guesses), seconds)
+
+    def order(self, logits: _native.DeviceLogits, row: int) -> _native.DrawOrder | None:
+        """None if the reply has ended."""
         try:
-            for row, guess in zip(logits, [*self._guesses, None], strict=True):
-                self._token, goes_on = self._pick(row)
-                self._picked.append(self._token)
-                self._left -= 1
-                if not (goes_on and self._left):
-                    return self.end()
-                self._evidence = self._speculator.add(self._token) if self._speculator else 0
-                if self._token != guess:
-                    return
-                self._accepted += 1
-                self._tally.accepted += 1
+            return self._picker.order(lambda: logits.row(row))
         except Exception as error:
             self.end(error)
+            return None
+
+    def take(self, token: int) -> bool:
+        """Returns whether the token was guessed, so that the pass's next row follows from it."""
+        try:
+            self._picker.accept(token)
+            self._picked.append(token)
+            self._left -= 1
+            if not (self._picker.goes_on and self._left):
+                self.end()
+                return False
+            self._evidence = self._speculator.add(token) if self._speculator else 0
+        except Exception as error:
+            self.end(error)
+            return False
+        was_guessed = token in self._guesses[self._accepted : self._accepted + 1]
+        self._accepted += was_guessed
+        self._tally.accepted += was_guessed
+        return was_guessed
 
     def end(self, error: Exception | None = None) -> None:
         if not self.has_ended:

@@ -7,8 +7,6 @@ from pflash.replies.constraint import Constraint
 from pflash.replies.tags import CALL, END_THINK, THINK
 from pflash.replies.tokens import Outset, TokenParser
 
-Logits = NDArray[np.float32]
-
 
 class Steering:
     """It runs ahead of whoever reads the reply, so it follows the tokens by itself, and only for as long as it must."""
@@ -38,16 +36,16 @@ class Steering:
         self._stops = sorted(tokenizer.stop_tokens)
         self._endings = () if ignores_stop_tokens else tokenizer.stop_tokens
 
-    def steer(self, logits: Logits) -> Logits:
-        """The logits may be a cached snapshot's, so they are never changed in place."""
+    def allowed(self, vocabulary: int) -> NDArray[np.bool_] | None:
+        """The tokens that may come next; None for all."""
         is_thinking = self._parser.is_thinking
         if is_thinking and not self.was_cut and self.reasoning_tokens >= self._budget:
             self.was_cut, self._forced = True, self._closing.copy()
         may_end = self._doubtful_calls_fit()
         if may_end and not (self._forced or self._constraint or self._never):
-            return logits
+            return None
 
-        allowed = np.full(len(logits), not self._forced)
+        allowed = np.full(vocabulary, not self._forced)
         if self._forced:
             allowed[self._forced[0]] = True
         elif self._constraint and not is_thinking:
@@ -57,7 +55,7 @@ class Steering:
         elif self._constraint or not may_end:
             allowed[self._stops] = False  # the reply that was asked for is still to come
         allowed[self._never] = False
-        return np.where(allowed, logits, np.float32(-np.inf))
+        return allowed
 
     def accept(self, token: int) -> bool:
         """Whether the reply goes on."""

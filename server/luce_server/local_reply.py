@@ -10,28 +10,19 @@ import numpy as np
 
 from luce_server.exchange import Call, Event, Finished, Logprob, Request, new_id
 from pflash.config.settings import Settings
-from pflash.engine.stream import Guide
+from pflash.engine.stream import Logits
 from pflash.models.tokenizer import Tokenizer
 from pflash.prompt.dialect import Dialect
 from pflash.replies.constraint import Constraint
 from pflash.replies.parser import Piece
-from pflash.replies.steering import Logits, Steering
+from pflash.replies.steering import Steering
 from pflash.replies.stops import Stops
 from pflash.replies.tags import END_THINK, THINK
 from pflash.replies.tokens import Outset, TokenParser
 
 
-class _KeepingLogits:
-    def __init__(self, steering: Steering, kept: deque[Logits]) -> None:
-        self._steering, self._kept, self.accept = steering, kept, steering.accept
-
-    def steer(self, logits: Logits) -> Logits:
-        self._kept.append(logits.copy())
-        return self._steering.steer(logits)
-
-
 class LocalReply:
-    """`guide` is for the engine, which may be many tokens ahead of `add`."""
+    """`steering` and `watch` are for the engine, which may be many tokens ahead of `add`."""
 
     def __init__(
         self,
@@ -56,9 +47,9 @@ class LocalReply:
         budget = min(sys.maxsize if budget is None else budget, limit - kept if kept else sys.maxsize)
         may_open = dialect.thinks and not opened and END_THINK.encode() not in prompt[-16:]
         forbids_calls = bool(request.chat.tools) and not request.tools
-        self._steering = Steering(outset, constraint, budget, may_open, forbids_calls, request.ignore_eos)
+        self.steering = Steering(outset, constraint, budget, may_open, forbids_calls, request.ignore_eos)
         self._logits = deque[Logits]()
-        self.guide: Guide = self._steering if request.logprobs is None else _KeepingLogits(self._steering, self._logits)
+        self.watch = None if request.logprobs is None else self._logits.append
 
     def add(self, token: int) -> Iterator[Event]:
         request = self._request
@@ -83,8 +74,8 @@ class LocalReply:
             self.tokens,
             timings,
             self._stops.found,
-            self._steering.reasoning_tokens,
-            self._steering.was_cut,
+            self.steering.reasoning_tokens,
+            self.steering.was_cut,
         )
         return replace(finished, reason="tool_calls") if self.has_ended and self._calls else finished
 

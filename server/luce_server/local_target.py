@@ -125,7 +125,8 @@ class LocalTarget:
             activity.enter("prefill")
             prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation, reservation)
             prefilled = replace(prefilled, raw_prompt=prepared.raw)
-            with closing(self.engine.decode(prefilled, sampling, limit, cancellation, reply.guide)) as generated:
+            generated = self.engine.decode(prefilled, sampling, limit, cancellation, reply.steering, reply.watch)
+            with closing(generated):
                 for token in generated:
                     watch.tick()
                     yield from reply.add(token)

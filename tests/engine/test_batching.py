@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -29,11 +30,7 @@ def passes(monkeypatch):
 def logits_of(engine, prompt, count):
     with engine.admitted(prompt, count, Cancellation()) as reservation:
         prefilled, seen = engine.prefill(prompt.astype(np.int32), [], count, Cancellation(), reservation), []
-        list(
-            engine.decode(
-                prefilled, Sampling(temperature=0), count, Cancellation(), guide(lambda row: seen.append(row) or row)
-            )
-        )
+        list(engine.decode(prefilled, Sampling(temperature=0), count, Cancellation(), watch=seen.append))
     return np.array(seen)
 
 
@@ -53,6 +50,28 @@ def test_a_reply_is_the_same_alone_and_in_a_batch(synthetic, fastest, passes, mo
     assert max(count for _, count in passes) > 1
     for got, alone in zip(together, wanted, strict=True):
         assert_array_equal(got, alone)
+
+
+def test_a_sampled_reply_is_the_same_alone_and_among_64(synthetic, fastest, passes):
+    engine, ready = engine_of(synthetic("tiny-qwen35", "q4_k"), fastest, parallel=64), threading.Barrier(64)
+
+    def reply(seed):
+        prefilled = engine.prefill(random_tokens(3, seed=seed).astype(np.int32), [], 6, Cancellation())
+        sampling = Sampling(1.5, 0.9, 50 * (seed % 2), seed, presence_penalty=seed % 3)
+        return list(engine.decode(prefilled, sampling, 6, Cancellation()))
+
+    def add_with_the_others(stream):
+        with engine._scheduler.job() if ready.wait() == 0 else nullcontext():  # holds up the first step
+            ready.wait()
+            add(stream)
+            ready.wait()
+
+    alone, add = [reply(seed) for seed in range(0, 64, 9)], engine._batcher.add
+    engine._batcher.add = add_with_the_others
+    with ThreadPoolExecutor(64) as pool:
+        together = list(pool.map(reply, range(64)))
+    assert ("DECODE", 64) in passes
+    assert together[::9] == alone and len({tuple(tokens) for tokens in together}) == 64
 
 
 def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastest, passes, monkeypatch):
@@ -85,7 +104,7 @@ def test_a_failing_reply_ends_alone(synthetic, cpu):
         other = pool.submit(logits_of, engine, prompt, 200)
         prefilled = engine.prefill(prompt.astype(np.int32), [], 9, Cancellation())
         with pytest.raises(ZeroDivisionError):
-            list(engine.decode(prefilled, Sampling(), 9, Cancellation(), guide(lambda row: row + 1 / (3 - next(rows)))))
+            list(engine.decode(prefilled, Sampling(), 9, Cancellation(), watch=lambda _: 1 / (3 - next(rows))))
     assert len(other.result()) == 200
 
 

@@ -17,6 +17,11 @@ from support.decoding import CancelledAfter, engine_of, random_tokens
 GREEDY = Sampling(temperature=0)
 
 
+def pick(sampler, logits):
+    sampler.note(token := sampler.order().draw(logits))
+    return token
+
+
 @pytest.mark.parametrize("chunk_tokens", [7, 50, None])
 def test_greedy_generation_equals_that_of_transformers(seeded, device, chunk_tokens):
     model, prompt = seeded("qwen35"), random_tokens(50)
@@ -42,20 +47,20 @@ def test_samples_follow_the_distribution_that_transformers_gives(temperature, to
     wanted = warped.softmax(-1)[0].numpy()
 
     sampler, draws = Sampler(Sampling(temperature, top_p, top_k, seed=1)), 5000
-    shares = np.bincount([sampler.pick(logits) for _ in range(draws)], minlength=20) / draws
+    shares = np.bincount([pick(sampler, logits) for _ in range(draws)], minlength=20) / draws
     assert (np.abs(shares - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / draws)).all()
 
 
 def test_broken_logits_are_an_error():
     with pytest.raises(PflashError, match="not finite"):
-        Sampler(GREEDY).pick(np.array([1, np.nan, 3], np.float32))
+        pick(Sampler(GREEDY), np.array([1, np.nan, 3], np.float32))
 
 
 def test_min_p_leaves_the_tokens_that_transformers_leaves():
     logits = np.random.default_rng(0).normal(0, 1.5, 20).astype(np.float32)
     left = MinPLogitsWarper(0.2)(None, torch.tensor(logits)[None])[0].isfinite().nonzero().flatten().tolist()
     sampler = Sampler(Sampling(min_p=0.2, seed=1))
-    assert sorted({sampler.pick(logits) for _ in range(500)}) == left
+    assert sorted({pick(sampler, logits) for _ in range(500)}) == left
 
 
 def test_the_repetition_penalty_is_that_of_transformers():
@@ -64,7 +69,7 @@ def test_the_repetition_penalty_is_that_of_transformers():
         earlier = torch.tensor([wanted[-3:]], dtype=torch.long)
         wanted.append(int(RepetitionPenaltyLogitsProcessor(3.0)(earlier, torch.tensor(row)[None]).argmax()))
     sampler = Sampler(Sampling(temperature=0, repetition_penalty=3, rep_window=3))
-    assert [sampler.pick(row) for row in rows] == wanted != rows.argmax(1).tolist()
+    assert [pick(sampler, row) for row in rows] == wanted != rows.argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -77,4 +82,4 @@ def test_the_repetition_penalty_is_that_of_transformers():
 )
 def test_additive_penalties_and_bias(fields, wanted):
     sampler = Sampler(Sampling(temperature=0, **fields))
-    assert [sampler.pick(np.array([3, 2, -5], np.float32)) for _ in range(5)] == wanted
+    assert [pick(sampler, np.array([3, 2, -5], np.float32)) for _ in range(5)] == wanted

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.sampling import Sampling
+from pflash.engine.snapshot import Snapshot
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation, CancelledError
 from pflash.runtime.disk import Disk
-from support.decoding import CancelledAfter, engine_of, guide, worst_row_error
+from support.decoding import CancelledAfter, engine_of, feed, guide, worst_row_error
 from support.prompts import conversation, prompt_of, real_template, renderer
 from support.talks import document
 
@@ -28,6 +30,16 @@ def engine_for(synthetic, cpu):
 def prefill(engine, turns, cancellation=None):
     prompt = prompt_of(*turns) if isinstance(turns, tuple) else turns
     return engine.prefill(prompt.tokens, prompt.boundaries(), 1, cancellation or Cancellation())
+
+
+@pytest.mark.parametrize(("is_on_gpu", "kept"), [(False, [2, 50, 3]), (True, [50, 3])])
+def test_a_gpu_drops_a_state_that_is_quicker_to_make_again_than_to_move(engine_for, is_on_gpu, kept):
+    decoder = engine_for()._decoder
+    cache, prompts = PrefixCache(decoder, 9, 1 << 30, 1, None, is_on_gpu), [np.full(n, n, np.int32) for n in (2, 50, 3)]
+    for prompt in prompts:
+        feed(decoder, sequence := decoder.new_sequence(), prompt)
+        cache.add(Snapshot(prompt, sequence, None))
+    assert [len(prompt) for prompt in prompts if cache.restorable(prompt)] == kept
 
 
 def history_tokens(*turns):
@@ -51,10 +63,9 @@ def test_tidying_does_not_hold_up_a_running_reply(engine_for, monkeypatch):
     prefilled = prefill(engine, FIRST)
     monkeypatch.setattr(engine.cache, "spill_states", spills.append)
 
-    def another_reply_ends(logits):
+    def another_reply_ends(_):
         engine.tidy()
         spills_at_each_token.append(len(spills))
-        return logits
 
     list(engine.decode(prefilled, Sampling(temperature=0), 4, Cancellation(), guide(another_reply_ends)))
     engine.tidy()

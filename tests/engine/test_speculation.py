@@ -16,7 +16,7 @@ from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.runtime.cancellation import Cancellation
 from support.constructed import WIDTH, with_prediction_block, with_successors
-from support.decoding import DECODE, engine_of, feed, guide, random_tokens
+from support.decoding import DECODE, engine_of, feed, random_tokens
 from support.gguf_editing import rewrite
 from support.scripted import scripted_server
 
@@ -32,7 +32,7 @@ def reply(engine, prompt, count, sampling=GREEDY, raw=None):
     """Its tokens, the logits that each was drawn from, and how many were guessed and accepted."""
     prefilled = replace(engine.prefill(np.array(prompt, np.int32), [], count, Cancellation()), raw_prompt=raw)
     seen = []
-    tokens = list(engine.decode(prefilled, sampling, count, Cancellation(), guide(lambda row: seen.append(row) or row)))
+    tokens = list(engine.decode(prefilled, sampling, count, Cancellation(), watch=seen.append))
     return tokens, np.array(seen), (prefilled.tally.guessed, prefilled.tally.accepted)
 
 

@@ -34,8 +34,8 @@ def engine_of(path, device, disk=None, **flags):
     return open_engine(launch, launch.plan({"target": device}), devices, schedulers, disk)
 
 
-def guide(steer=lambda logits: logits, accept=lambda token: True):
-    return SimpleNamespace(steer=steer, accept=accept)
+def guide(allowed=lambda size: None, accept=lambda token: True):
+    return SimpleNamespace(allowed=allowed, accept=accept)
 
 
 def load(path, device):

@@ -97,7 +97,8 @@ def generated(script, form, shape, tools=TOOLS, seed=0, limit=600, opens_thinkin
         if not (wanted or kept_to_it) and form == "xml" and random.random() < 0.2:
             wanted = tokens_of("\n</parameter>\n")
         logits[wanted[:1]] += 1000
-        token = int(steering.steer(logits).argmax())
+        allowed = steering.allowed(size)
+        token = int((logits if allowed is None else np.where(allowed, logits, -np.inf)).argmax())
         wanted, kept_to_it = (wanted[1:], kept_to_it) if [token] == wanted[:1] else ([], False)
         if not steering.accept(token):
             return pieces + parser.finish(truncated=False), kept_to_it

@@ -3,8 +3,7 @@
 import asyncio
 import threading
 from contextlib import AsyncExitStack, contextmanager
-
-import numpy as np
+from dataclasses import replace
 
 from luce_server.app import listening
 from luce_server.assembly import open_service
@@ -68,21 +67,26 @@ class Scripted(Endpoint):
         self.may_prefill.wait()
         return self._prefill(tokens, *rest)
 
-    def _scripted_decode(self, prefilled, sampling, limit, cancellation, given):
+    def _scripted_decode(self, prefilled, sampling, limit, cancellation, given, watch):
         if isinstance(self.script, Exception):
             raise self.script
         renderer = self.service.renderer
         wanted = [] if self.script is None else renderer.verbatim(self.script + "<|im_end|>").tokens.tolist()
         closing = renderer.tokenizer.reserved["</think>"]
 
-        def steered(logits):
-            return given.steer(logits + np.float32(1000) * np.isin(np.arange(len(logits)), wanted[:1]))
+        bias = dict(sampling.logit_bias)
+
+        def allowed(size):
+            bias.clear()
+            bias.update(dict(sampling.logit_bias) | dict.fromkeys(wanted[:1], 1000))
+            return given.allowed(size)
 
         def accepted(token):
             del wanted[: wanted.index(closing) + 1 if token == closing and closing in wanted else 1]
             return given.accept(token)
 
-        yield from self._decode(prefilled, sampling, limit, cancellation, guide(steered, accepted))
+        scripted = replace(sampling, logit_bias=bias)
+        yield from self._decode(prefilled, scripted, limit, cancellation, guide(allowed, accepted), watch)
 
 
 @contextmanager

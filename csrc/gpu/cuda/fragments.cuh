@@ -40,15 +40,17 @@ struct Accumulator {
              pack_pair(values[6], values[7])}};
   }
 
+  // For the first or the second eight columns.
+  __device__ void add_half_product(int part, const OperandA& a, uint32_t b_low, uint32_t b_high) {
+    float* sums = values + 4 * part;
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b_low), "r"(b_high));
+  }
+
   __device__ void add_product(const OperandA& a, const OperandB& b) {
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      float* sums = values + 4 * part;
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[2 * part]),
-            "r"(b.pairs[2 * part + 1]));
-    }
+    for (int part = 0; part < 2; ++part) add_half_product(part, a, b.pairs[2 * part], b.pairs[2 * part + 1]);
   }
 
   // Element (r, c) goes to out[c * stride + r], for c in [first_column, end_column).

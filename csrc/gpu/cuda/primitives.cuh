@@ -12,7 +12,7 @@ namespace pflash::gpu {
 constexpr int kWarp = 32;
 
 // From sm_90, an early kernel starts once all blocks of the kernel before it have ended or called `let_next_start`.
-// Until it calls `await_inputs`, which each of its threads must, it may only read weights.
+// Until it calls `await_inputs`, which at least one of each block's threads must, a thread may only read weights.
 enum class Start { InTurn, Early };
 
 template <Start When = Start::InTurn, class... Parameters, class... Arguments>
@@ -42,6 +42,8 @@ __device__ inline void await_inputs() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+__device__ inline void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 template <class T>
 __device__ inline T from_lane_xor(T value, int mask) {

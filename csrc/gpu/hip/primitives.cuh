@@ -17,6 +17,7 @@ constexpr int kWarp = 32;
 enum class Start { InTurn, Early };
 __device__ inline void let_next_start() {}
 __device__ inline void await_inputs() {}
+__device__ inline void prefetch(const void*) {}
 
 template <Start = Start::InTurn, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, Stream stream,

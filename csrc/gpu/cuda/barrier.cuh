@@ -1,0 +1,39 @@
+// The barrier in shared memory by which copying warps and reading warps hand each other their buffers.
+#pragma once
+
+#include "gpu/tiles.cuh"
+
+#if __CUDA_ARCH__ >= 900
+#define PFLASH_WAIT "try_wait"  // sleeps between attempts
+#else
+#define PFLASH_WAIT "test_wait"
+#endif
+
+namespace pflash::gpu {
+
+// Flips its phase each time `count` threads have arrived.
+struct Barrier {
+  uint64_t state;
+
+  __device__ void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Arrives once this thread's copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Waits for flip number `flip`, counted from 0. A new barrier has flip -1 behind it.
+  __device__ void await(int flip) {
+    asm volatile("{ .reg .pred done; again: mbarrier." PFLASH_WAIT
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(this)),
+                 "r"(flip & 1)
+                 : "memory");
+  }
+};
+
+}  // namespace pflash::gpu
+
+#undef PFLASH_WAIT

@@ -1,0 +1,151 @@
+// How the quantised product deals out its work, and how a block's copying warps feed the multiplying ones.
+//
+// A unit of work is one step, of 256 columns, of one tile of rows. Each block takes an equal run of units, so a tile
+// may be shared by neighbouring blocks. That cut depends on the matrix and the card, and never on the tokens.
+#pragma once
+
+#include "gpu/cuda/barrier.cuh"
+#include "gpu/kernels.h"
+
+namespace pflash::gpu {
+
+constexpr int kQuad = 4, kHalfStep = kQuad * kGroup;
+constexpr int kCopiers = 2 * kWarp;  // for the weights, and as many for the inputs
+constexpr int kMostSlots = 8;
+static_assert(kProductStep == 2 * kHalfStep);
+
+struct ProductTask {
+  DeviceTensor weights;
+  Rows in, out;
+  Write write;
+  float* partials;
+  int tile_rows, steps, units, share;  // `share` units to a block
+  int weight_slots, input_slots;
+
+  __device__ int begin() const { return blockIdx.x * share; }
+  __device__ int end() const { return min(begin() + share, units); }
+  // [token][row of the tile]. No two pairs of a block and one of its tiles have the same sum.
+  __device__ float* partials_of(int block, int tile) const { return partials + (block + tile) * in.count * tile_rows; }
+};
+
+struct SlotBarriers {
+  Barrier filled, drained;
+};
+
+// One thread's place in a ring of buffers in shared memory.
+struct Ring {
+  uint8_t* memory;
+  SlotBarriers* barriers;
+  int slots, slot_bytes;
+  int index = 0, lap = 0;
+
+  __device__ SharedAddress start_filling() const {
+    barriers[index].drained.await(lap - 1);
+    return shared_address(memory + index * slot_bytes);
+  }
+  __device__ void finish_filling() {
+    barriers[index].filled.arrive_after_copies();
+    advance();
+  }
+  __device__ const uint8_t* take() const {
+    barriers[index].filled.await(lap);
+    return memory + index * slot_bytes;
+  }
+  __device__ void give_back() {
+    sync_warp();
+    if (lane_index() == 0) barriers[index].drained.arrive();
+    advance();
+  }
+
+ private:
+  __device__ void advance() {
+    if (++index == slots) index = 0, ++lap;
+  }
+};
+
+// A slot of weights has each row's codes, then each row's headers. Rows that are 4 apart lie half of the banks apart.
+template <class Format>
+struct WeightSlot {
+  static constexpr int kBlocks = kProductStep / Format::kValues, kCodeBytes = kBlocks * Format::kCodeBytes;
+  static constexpr int kHeaderBytes = kBlocks * sizeof(typename Format::Header);
+  static constexpr int kCodeStride = (kCodeBytes + 15) / 16 * 16 | 16, kHeaderStride = (kHeaderBytes + 3) / 4 * 4;
+  static constexpr int kRowBytes = kCodeStride + kHeaderStride;
+};
+
+// Codes are read once, and must not push the activations out of the L2 cache. Headers share their lines with the next
+// steps'.
+template <int Bytes, bool IsCode>
+__device__ inline void copy_piece(SharedAddress to, const void* from) {
+  if constexpr (Bytes == 16 && IsCode) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
+  }
+}
+
+// A header that is not a whole number of words is copied with the rest of the words that it lies in.
+template <int Bytes, int Stride, bool IsCode>
+__device__ inline void copy_rows(SharedAddress to, const uint8_t* from, uint32_t stride, int rows) {
+  constexpr int kPiece = Bytes % 16 == 0 ? 16 : Bytes % 8 == 0 ? 8 : 4, kPieces = (Bytes + kPiece - 1) / kPiece;
+  constexpr int kAtOnce = kCopiers / kPieces / 2 * 2;  // even, so that a thread's rows are misaligned alike
+  const int first = threadIdx.x / kPieces, at = threadIdx.x % kPieces * kPiece;
+  const int left = first < kAtOnce ? rows - first : 0;
+  from += first * stride + at;
+  if (Bytes % 4) from -= reinterpret_cast<uintptr_t>(from) % 4;
+#pragma unroll
+  for (int row = 0; row < kCopiers; row += kAtOnce) {
+    if (row < left) copy_piece<kPiece, IsCode>(to + (first + row) * Stride + at, from + row * stride);
+  }
+}
+
+// It starts before the kernels ahead of it have ended. Few copies are in flight at a time: more would be no faster, and
+// would make those kernels' loads wait behind them.
+template <class Format>
+__device__ inline void copy_weights(const ProductTask& task, Ring ring) {
+  using Slot = WeightSlot<Format>;
+  int first_row = task.begin() / task.steps * task.tile_rows, step = task.begin() % task.steps;
+#pragma unroll 1
+  for (int unit = task.begin(); unit < task.end(); ++unit) {
+    const SharedAddress codes = ring.start_filling(), headers = codes + task.tile_rows * Slot::kCodeStride;
+#pragma unroll 1
+    for (int row = 0; row < task.tile_rows; row += kCopiers) {
+      const size_t index = static_cast<size_t>(first_row + row) * task.steps + step;
+      const int rows = min(kCopiers, task.weights.rows - first_row - row);
+      asm volatile("cp.async.commit_group; cp.async.wait_group 3;" ::: "memory");
+      copy_rows<Slot::kHeaderBytes, Slot::kHeaderStride, false>(headers + row * Slot::kHeaderStride,
+                                                                task.weights.headers + index * Slot::kHeaderBytes,
+                                                                task.steps * Slot::kHeaderBytes, rows);
+      copy_rows<Slot::kCodeBytes, Slot::kCodeStride, true>(codes + row * Slot::kCodeStride,
+                                                           task.weights.codes + index * Slot::kCodeBytes,
+                                                           task.steps * Slot::kCodeBytes, rows);
+    }
+    ring.finish_filling();
+    if (++step == task.steps) step = 0, first_row += task.tile_rows;
+  }
+  finish_copies();
+}
+
+// Half a step to a slot. `Inputs::place` says where a token's 16-byte piece goes.
+template <class Inputs>
+__device__ inline void copy_inputs(const ProductTask& task, Ring ring) {
+  constexpr int kPieces = kHalfStep / 8, kAtOnce = kCopiers / kPieces;
+  const int first = threadIdx.x % kCopiers / kPieces, piece = threadIdx.x % kPieces;
+  int column = task.begin() % task.steps * kProductStep;
+  await_inputs();
+#pragma unroll 1
+  for (int left = 2 * (task.end() - task.begin()); left > 0; --left) {
+    const half* from = task.in.row<half>(first) + column + 8 * piece;
+    const SharedAddress to = ring.start_filling();
+#pragma unroll 4
+    for (int token = first; token < task.in.count; token += kAtOnce, from += kAtOnce * task.in.stride)
+      copy_async(to + Inputs::place(token, piece), from);
+    ring.finish_filling();
+    column = column + kHalfStep == task.in.width ? 0 : column + kHalfStep;
+  }
+  finish_copies();
+}
+
+}  // namespace pflash::gpu

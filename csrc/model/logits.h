@@ -1,0 +1,42 @@
+// Rows of logits that stay on the device, so that only the tokens drawn from them travel.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/backend.h"
+
+namespace pflash {
+
+struct DrawOrder {
+  DrawRule rule;
+  std::vector<LogitChange> changes;
+  std::vector<uint8_t> allowed;  // a bit for each token; empty allows all
+
+  void check(int vocabulary) const;
+};
+
+class DeviceLogits {
+ public:
+  struct Memory {
+    Scratch values, orders;
+  };
+
+  // `memory` must be this object's alone for as long as it lives.
+  DeviceLogits(std::shared_ptr<Backend> backend, std::shared_ptr<Memory> memory, int rows, int vocabulary);
+
+  const Rows& rows() const { return rows_; }
+  // These two wait for the device. Drawing from a row overwrites it.
+  void read(int first_row, int count, float* to) const;
+  std::vector<int> draw(const std::vector<int>& rows, const std::vector<const DrawOrder*>& orders);
+
+ private:
+  std::shared_ptr<Backend> backend_;
+  std::shared_ptr<Memory> memory_;
+  Rows rows_;
+};
+
+// The same draw, from a row on the host.
+int draw_on_host(std::vector<float> logits, const DrawOrder& order);
+
+}  // namespace pflash
