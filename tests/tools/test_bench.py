@@ -108,6 +108,21 @@ def test_an_early_opening_is_not_the_first_token(engine, monkeypatch):
     monkeypatch.setattr(client, "time", argparse.Namespace(perf_counter=lambda: next(ticks)))  # a second per chunk
     reply = asyncio.run(client.ask(engine.url, "Hello", max_tokens=4))
     assert (reply.first_token_seconds, reply.last_token_seconds) == (2, 6)
+    assert reply.gaps == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("flag", "fields"),
+    [
+        ("", {"temperature": 0}),
+        ("--sampling server", {}),
+        ("--sampling top_k=20,top_p=0.9", {"top_k": 20, "top_p": 0.9}),
+        ("--sampling temperature=0.7", {"temperature": 0.7}),
+    ],
+)
+def test_the_sampling_that_is_asked_for_is_sent(engine, run, flag, fields):
+    run(engine.url, f"--tokens 100 --json {flag}")
+    assert {name: value for name, value in engine.bodies[-1].items() if name.startswith(("temp", "top_"))} == fields
 
 
 def test_an_engine_without_ignore_eos(engine, run, caplog):

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import statistics
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -15,13 +16,16 @@ from luce_server.assembly import open_service
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import parse_value, resolve_settings
 from pflash.config.settings import TABLE
+from pflash.engine.sampling import Sampling
 from pflash.errors import PflashError, SettingsError
+from pflash.prompt.chat import parse_json
 from pflash_tools.bench_targets import OtherServer, OwnServer, Sample
 from pflash_tools.options import count
 
 Row = dict[str, float]
 
 _WITH_SPREAD = ("ttft_s", "decode_tok_s", "total_tok_s")
+_SAMPLING_FIELDS = [name for name in Sampling.__dataclass_fields__ if name != "logit_bias"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=_counts, required=True, metavar="N[,N]", help="the prompt lengths")
     parser.add_argument("--streams", type=_counts, default=[1], metavar="N[,N]", help="requests at once; default: 1")
     parser.add_argument("--reply-tokens", type=count, default=64, metavar="N", help="default: 64")
+    parser.add_argument(
+        "--sampling",
+        type=_sampling,
+        default="greedy",
+        metavar="HOW",
+        help="greedy (the default), server for its own defaults, or fields such as temperature=0.7,top_k=20",
+    )
     parser.add_argument("--runs", type=count, default=1, metavar="N", help="repeat each case N times; default: 1")
     parser.add_argument("--warm", action="store_true", help="also time the same request again, and a follow-up to it")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with an object per case")
@@ -39,6 +50,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _counts(text: str) -> list[int]:
     return [count(item.strip()) for item in text.split(",")]
+
+
+def _sampling(text: str) -> dict[str, object]:
+    """As fields of a request."""
+    if text in ("greedy", "server"):
+        return {"temperature": 0 if text == "greedy" else None}
+    fields = {name.strip(): value for name, _, value in (item.partition("=") for item in text.split(","))}
+    with suppress(ValueError):
+        if fields.keys() <= set(_SAMPLING_FIELDS):
+            return {"temperature": None} | {name: parse_json(value) for name, value in fields.items()}
+    raise argparse.ArgumentTypeError(f"must be greedy, server, or NAME=NUMBER for any of {', '.join(_SAMPLING_FIELDS)}")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -64,7 +86,7 @@ async def _measure_model(arguments: argparse.Namespace) -> tuple[str, list[Row]]
     settings = replace(settings, fallback_spread=None, adaptive_budget=False, user_set=never_wider)
     service = open_service(arguments.target, settings)
     async with listening(service) as url:
-        return await _measure_cases(OwnServer(service, url, arguments.warm), arguments)
+        return await _measure_cases(OwnServer(service, url, arguments.warm, arguments.sampling), arguments)
 
 
 async def _measure_url(arguments: argparse.Namespace) -> tuple[str, list[Row]]:
@@ -76,7 +98,7 @@ async def _measure_url(arguments: argparse.Namespace) -> tuple[str, list[Row]]:
     if local:
         raise SettingsError(f"{local[0]} needs a model as TARGET; it cannot be applied to a server at a URL")
     url = parse_value("upstream", arguments.target, "TARGET")
-    return await _measure_cases(OtherServer(url, key, arguments.bench_model), arguments)
+    return await _measure_cases(OtherServer(url, key, arguments.bench_model, arguments.sampling), arguments)
 
 
 async def _measure_cases(server: OwnServer | OtherServer, arguments: argparse.Namespace) -> tuple[str, list[Row]]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import statistics
 import time
 from collections.abc import Sequence
 from itertools import count
@@ -23,8 +24,8 @@ _FOLLOW_UP = "Thank you. Could you say that more briefly?"
 
 
 class OwnServer:
-    def __init__(self, service: Service, url: str, also_warm: bool) -> None:
-        self._service, self._url, self._also_warm = service, url, also_warm
+    def __init__(self, service: Service, url: str, also_warm: bool, sampling: dict[str, Any]) -> None:
+        self._service, self._url, self._also_warm, self._sampling = service, url, also_warm, sampling
         self._key = service.settings.api_key.get_secret_value() if service.settings.api_key else None
         self.description = service.device.backend.description
 
@@ -39,7 +40,7 @@ class OwnServer:
         for backend in self._service.backends:
             backend.reset_peak()
         replies, seen = await _ask_together(
-            self._url, messages, key=self._key, max_tokens=reply_tokens, ignore_eos=True
+            self._url, messages, key=self._key, max_tokens=reply_tokens, ignore_eos=True, **self._sampling
         )
         together = max if self._service.plan.choices.parks else sum
         peak = {"peak_device_bytes": together(backend.peak_bytes for backend in self._service.backends)}
@@ -64,9 +65,9 @@ class OwnServer:
 class OtherServer:
     """Its caches cannot be emptied, so no text is ever sent twice. Its tokenizer is known only by what it counts."""
 
-    def __init__(self, url: str, key: str | None, model: str | None) -> None:
+    def __init__(self, url: str, key: str | None, model: str | None, sampling: dict[str, Any]) -> None:
         self._url = self.description = url
-        self._fields: dict[str, Any] = {"key": key, "model": model, "ignore_eos": True}
+        self._fields: dict[str, Any] = {"key": key, "model": model, "ignore_eos": True} | sampling
         self._seeds = count(secrets.randbits(62))
         self._overhead, self._characters_per_token = 0, 1.0
 
@@ -125,6 +126,8 @@ async def _ask_together(url: str, messages: list[str], **fields: Any) -> tuple[l
                 "streams": len(messages),
                 "reply_tokens": length,
                 "total_tok_s": sum(lengths) / seconds,
+                "gap_s": statistics.median(reply.gaps or [0]),
+                "longest_gap_s": max(reply.gaps, default=0),
             }
         )
     return replies, samples

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any
 
 import aiohttp
@@ -28,12 +28,15 @@ class TimedReply:
     first_token_seconds: float
     last_token_seconds: float
     usage: dict[str, Any]
+    gaps: list[float]  # seconds between the chunks that followed tokens
 
 
 async def ask(url: str, *turns: str, key: str | None = None, **fields: Any) -> TimedReply:
-    """The turns are the user's and the assistant's, alternating."""
+    """The turns are the user's and the assistant's, alternating. A temperature of None is left to the server."""
     messages = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns)]
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}, "temperature": 0, **fields}
+    if body["temperature"] is None:
+        del body["temperature"]
     arrivals: list[tuple[float, dict[str, Any]]] = []
     usage: dict[str, Any] = {}
     sent = time.perf_counter()
@@ -52,7 +55,7 @@ async def ask(url: str, *turns: str, key: str | None = None, **fields: Any) -> T
         # Some servers open the reply before they have read the prompt. Ours does so with the first token.
         is_ours = "effective_prompt_tokens" in (usage.get("timings") or {})
         tokens = [seconds for seconds, choice in arrivals if is_ours or _follows_a_token(choice)]
-    return TimedReply(text, tokens[0], tokens[-1], usage)
+    return TimedReply(text, tokens[0], tokens[-1], usage, [later - earlier for earlier, later in pairwise(tokens)])
 
 
 async def listed_models(url: str, key: str | None) -> list[str]:
