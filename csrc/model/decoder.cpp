@@ -87,7 +87,7 @@ Rows Decoder::project(const Matrix& weights, const float* norm, Rows residual, P
   return out;
 }
 
-void Decoder::run_block(const Block& block, const Batch& batch, Rows residual, Rows kept) {
+void Decoder::run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept) {
   Backend& backend = *backend_;
   const Rows projected = project(*block.mixer_in, block.mixer_norm, residual, batch.phase, kept);
   const Rows mixed = mixed_.activations(backend, residual.count, block.mixer_out->columns());
@@ -97,9 +97,11 @@ void Decoder::run_block(const Block& block, const Batch& batch, Rows residual, R
     backend.delta_net(std::get<DeltaLayer>(block.mixer), batch, projected, mixed);
   }
   backend.matmul(*block.mixer_out, Operand::plain(mixed), residual, Write::Add, batch.phase);
+}
 
+void Decoder::run_ffn(const Block& block, const Batch& batch, Rows residual) {
   const Rows gate_then_up = project(*block.ffn_in, block.ffn_norm, residual, batch.phase);
-  backend.matmul(*block.ffn_out, Operand::swiglu(gate_then_up), residual, Write::Add, batch.phase);
+  backend_->matmul(*block.ffn_out, Operand::swiglu(gate_then_up), residual, Write::Add, batch.phase);
 }
 
 std::shared_ptr<Buffer> Decoder::lend_host_logits(int rows) {

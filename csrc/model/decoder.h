@@ -86,7 +86,8 @@ class Decoder {
   AttentionLayer load_mixer(const TensorMap& tensors, const std::string& prefix, AttentionShape shape, Offsets& next);
   DeltaLayer load_mixer(const TensorMap& tensors, const std::string& prefix, DeltaShape shape, Offsets& next);
   // A delta net's projection goes to `kept`, if that has memory.
-  void run_block(const Block& block, const Batch& batch, Rows residual, Rows kept = {});
+  void run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept = {});
+  void run_ffn(const Block& block, const Batch& batch, Rows residual);
   Rows project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out = {});
   // The prediction block's input.
   Rows join(const Batch& batch, Rows hidden);

@@ -84,17 +84,26 @@ void Pass::validate(Phase phase) const {
 Rows Pass::run_until(int block) {
   require(memory_ != nullptr, "the pass has finished");
   decoder_->require_loaded();
-  require(block >= std::max(next_block_, 0) && block <= decoder_->block_count(),
+  require(block >= std::max(next_block_ + is_mixed_, 0) && block <= decoder_->block_count(),
           "the block is behind the pass, or past the model");
   for (; next_block_ < block; ++next_block_) {
     if (next_block_ < 0) {
       decoder_->backend_->embed(*decoder_->embedding_, batch_, residual_);
     } else {
-      decoder_->run_block(decoder_->blocks_[next_block_], batch_, residual_,
-                          decoder_->undo_rows(undo_rows_, residual_.count, next_block_));
+      if (!is_mixed_) run_through_mixer(next_block_);
+      decoder_->run_ffn(decoder_->blocks_[next_block_], batch_, residual_);
+      is_mixed_ = false;
     }
   }
   return residual_;
+}
+
+void Pass::run_through_mixer(int block) {
+  require(block < decoder_->block_count(), "the block is past the model");
+  run_until(block);
+  decoder_->run_mixer(decoder_->blocks_[block], batch_, residual_,
+                      decoder_->undo_rows(undo_rows_, residual_.count, block));
+  is_mixed_ = true;
 }
 
 void Pass::compute_logits(Rows last_rows, Rows logits) {

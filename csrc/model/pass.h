@@ -22,6 +22,8 @@ class Pass {
 
   // Runs the blocks before `block` that have not run yet, and returns the input of `block`.
   Rows run_until(int block);
+  // The same, and then the first half of `block`.
+  void run_through_mixer(int block);
   // Starts the rest. A GPU may still be at work when this returns.
   DeviceLogits finish();
 
@@ -42,7 +44,8 @@ class Pass {
   Rows residual_{};
   uint8_t* undo_rows_ = nullptr;  // if a feed is tentative and the model has recurrent state
   int logit_rows_ = 0;
-  int next_block_ = -1;  // -1 is the embedding
+  int next_block_ = -1;    // -1 is the embedding
+  bool is_mixed_ = false;  // the next block's first half has run
 };
 
 }  // namespace pflash

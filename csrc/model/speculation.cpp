@@ -96,7 +96,8 @@ std::vector<int> Decoder::predict(Sequence& sequence, int token, int count) {
     builder.add({token}, sequence.length_ + step, sequence.pages_, hidden.data);
     const Batch batch = builder.upload(backend, aside_.tables, Phase::Decode);
     const Rows residual = join(batch, hidden);
-    run_block(predictor_->block, batch, residual);
+    run_mixer(predictor_->block, batch, residual);
+    run_ffn(predictor_->block, batch, residual);
     project(*output_, predictor_->output_norm, residual, batch.phase, logits);
     backend.shift_rows({predictor_->output_norm, shape_.epsilon}, batch, residual, unused);  // into `hidden`
     backend.download(values.data(), logits.data, values.size() * sizeof(float));

@@ -87,9 +87,13 @@ ReadingPass::ReadingPass(Reading& reading, std::vector<Feed> feeds, std::vector<
 bool ReadingPass::advance() {
   require(pass_ && !reading_.spilled_, "the pass has finished, or its reading is on the host");
   Head& head = *reading_.head_;
-  const Rows residual = pass_->run_until(block_);
-  for (; tap_ < head.taps_.size() && head.taps_[tap_].shape.block <= block_; ++tap_) read_tap(residual);
-  ++block_;
+  const int block = half_blocks_ / 2;
+  if (half_blocks_++ % 2) {
+    pass_->run_through_mixer(block);
+    return true;
+  }
+  const Rows residual = pass_->run_until(block);
+  for (; tap_ < head.taps_.size() && head.taps_[tap_].shape.block <= block; ++tap_) read_tap(residual);
   if (tap_ < head.taps_.size()) return true;
 
   for (size_t index = 0; index < head.probes_.size(); ++index) {
@@ -106,7 +110,7 @@ bool ReadingPass::advance() {
 void ReadingPass::read_tap(Rows residual) {
   Head& head = *reading_.head_;
   const Reading::TapMemory& memory = reading_.taps_[tap_];
-  require(head.taps_[tap_].shape.block == block_, "a head's taps must ascend");
+  require(head.taps_[tap_].shape.block == half_blocks_ / 2, "a head's taps must ascend");
   head.project(head.taps_[tap_], residual, pass_->batch().tables.rows,
                {slots_, floats(memory.queries), reading_.query_slots_},
                {slots_ + residual.count, floats(memory.keys), reading_.key_slots_});

@@ -59,7 +59,7 @@ class Reading {
   bool spilled_ = false;
 };
 
-// Reading::read, a block of the drafter at a time, so that others can use the device in between. A head has one open.
+// Reading::read, half a block at a time, so that others can use the device in between. A head has one open at most.
 class ReadingPass {
  public:
   ReadingPass(Reading& reading, std::vector<Feed> feeds, std::vector<int> key_slots,
@@ -75,7 +75,7 @@ class ReadingPass {
   std::vector<int> key_slots_;
   std::optional<Pass> pass_;  // empty once finished
   int* slots_;                // on the device: each row's query slot, then each row's key slot
-  int block_ = 0;
+  int half_blocks_ = 0;       // that have run
   size_t tap_ = 0;
 };
 

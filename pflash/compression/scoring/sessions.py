@@ -27,7 +27,7 @@ class Session:
     windows: dict[bytes, int] = field(default_factory=dict)
 
     def read(self, job: Job, feed: _native.Feed, key_slots: ArrayLike, query_slots: ArrayLike) -> None:
-        """One pass of the drafter, with a pause before each of its blocks. No pause waits for a GPU to finish."""
+        """One pass of the drafter, with a pause before each half of a block. No pause waits for a GPU to finish."""
         progress = _native.ReadingPass(self.reading, [feed], key_slots, query_slots)
         job.pause()
         while progress.advance():
