@@ -12,7 +12,7 @@ from pflash.compression.views.scene import Outcome, Policy, Scene, Served
 from pflash.compression.views.standalone import select_all, unless_spread
 from pflash.compression.views.view import Region, View
 from pflash.compression.views.whole_prompt import Selection, select
-from pflash.prompt.prompt import Turn
+from pflash.prompt.prompt import MessageSpan
 
 
 def chat_view() -> Policy:
@@ -55,14 +55,14 @@ def _start(scene: Scene) -> Outcome:
     if decision == "compress":
         outcome = fresh(scene)
     elif decision == "warm_cache" and scene.settings.arrive:
-        tail = [turn for turn in scene.droppable if scene.raw.token_span(turn.content).begin >= cached]
+        tail = [span for span in scene.droppable if scene.raw.token_span(span.content).begin >= cached]
         outcome = _append_selected(scene, View(), tail, "arrive")
     return replace(outcome, report=outcome.report | report)
 
 
 def _continue(scene: Scene, parent: View) -> Outcome:
     settings = scene.settings
-    new = [turn for turn in scene.droppable if turn.message >= parent.length]
+    new = [span for span in scene.droppable if span.message >= parent.length]
     new_droppable = _droppable(scene, new)
     if settings.arrive and settings.admission == "cache" and new_droppable >= scene.threshold:
         return _append_selected(scene, parent, new, "arrive")
@@ -92,7 +92,7 @@ def _continue(scene: Scene, parent: View) -> Outcome:
 def _tool_session(scene: Scene, parent: View | None) -> Outcome:
     """Its history is kept as it is. Only a pasted user message may be compressed."""
     if scene.settings.agent_paste:
-        pasted = [turn for turn in scene.droppable if turn.message == scene.last and turn.role == "user"]
+        pasted = [span for span in scene.droppable if span.message == scene.last and span.role == "user"]
         if _droppable(scene, pasted) >= scene.threshold and (not parent or parent.length <= scene.last):
             return _append_selected(scene, parent or View(), pasted, "new_content")
         if parent:
@@ -103,9 +103,9 @@ def _tool_session(scene: Scene, parent: View | None) -> Outcome:
     return _raw_if_it_fits(scene, {"pflash_fallback": {"reason": "keep_history"}})
 
 
-def _append_selected(scene: Scene, parent: View, turns: list[Turn], mode: str) -> Outcome:
-    ratio = keep_ratio(scene.settings, _droppable(scene, turns))
-    served = scene.serve(parent.plus(select(scene, turns, ratio, join=False).served.view))
+def _append_selected(scene: Scene, parent: View, spans: list[MessageSpan], mode: str) -> Outcome:
+    ratio = keep_ratio(scene.settings, _droppable(scene, spans))
+    served = scene.serve(parent.plus(select(scene, spans, ratio, join=False).served.view))
     if not scene.fits(served):
         return _raw_if_it_fits(scene, {})
     return Outcome(served, scene.settings.chat_view, {"keep_ratio": ratio, "view": {"mode": mode}})
@@ -125,8 +125,8 @@ def _has_outgrown(scene: Scene, served: Served, fresh_served: Served) -> bool:
     return ratio > 0 and length > ratio * len(fresh_served.prompt) and length >= scene.settings.rebuild_tokens
 
 
-def _droppable(scene: Scene, turns: list[Turn], start: int = 0) -> int:
-    return sum(scene.droppable_tokens(scene.raw, turn, start) for turn in turns)
+def _droppable(scene: Scene, spans: list[MessageSpan], start: int = 0) -> int:
+    return sum(scene.droppable_tokens(scene.raw, span, start) for span in spans)
 
 
 def _raw(scene: Scene, report: dict[str, Any]) -> Outcome:

@@ -31,14 +31,14 @@ class FlowKv:
         if all(message.role not in ("assistant", "tool") for message in scene.chat.messages):
             return _first_turn(scene)
         hot = scene.settings.hot_messages if scene.settings.hot_messages > 0 else 2
-        between = [turn for turn in scene.turns.values() if 0 < turn.message <= scene.last - hot]
-        sizes = {turn: scene.prompt.token_span(turn.content).size for turn in between}
+        between = [span for span in scene.spans.values() if 0 < span.message <= scene.last - hot]
+        sizes = {span: scene.prompt.token_span(span.content).size for span in between}
         shortened = {}
         if sum(sizes.values()) >= max(_LEAST_TOKENS, scene.threshold):
-            for turn, size in sizes.items():
-                is_droppable = size >= _LEAST_TOKENS and turn.role not in ("system", "developer")
-                if is_droppable and (pieces := self._compress(scene, turn.message)):
-                    shortened[turn.message] = pieces
+            for span, size in sizes.items():
+                is_droppable = size >= _LEAST_TOKENS and span.role not in ("system", "developer")
+                if is_droppable and (pieces := self._compress(scene, span.message)):
+                    shortened[span.message] = pieces
         served = scene.serve(View(shortened))
         if not scene.fits(served):
             return replace(chat_view.fresh(scene), remember=False)
@@ -53,8 +53,8 @@ class FlowKv:
             chat = parse_chat([{"role": "user", "content": message.text}])
             alone = Scene(chat, scene.models.renderer.prompt(chat), scene.settings, scene.room, scene.models)
             try:
-                turns = list(alone.turns.values())
-                pieces = select(alone, turns, ratio).served.view.shortened.get(0)
+                spans = list(alone.spans.values())
+                pieces = select(alone, spans, ratio).served.view.shortened.get(0)
             except CompressionError as error:
                 if scene.settings.fail_closed:
                     raise
@@ -67,7 +67,7 @@ class FlowKv:
 
 def _first_turn(scene: Scene) -> Outcome:
     """A whole-prompt selection, in which a short question after other messages stays whole."""
-    question = scene.turns.get(scene.last)
+    question = scene.spans.get(scene.last)
     is_short = question and scene.prompt.token_span(question.content).size < _SHORT_QUESTION_TOKENS
     skeleton = scene.settings.skeleton_tokens
     if is_short and len(scene.droppable) > 1:

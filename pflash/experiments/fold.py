@@ -16,10 +16,12 @@ class Folder:
         self._candidates, self._settings = candidates, settings
         self._mandatory = np.repeat(candidates.mandatory, candidates.lengths)
         self._walls = np.concatenate([[-1], np.flatnonzero(self._mandatory), [len(prompt)]])
-        turns = prompt.rendering.turns
-        found = [find_blocks(prompt.text_of(turn.content), settings.fold_paragraphs) for turn in turns]
+        spans = prompt.rendering.spans
+        found = [find_blocks(prompt.text_of(located.content), settings.fold_paragraphs) for located in spans]
         in_bytes = [
-            np.add(span, turn.content.begin) for turn, f in zip(turns, found, strict=True) for span in f.code + f.text
+            np.add(span, located.content.begin)
+            for located, f in zip(spans, found, strict=True)
+            for span in f.code + f.text
         ]
         # A token belongs to the block that it ends in: indentation often shares a token with the newline before it.
         edges = np.searchsorted(prompt.offsets, np.reshape(in_bytes, (-1, 2)), "right") - 1

@@ -84,12 +84,17 @@ class DryRuns:
         if not (choices.speculator == "draft" and self._placed.draft_model):
             return {"target": target}
         if self._placed.devices["draft"] != self._placed.devices["target"]:
-            return {"target": target, "draft": self._drafting(self._backend("draft"), choices, context, snapshot_pages)}
-        draft = self._drafting(backend, choices, context, snapshot_pages)
+            return {
+                "target": target,
+                "draft": self._draft_footprint(self._backend("draft"), choices, context, snapshot_pages),
+            }
+        draft = self._draft_footprint(backend, choices, context, snapshot_pages)
         both = {use: size + draft.peaks[use] for use, size in peaks.items()}
         return {"target": Footprint(lines | draft.lines, both)}
 
-    def _drafting(self, backend: _native.Backend, choices: Choices, context: int, snapshot_pages: int) -> Footprint:
+    def _draft_footprint(
+        self, backend: _native.Backend, choices: Choices, context: int, snapshot_pages: int
+    ) -> Footprint:
         """What the draft model adds to a back end. It reads whatever the running requests do."""
         assert self._placed.draft_model
         backend.reset_peak()

@@ -1,4 +1,4 @@
-"""Which tokens may be dropped. Everything else is pinned: system text, tools, role markers and short turns."""
+"""Which tokens may be dropped. Everything else is pinned: system text, tools, role markers and short messages."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash.config.settings import Settings
-from pflash.prompt.prompt import Prompt, Span, Turn
+from pflash.prompt.prompt import MessageSpan, Prompt, Span
 
 Mask = NDArray[np.bool_]  # one flag per token
 
@@ -24,34 +24,34 @@ def source_bodies(text: bytes) -> list[Span]:
     return bodies
 
 
-def droppable_turns(prompt: Prompt, settings: Settings, last_resort: bool = False) -> list[Turn]:
-    """Of a system turn, only the sources are droppable."""
+def droppable_messages(prompt: Prompt, settings: Settings, last_resort: bool = False) -> list[MessageSpan]:
+    """Of a system message, only the sources are droppable."""
 
-    def is_droppable(turn: Turn) -> bool:
-        if turn.role == "system":
-            return bool(source_bodies(prompt.text_of(turn.content)))
-        if turn.role == "tool" or last_resort:
+    def is_droppable(span: MessageSpan) -> bool:
+        if span.role == "system":
+            return bool(source_bodies(prompt.text_of(span.content)))
+        if span.role == "tool" or last_resort:
             return True
-        return turn.role != "developer" and prompt.token_span(turn.content).size > settings.skeleton_tokens
+        return span.role != "developer" and prompt.token_span(span.content).size > settings.skeleton_tokens
 
-    return [turn for turn in prompt.rendering.turns if is_droppable(turn)]
+    return [span for span in prompt.rendering.spans if is_droppable(span)]
 
 
-def droppable_spans(prompt: Prompt, turn: Turn) -> list[Span]:
-    """The tokens of a droppable turn that are not pinned."""
-    if turn.role != "system":
-        return [prompt.token_span(turn.content)]
+def droppable_spans(prompt: Prompt, span: MessageSpan) -> list[Span]:
+    """The tokens of a droppable message that are not pinned."""
+    if span.role != "system":
+        return [prompt.token_span(span.content)]
     spans = []
-    for body in source_bodies(prompt.text_of(turn.content)):
-        begin, end = np.searchsorted(prompt.offsets, np.add(body, turn.content.begin)).tolist()
-        spans.append(Span(begin, end - int(prompt.offsets[end] > turn.content.begin + body.end)))
+    for body in source_bodies(prompt.text_of(span.content)):
+        begin, end = np.searchsorted(prompt.offsets, np.add(body, span.content.begin)).tolist()
+        spans.append(Span(begin, end - int(prompt.offsets[end] > span.content.begin + body.end)))
     return spans
 
 
-def pinned_tokens(prompt: Prompt, droppable: Iterable[Turn], also_pinned: Iterable[Span] = ()) -> Mask:
+def pinned_tokens(prompt: Prompt, droppable: Iterable[MessageSpan], also_pinned: Iterable[Span] = ()) -> Mask:
     pinned = np.ones(len(prompt), np.bool_)
-    for turn in droppable:
-        for begin, end in droppable_spans(prompt, turn):
+    for span in droppable:
+        for begin, end in droppable_spans(prompt, span):
             pinned[begin:end] = False
     return with_pins(pinned, also_pinned)
 

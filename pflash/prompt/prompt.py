@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Turn:
+class MessageSpan:
     """Where a message's text stands in the prompt. Whitespace around it, and reasoning before it, are left outside."""
 
     message: int
@@ -37,7 +37,7 @@ class Turn:
 class Rendering:
     text: bytes
     reserved: tuple[Span, ...]  # the reserved-token strings that are meant as tokens
-    turns: tuple[Turn, ...]  # a message that is empty, or that the template rewrote, has none
+    spans: tuple[MessageSpan, ...]  # a message that is empty, or that the template rewrote, has none
     starts: tuple[int, ...] = ()  # the bytes at which the template opens a turn; the last opens the reply
 
 
@@ -69,25 +69,25 @@ class Prompt:
         return Span(max(begin, 0), int(np.searchsorted(self.offsets, byte_span.end, "left")))
 
     @cached_property
-    def turns(self) -> dict[int, Turn]:
+    def spans(self) -> dict[int, MessageSpan]:
         """By message."""
-        return {turn.message: turn for turn in self.rendering.turns}
+        return {span.message: span for span in self.rendering.spans}
 
     def positions(self, message: int, cuts: Sequence[int] | Offsets) -> Offsets:
         """From bytes of a message to tokens. A token belongs to the unit that it starts in."""
-        if (turn := self.turns.get(message)) is None:
+        if (span := self.spans.get(message)) is None:
             return np.zeros(len(cuts), np.int64)
-        places = np.clip(np.add(cuts, turn.content.begin - turn.message_offset), *turn.content)
+        places = np.clip(np.add(cuts, span.content.begin - span.message_offset), *span.content)
         return np.searchsorted(self.offsets, places)
 
     def boundaries(self) -> list[int]:
         """The tokens at which later prompts are likely to part from this one: after the system prompt, around the
         latest user message (which is edited, and after which templates drop reasoning), and before the reply."""
         starts = self.rendering.starts
-        spoken = [turn for turn in self.rendering.turns if turn.role not in ("system", "developer")]
-        chosen = [bisect_right(starts, turn.content.begin) - 1 for turn in spoken[:1]]
-        for turn in [turn for turn in spoken if turn.role == "user"][-1:]:
-            chosen += [bisect_right(starts, turn.content.begin) - 1, bisect_left(starts, turn.content.end)]
+        spoken = [span for span in self.rendering.spans if span.role not in ("system", "developer")]
+        chosen = [bisect_right(starts, span.content.begin) - 1 for span in spoken[:1]]
+        for span in [span for span in spoken if span.role == "user"][-1:]:
+            chosen += [bisect_right(starts, span.content.begin) - 1, bisect_left(starts, span.content.end)]
         places = {starts[index] for index in (*chosen, len(starts) - 1) if 0 <= index < len(starts)}
         return [self.token_span(Span(place, place)).begin for place in sorted(places)]
 
@@ -95,7 +95,7 @@ class Prompt:
         """The tokens of each place where a message has the text."""
         pattern = re.compile(re.escape(text.encode()))
         matches = (
-            match for turn in self.rendering.turns for match in pattern.finditer(self.rendering.text, *turn.content)
+            match for span in self.rendering.spans for match in pattern.finditer(self.rendering.text, *span.content)
         )
         return [self.token_span(Span(*match.span())) for match in matches]
 

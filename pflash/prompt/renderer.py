@@ -16,7 +16,7 @@ from typing import Any
 from pflash.errors import RequestError
 from pflash.models.tokenizer import UNBOUNDED, Bounds, Tokenizer
 from pflash.prompt.chat import Chat, Message
-from pflash.prompt.prompt import Prompt, Rendering, Span, Turn
+from pflash.prompt.prompt import MessageSpan, Prompt, Rendering, Span
 from pflash.prompt.template import ChatTemplate
 
 _MARKER_CODES = (range(0xFDD0, 0xFDF0), range(0xF0000, 0xFFFFE))  # noncharacters, then private use
@@ -59,7 +59,7 @@ class Renderer:
     def with_passing_message(self, chat: Chat, bounds: Bounds = UNBOUNDED) -> Prompt:
         """The next turn will lack the last message, so the prompt is marked to part from it before that."""
         rendering = self.render(chat)
-        for end in [turn.content.end for turn in rendering.turns if turn.message < len(chat.messages) - 1][-1:]:
+        for end in [span.content.end for span in rendering.spans if span.message < len(chat.messages) - 1][-1:]:
             rendering = replace(rendering, starts=(*(start for start in rendering.starts if start < end), end))
         return Prompt.encode(rendering, self.tokenizer, bounds)
 
@@ -72,9 +72,9 @@ class Renderer:
         if (cut := whole.text.find(end.encode())) < 0:
             raise RequestError("the model's chat template does not show the final message, so it cannot be continued")
         reserved = tuple(span for span in whole.reserved if span.end <= cut)
-        turns = tuple(turn for turn in whole.turns if turn.message < len(chat.messages))
+        spans = tuple(located for located in whole.spans if located.message < len(chat.messages))
         starts = tuple(start for start in whole.starts if start < cut)
-        return Prompt.encode(Rendering(whole.text[:cut], reserved, turns, starts), self.tokenizer, bounds)
+        return Prompt.encode(Rendering(whole.text[:cut], reserved, spans, starts), self.tokenizer, bounds)
 
     def verbatim(self, text: str, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Without the template. The client has applied its own, so reserved strings are tokens."""
@@ -98,7 +98,7 @@ class Renderer:
         bracketed = self.template.render(
             [_bracket(item, n, markers) for n, item in enumerate(messages)], tools, options
         )
-        # If the brackets changed what the template does, no turn is located, and so nothing can be dropped.
+        # If the brackets changed what the template does, no message is located, and so nothing can be dropped.
         rendering = self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
         return replace(rendering, starts=_turn_starts(rendering, self.template.generation_prompt(options).encode()))
 
@@ -117,7 +117,7 @@ class Renderer:
         opening = f"{markers.opening}(?P<message>\\d+){markers.opening}"
         pattern = f"{opening}|{markers.closing}|{self._reserved.pattern}"
         text = bytearray()
-        reserved, turns = [], []
+        reserved, spans = [], []
         position, opened = 0, None
         for match in re.finditer(pattern, marked):
             text += marked[position : match.start()].replace(markers.shield, "").encode()
@@ -130,12 +130,12 @@ class Renderer:
                 content = _content_range(message.role, message.text)
                 if text[begin:] == message.text[content].encode():
                     offset = len(message.text[: content.start].encode())
-                    turns.append(Turn(index, message.role, Span(begin, len(text)), offset))
+                    spans.append(MessageSpan(index, message.role, Span(begin, len(text)), offset))
             elif match[0] != markers.closing:
                 reserved.append(Span(len(text), len(text) + len(match[0].encode())))
                 text += match[0].encode()
         text += marked[position:].replace(markers.shield, "").encode()
-        return Rendering(bytes(text), tuple(reserved), tuple(turns))
+        return Rendering(bytes(text), tuple(reserved), tuple(spans))
 
 
 def _turn_starts(rendering: Rendering, generation_prompt: bytes) -> tuple[int, ...]:

@@ -129,7 +129,7 @@ def test_a_chat_has_llama_cpps_ids(converted):
     theirs = subprocess.run(command, input=prompt.rendering.text.removeprefix(b"<s>"), check=True, capture_output=True)
     assert prompt.tokens.tolist() == json.loads(theirs.stdout)
     assert (
-        prompt.text_of(prompt.byte_span(prompt.token_span(prompt.turns[2].content))).decode().strip()
+        prompt.text_of(prompt.byte_span(prompt.token_span(prompt.spans[2].content))).decode().strip()
         == SAMPLES["marks"]
     )
 

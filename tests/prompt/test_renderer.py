@@ -39,9 +39,9 @@ def test_published_templates_render_as_in_transformers(name):
     rendering = renderer(template).render(parse_chat(AGENT_CHAT, TOOLS))
     assert rendering.text.decode() == wanted
 
-    located = {turn.message: rendering.text[slice(*turn.content)].decode() for turn in rendering.turns}
+    located = {span.message: rendering.text[slice(*span.content)].decode() for span in rendering.spans}
     assert located == {0: "Be brief.", 1: "First question?", 2: "First answer.", 3: "Read 日本語.py", 5: "print(1)"}
-    assert [turn.message_offset for turn in rendering.turns] == [0, 2, 21, 0, 0]
+    assert [span.message_offset for span in rendering.spans] == [0, 2, 21, 0, 0]
 
 
 @pytest.mark.hub
@@ -97,7 +97,7 @@ def test_content_that_the_template_rewrites_is_not_located(expression, text):
     rendering = renderer("{% for message in messages %}{{ " + expression + " }}{% endfor %}").render(
         parse_chat(conversation("user", "abc"))
     )
-    assert (rendering.text, rendering.turns) == (text, ())
+    assert (rendering.text, rendering.spans) == (text, ())
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_a_published_template(name):
     def text_of(messages, tools=None):
         """Every message with text must be located, or compression could not shorten it."""
         rendering = ours.render(parse_chat(messages, tools))
-        located = {turn.message: rendering.text[slice(*turn.content)].decode() for turn in rendering.turns}
+        located = {span.message: rendering.text[slice(*span.content)].decode() for span in rendering.spans}
         assert located == {index: message["content"] for index, message in enumerate(messages) if message["content"]}
         return rendering.text.decode()
 

@@ -45,7 +45,7 @@ class WishScorer:
         if self.fails:
             raise CompressionError("compress_failed", "as the test asked")
         text, starts = prompt.rendering.text, prompt.rendering.starts
-        latest = text[starts[-3 if prompt.rendering.turns[-1].role == "tool" and len(starts) > 2 else -2] :]
+        latest = text[starts[-3 if prompt.rendering.spans[-1].role == "tool" and len(starts) > 2 else -2] :]
         mass = np.linspace(1.001, 1, len(prompt))  # of equals, the earlier wins
         for word in re.findall(rb"find\((.*?)\)", latest):
             for match in re.finditer(re.escape(word), text):

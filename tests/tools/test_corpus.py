@@ -7,7 +7,7 @@ import pytest
 from pflash.errors import RequestError
 from pflash_tools.corpus.composing import ALL_STYLES, Composer
 from pflash_tools.corpus.pasting import pasted_requests
-from pflash_tools.corpus.records import DataSet, Passage, Question, Request, read_data_sets
+from pflash_tools.corpus.records import DataSet, Passage, Question, RequestRecord, read_data_sets
 from pflash_tools.corpus.structure import json_units, markdown_units, python_units
 from support.prompts import renderer
 from support.talks import tokens_in
@@ -50,7 +50,7 @@ def test_each_question_is_asked_once_in_a_document_that_has_its_evidence(titles)
 
 def test_requests_stand_first_last_and_amid_with_and_without_marks_and_separators():
     context = "\n\n".join(f"Paragraph {number} says much. It goes on for a while longer." for number in range(12))
-    data = DataSet("own", requests=[Request(request="Where is the key?", context=context)])
+    data = DataSet("own", requests=[RequestRecord(request="Where is the key?", context=context)])
     made = list(pasted_requests([data], [markdown_units(context)], 200, random.Random(0)))
     assert all(b"here is the key" in item.text[slice(*item.request)] for item in made)
     places = {(item.request.begin == 0, item.request.end == len(item.text)) for item in made}

@@ -9,7 +9,7 @@ from pflash_tools.corpus.pasting import PLACES
 from pflash_tools.corpus.records import read_data_sets
 from pflash_tools.evaluation.answering import contains_answer
 from pflash_tools.evaluation.baselines import bm25_scores
-from pflash_tools.evaluation.cases import Plan, cases_of
+from pflash_tools.evaluation.cases import CasePlan, cases_of
 from pflash_tools.intervals import paired_interval
 from support.commands import run_in_process
 from support.prompts import conversation, renderer
@@ -62,7 +62,7 @@ def test_answers_match_as_whole_words(reply, answer, is_right):
 def test_the_figures_are_those_of_the_compressor(evaluate, boxes, synthetic, tmp_path):
     rows = json.loads(evaluate("--keep-ratio", "0.3", "--json", "--plot", tmp_path / "plot.svg").stdout)
     ours, bm25, truncation, _ = rows
-    cases = cases_of(read_data_sets([str(boxes)])[0], renderer().tokenizer, Plan(2000, 6, None, 10, PLACES, 0))
+    cases = cases_of(read_data_sets([str(boxes)])[0], renderer().tokenizer, CasePlan(2000, 6, None, 10, PLACES, 0))
     assert {(case.request.begin == 0, case.request.end == len(case.text)) for case in cases} == {(0, 0), (0, 1), (1, 0)}
 
     compressor, outcomes = pflash.Compressor(synthetic("tiny-llama")), []

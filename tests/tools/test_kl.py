@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from pflash.errors import PflashError
 from pflash.models.convert.conversion import convert
 from pflash_tools.kl import command
-from pflash_tools.kl.comparing import Outcome, summarise
+from pflash_tools.kl.comparing import Compared, summarise
 from pflash_tools.kl.predictions import divergence
 from pflash_tools.main import main
 from support.decoding import all_logits, load
@@ -98,7 +98,7 @@ def test_the_bucket_holds_what_either_side_does_not_list():
 
 def test_intervals_pair_positions_and_resample_whole_windows():
     baseline = np.random.default_rng(0).normal(10, 1, (100, 1)).repeat(400, axis=1)
-    first, second = summarise([Outcome("a", baseline, 1), Outcome("b", baseline + 0.01, 1)])
+    first, second = summarise([Compared("a", baseline, 1), Compared("b", baseline + 0.01, 1)])
     assert np.diff(first["kl_interval"]) == pytest.approx(2 * 1.96 * baseline.std() / np.sqrt(100), rel=0.05)
     assert second["kl_change_interval"] == pytest.approx([0.01, 0.01])
 

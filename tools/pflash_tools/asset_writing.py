@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValueType, GGUFWriter
 
-from pflash.compression.assets.asset_file import Kind, drafter_fingerprint, drafter_signature
+from pflash.compression.assets.asset_file import AssetKind, drafter_fingerprint, drafter_signature
 from pflash.compression.assets.head import HeadSpec
 from pflash.compression.assets.ranker import RANKER_FEATURES
 from pflash.config.settings import TABLE
 from pflash.models.model_file import ModelFile
 
 
-def write_asset(path: Path, kind: Kind, drafter: ModelFile, contents: Mapping[str, Any]) -> None:
+def write_asset(path: Path, kind: AssetKind, drafter: ModelFile, contents: Mapping[str, Any]) -> None:
     """Arrays become tensors, and the rest keys. `path` is replaced only by a whole file."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     writer = GGUFWriter(partial, kind.architecture)

@@ -121,7 +121,7 @@ class _Reader:
         """The questions follow the document as further messages, but each is read apart, as in serving."""
         texts = [document.text.decode(), *(ask.question for ask in document.asks)]
         prompt = self._renderer.prompt(parse_chat([{"role": "user", "content": text} for text in texts]))
-        rows, *questions = (prompt.token_span(turn.content) for turn in prompt.rendering.turns)
+        rows, *questions = (prompt.token_span(located.content) for located in prompt.rendering.spans)
         reading = _native.Reading(self._head, len(prompt), 1, True)
         windows = windows_of(prompt.tokens, Span(0, rows.end), self._size)
         for span, lead_in in [*((window, OVERLAP) for window in windows), *((question, 0) for question in questions)]:

@@ -22,17 +22,17 @@ _FINGERPRINT_TOLERANCE = 0.02  # above the rounding of 16-bit floats
 _ORIGINAL_KEYS = {"base_model": "Qwen/Qwen3.5-0.8B", "feature_tap": "post_block14_residual_before_block15"}
 
 
-class Kind(NamedTuple):
+class AssetKind(NamedTuple):
     architecture: str
     prefix: str
     schema: str  # our own
     file_name: str  # as `pflash train` writes it, and as it is bundled
 
 
-HEAD = Kind("pflash_scoring_head", "scoringhead", "pflash_head_v1", "head.gguf")
-SEGMENT_PROBE = Kind("segmentprobe", "segmentprobe", "pflash_segment_probe_v1", "segment-probe.gguf")
-REQUEST_PROBE = Kind("requestprobe", "requestprobe", "pflash_request_probe_v1", "request-probe.gguf")
-STAGE2 = Kind("requeststage2", "requeststage2", "pflash_request_stage2_v1", "stage2.gguf")
+HEAD = AssetKind("pflash_scoring_head", "scoringhead", "pflash_head_v1", "head.gguf")
+SEGMENT_PROBE = AssetKind("segmentprobe", "segmentprobe", "pflash_segment_probe_v1", "segment-probe.gguf")
+REQUEST_PROBE = AssetKind("requestprobe", "requestprobe", "pflash_request_probe_v1", "request-probe.gguf")
+STAGE2 = AssetKind("requeststage2", "requeststage2", "pflash_request_stage2_v1", "stage2.gguf")
 
 
 def drafter_signature(drafter: ModelFile) -> str:
@@ -47,7 +47,7 @@ def drafter_fingerprint(drafter: ModelFile) -> Floats:
 
 
 class AssetFile:
-    def __init__(self, path: Path, kind: Kind, drafter: ModelFile, cache_dir: Path | None) -> None:
+    def __init__(self, path: Path, kind: AssetKind, drafter: ModelFile, cache_dir: Path | None) -> None:
         if not path.exists():
             raise ModelError(f"{path}: asset file not found")
         self.file, self.drafter = GgufFile(path), drafter

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, AssetKind
 from pflash.compression.assets.bundled import bundled_settings
 from pflash.compression.assets.hashes import file_sha256
 from pflash.compression.assets.head import HeadSpec, read_head
@@ -47,7 +47,7 @@ def load_assets(drafter: ModelFile, settings: Settings) -> Assets:
     settings = replace(settings, **preferred)
     chosen = strategies(settings)
 
-    def open_asset(path: Path, kind: Kind) -> AssetFile:
+    def open_asset(path: Path, kind: AssetKind) -> AssetFile:
         asset = AssetFile(path, kind, drafter, settings.cache_dir)
         hashes.append(file_sha256(path))
         return asset

@@ -67,7 +67,7 @@ class Inquiry:
         self.keys = np.ones(len(prompt), np.bool_)
         self.keys[main.begin : main.end if task.query.open_suffix else None] = False
         everyone = [
-            MessageRows(turn.message, turn.role, prompt.token_span(turn.content)) for turn in prompt.rendering.turns
+            MessageRows(span.message, span.role, prompt.token_span(span.content)) for span in prompt.rendering.spans
         ]
         self.messages = [message for message in everyone if message.role not in _SYSTEM_ROLES]
         self.system_messages = [message for message in everyone if message.role in _SYSTEM_ROLES]

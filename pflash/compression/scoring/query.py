@@ -8,7 +8,7 @@ from pflash.compression.scoring.prose import asks, closing_request_start, edge_p
 from pflash.compression.strategies import strategies
 from pflash.config.settings import Settings
 from pflash.prompt.chat import Chat
-from pflash.prompt.prompt import Prompt, Span, Turn
+from pflash.prompt.prompt import MessageSpan, Prompt, Span
 
 _SHORTEST_BLOCK = 16  # tokens
 _STEP_TOKENS = 128
@@ -32,7 +32,7 @@ class Query:
 
 def find_query(prompt: Prompt, settings: Settings) -> Query:
     last_token = Span(len(prompt) - 1, len(prompt))
-    questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
+    questions = [span for span in prompt.rendering.spans if span.role == "user"]
     if not questions:
         return Query((QueryWindow(last_token, 1, min(settings.query_tokens, last_token.begin)),), (), False)
     if settings.query_parser == "probe":
@@ -40,12 +40,12 @@ def find_query(prompt: Prompt, settings: Settings) -> Query:
 
     latest = questions[-1]
     head, tail = _prose_windows(prompt, latest, settings)
-    endings = tail or [_turn_ending(prompt, latest, settings)]
+    endings = tail or [_message_ending(prompt, latest, settings)]
     edges = _short_edge_paragraphs(prompt, latest, settings)
     if settings.query_head:
         head = _likely_requests(prompt, head or _opening_paragraph(prompt, latest, edges, endings[-1]), endings[-1])
     windows = [QueryWindow(rows, 1) for rows in (endings[-1], *endings[:-1], *head)]
-    is_answered = latest != prompt.rendering.turns[-1]
+    is_answered = latest != prompt.rendering.spans[-1]
     from_last_token = settings.query_parser == "arbitrary_tail"
     if from_last_token:
         lead_in = min(settings.query_tokens, last_token.begin) if is_answered else last_token.begin - endings[-1].begin
@@ -72,15 +72,15 @@ def query_for(chat: Chat, prompt: Prompt, settings: Settings) -> Query:
 
 def _named_query(prompt: Prompt, named: Span, settings: Settings) -> Query:
     main = Span(max(named.begin, named.end - settings.query_tokens), named.end)
-    questions = [turn for turn in prompt.rendering.turns if turn.role == "user"]
+    questions = [span for span in prompt.rendering.spans if span.role == "user"]
     windows = (QueryWindow(main, 1), *_history_windows(prompt, questions, False, settings))
     return Query(windows, (named,), True, (named,))
 
 
 def _with_latest_step(query: Query, prompt: Prompt) -> Query:
     """In a tool loop, what the assistant last said and called tells what it is looking for."""
-    turns, starts = prompt.rendering.turns, prompt.rendering.starts
-    results = list(takewhile(lambda turn: turn.role == "tool", reversed(turns)))
+    spans, starts = prompt.rendering.spans, prompt.rendering.starts
+    results = list(takewhile(lambda span: span.role == "tool", reversed(spans)))
     opened = bisect_right(starts, results[-1].content.begin) - 1 if results else 0
     if opened < 1:
         return query
@@ -89,44 +89,44 @@ def _with_latest_step(query: Query, prompt: Prompt) -> Query:
     return replace(query, windows=(*query.windows, QueryWindow(rows, 1)), wording=(*query.wording, rows))
 
 
-def _tokens_of(prompt: Prompt, turn: Turn, part: Span) -> Span:
-    return prompt.token_span(Span(turn.content.begin + part.begin, turn.content.begin + part.end))
+def _tokens_of(prompt: Prompt, span: MessageSpan, part: Span) -> Span:
+    return prompt.token_span(Span(span.content.begin + part.begin, span.content.begin + part.end))
 
 
-def _turn_ending(prompt: Prompt, turn: Turn, settings: Settings) -> Span:
-    content = prompt.token_span(turn.content)
+def _message_ending(prompt: Prompt, span: MessageSpan, settings: Settings) -> Span:
+    content = prompt.token_span(span.content)
     ending = Span(max(content.begin, content.end - settings.query_tokens), content.end)
     if ending == content:
         return ending
     # A short question after a long document: the document's last lines would outvote it.
     begin = prompt.byte_span(ending).begin
-    start = closing_request_start(prompt.text_of(Span(begin, turn.content.end)))
-    return prompt.token_span(Span(begin + start, turn.content.end))
+    start = closing_request_start(prompt.text_of(Span(begin, span.content.end)))
+    return prompt.token_span(Span(begin + start, span.content.end))
 
 
-def _prose_windows(prompt: Prompt, turn: Turn, settings: Settings) -> tuple[list[Span], list[Span]]:
+def _prose_windows(prompt: Prompt, span: MessageSpan, settings: Settings) -> tuple[list[Span], list[Span]]:
     if not settings.query_head:
         return [], []
 
     def windows(block: Span | None, cap: int) -> list[Span]:
-        rows = _tokens_of(prompt, turn, block) if block else Span(0, 0)
+        rows = _tokens_of(prompt, span, block) if block else Span(0, 0)
         if rows.size > cap:
             return [Span(rows.begin, rows.begin + cap // 2), Span(rows.end - cap // 2, rows.end)]
         return [rows] if rows.size >= _SHORTEST_BLOCK else []
 
-    head, tail = prose_blocks(prompt.text_of(turn.content))
+    head, tail = prose_blocks(prompt.text_of(span.content))
     return windows(head, settings.query_head_tokens), windows(tail, settings.query_tail_tokens)
 
 
-def _short_edge_paragraphs(prompt: Prompt, turn: Turn, settings: Settings) -> list[Span]:
+def _short_edge_paragraphs(prompt: Prompt, span: MessageSpan, settings: Settings) -> list[Span]:
     """Where a question stands, whether or not it was recognised as one."""
-    first, last = (_tokens_of(prompt, turn, part) for part in edge_paragraphs(prompt.text_of(turn.content)))
+    first, last = (_tokens_of(prompt, span, part) for part in edge_paragraphs(prompt.text_of(span.content)))
     caps = ((first, settings.query_head_tokens), (last, settings.query_tail_tokens))
     return [rows for rows, cap in caps if rows.size <= cap]
 
 
-def _opening_paragraph(prompt: Prompt, turn: Turn, edges: list[Span], ending: Span) -> list[Span]:
-    return [rows for rows in edges[:1] if rows.begin == prompt.token_span(turn.content).begin < ending.begin]
+def _opening_paragraph(prompt: Prompt, span: MessageSpan, edges: list[Span], ending: Span) -> list[Span]:
+    return [rows for rows in edges[:1] if rows.begin == prompt.token_span(span.content).begin < ending.begin]
 
 
 def _likely_requests(prompt: Prompt, opening: list[Span], ending: Span) -> list[Span]:
@@ -136,17 +136,17 @@ def _likely_requests(prompt: Prompt, opening: list[Span], ending: Span) -> list[
 
 
 def _history_windows(
-    prompt: Prompt, questions: list[Turn], from_last_token: bool, settings: Settings
+    prompt: Prompt, questions: list[MessageSpan], from_last_token: bool, settings: Settings
 ) -> list[QueryWindow]:
     earlier = [] if settings.stage2_file else questions[-2::-1][: settings.history_queries]
-    return [_history_window(prompt, turn, 0.5**age, from_last_token, settings) for age, turn in enumerate(earlier, 1)]
+    return [_history_window(prompt, span, 0.5**age, from_last_token, settings) for age, span in enumerate(earlier, 1)]
 
 
 def _history_window(
-    prompt: Prompt, turn: Turn, weight: float, from_last_token: bool, settings: Settings
+    prompt: Prompt, span: MessageSpan, weight: float, from_last_token: bool, settings: Settings
 ) -> QueryWindow:
-    ending = _turn_ending(prompt, turn, settings)
-    reply = next((other for other in prompt.rendering.turns if other.message == turn.message + 1), None)
+    ending = _message_ending(prompt, span, settings)
+    reply = next((other for other in prompt.rendering.spans if other.message == span.message + 1), None)
     if not from_last_token or reply is None or reply.role != "assistant":
         return QueryWindow(ending, weight)
     header_end = prompt.token_span(reply.content).begin

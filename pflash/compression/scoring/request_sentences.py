@@ -104,7 +104,7 @@ def _find(inquiry: Inquiry, message: MessageRows) -> _Found:
     if message.rows.size <= settings.query_tokens:
         return _Found([QueryWindow(message.rows, 1)], [message.rows], message.rows)
 
-    content = prompt.turns[message.number].content
+    content = prompt.spans[message.number].content
     sentences, scores = scored_sentences(prompt, content, inquiry.logits)
     ranked_first = Span(*sentences[scores.argmax()].tolist())
     for edge in {0, len(scores) - 1}:

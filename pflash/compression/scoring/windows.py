@@ -68,7 +68,7 @@ class WindowReader:
 
     def _key_windows(self, prompt: Prompt) -> list[Span]:
         """They start afresh with each long message, so that they are the same wherever it stands."""
-        contents = (prompt.token_span(turn.content) for turn in prompt.rendering.turns)
+        contents = (prompt.token_span(span.content) for span in prompt.rendering.spans)
         anchors = sorted({0, *(rows.begin for rows in contents if rows.size > self._size), len(prompt)})
         return [rows for pair in pairwise(anchors) for rows in windows_of(prompt.tokens, Span(*pair), self._size)]
 

@@ -41,17 +41,17 @@ def _pieces(chat: Chat, served: Served) -> list[list[Any]]:
     """[begin, end, kind, region, turn], covering the served tokens. A region goes by its message's index."""
     view, prompt = served.view, served.prompt
     marks: list[tuple[int, str, int | None, int]] = [(0, "whole", None, 1)]  # from this byte on
-    for turn in prompt.rendering.turns:
-        number = bisect_right(view.turn_ends, turn.message) + 1
-        position = turn.content.begin - turn.message_offset
-        for piece, is_recalled in view.pieces(chat, turn.message):
+    for span in prompt.rendering.spans:
+        number = bisect_right(view.turn_ends, span.message) + 1
+        position = span.content.begin - span.message_offset
+        for piece, is_recalled in view.pieces(chat, span.message):
             kind, region = "note", None
             if isinstance(piece, Excerpt):
-                kind = "recall" if is_recalled else "kept" if turn.message in view.shortened else "whole"
+                kind = "recall" if is_recalled else "kept" if span.message in view.shortened else "whole"
                 region = None if kind == "whole" else piece.message
-            marks.append((min(max(position, turn.content.begin), turn.content.end), kind, region, number))
+            marks.append((min(max(position, span.content.begin), span.content.end), kind, region, number))
             position += len(text_of(piece, chat))
-        marks.append((turn.content.end, "whole", None, number))
+        marks.append((span.content.end, "whole", None, number))
 
     edges = [*np.searchsorted(prompt.offsets, [mark[0] for mark in marks]).tolist(), len(prompt)]
     pieces: list[list[Any]] = []

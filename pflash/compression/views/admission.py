@@ -14,7 +14,7 @@ from pflash.compression.views.scene import Scene, Served
 from pflash.compression.views.units import Units
 from pflash.compression.views.view import View
 from pflash.prompt.pins import droppable_spans
-from pflash.prompt.prompt import Turn
+from pflash.prompt.prompt import MessageSpan
 
 _MID_SIZED_TOKENS = 512
 
@@ -40,28 +40,28 @@ class Intake:
 def admit(scene: Scene, continued: Served, since: int) -> Intake:
     """`continued` is the earlier view with the new messages, those from `since` on, whole."""
     intake, least = Intake(), min(scene.threshold, _MID_SIZED_TOKENS)
-    new = [turn for turn in scene.droppable if turn.message >= since]
+    new = [span for span in scene.droppable if span.message >= since]
     cached = scene.models.restorable(continued.prompt.tokens) if new or scene.latest_reply >= since else 0
     rereads = Rereads(scene, continued.view.regions)
-    mid_sized: list[tuple[Turn, Verdict, int]] = []
-    for turn in new:
-        uncached = scene.droppable_tokens(continued.prompt, turn, cached)
-        verdict = Verdict(turn.message, turn.role, "small", scene.droppable_tokens(continued.prompt, turn))
+    mid_sized: list[tuple[MessageSpan, Verdict, int]] = []
+    for span in new:
+        uncached = scene.droppable_tokens(continued.prompt, span, cached)
+        verdict = Verdict(span.message, span.role, "small", scene.droppable_tokens(continued.prompt, span))
         intake.verdicts.append(verdict)
-        if reason := refusal(scene, turn) or ("fresh_read" if is_fresh_read(scene, turn.message) else None):
+        if reason := refusal(scene, span) or ("fresh_read" if is_fresh_read(scene, span.message) else None):
             verdict.decision = reason
         elif uncached < least:
             verdict.decision = "cached" if verdict.droppable >= least else "small"
-        elif turn.message in scene.task_messages:
+        elif span.message in scene.task_messages:
             verdict.decision = "task"
-        elif turn.role == "assistant" and turn.message == scene.trailing_run.start - 1:
+        elif span.role == "assistant" and span.message == scene.trailing_run.start - 1:
             verdict.decision = "latest_reply"
-        elif turn.role == "tool" and turn.message in rereads:
+        elif span.role == "tool" and span.message in rereads:
             verdict.decision = "reread"
         elif uncached >= scene.threshold:
-            _add_group(scene, intake, [(turn, verdict, uncached)])
+            _add_group(scene, intake, [(span, verdict, uncached)])
         else:
-            mid_sized.append((turn, verdict, uncached))
+            mid_sized.append((span, verdict, uncached))
     short_of_threshold = scene.threshold - sum(uncached for *_, uncached in mid_sized)
     if short_of_threshold <= 0:
         _add_group(scene, intake, mid_sized)
@@ -69,10 +69,10 @@ def admit(scene: Scene, continued: Served, since: int) -> Intake:
     return intake
 
 
-def refusal(scene: Scene, turn: Turn) -> str | None:
-    if turn.role != "tool":
+def refusal(scene: Scene, span: MessageSpan) -> str | None:
+    if span.role != "tool":
         return None
-    if (call := scene.tools.answered.get(turn.message)) is None:
+    if (call := scene.tools.answered.get(span.message)) is None:
         return "unpaired"
     return None if {"*", call.name} & set(scene.settings.region_tools) else "unlisted"
 
@@ -85,12 +85,12 @@ def is_fresh_read(scene: Scene, message: int) -> bool:
 
 def adapted_ratio(scene: Scene, ratio: float, messages: Iterable[int]) -> float:
     """For a user's question about those messages. An agent can ask again for what a tool result lacks."""
-    settings, turns = scene.settings, scene.prompt.turns
+    settings, message_spans = scene.settings, scene.prompt.spans
     if not settings.adaptive_budget or settings.ratio_is_explicit or scene.chat.messages[-1].role != "user":
         return ratio
     if scene.is_broad:
         return 1
-    spans = [slice(*span) for message in messages for span in droppable_spans(scene.prompt, turns[message])]
+    spans = [slice(*span) for message in messages for span in droppable_spans(scene.prompt, message_spans[message])]
     return widened(ratio, np.concatenate([np.zeros(0), *(scene.mass[span][~scene.pinned[span]] for span in spans)]))
 
 
@@ -101,10 +101,10 @@ def cap_for(scene: Scene, group: list[Units]) -> int:
     return min(optional, math.floor(VAGUE_WIDENING * cap)) if scene.is_vague else cap
 
 
-def _add_group(scene: Scene, intake: Intake, members: list[tuple[Turn, Verdict, int]]) -> None:
+def _add_group(scene: Scene, intake: Intake, members: list[tuple[MessageSpan, Verdict, int]]) -> None:
     group = []
-    for turn, verdict, _ in members:
-        units = Units.of(scene, turn)
+    for span, verdict, _ in members:
+        units = Units.of(scene, span)
         verdict.cap, verdict.units = cap_for(scene, [units]), len(units.tokens)
         verdict.decision = _obstacle(scene, units, verdict.cap, is_alone=len(members) == 1) or "region"
         if verdict.decision == "region":

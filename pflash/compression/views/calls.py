@@ -33,7 +33,7 @@ _RUNS_SCRIPT = re.compile(
 
 
 @dataclass(frozen=True)
-class Call:
+class PastCall:
     id: object
     name: str
     arguments: Any

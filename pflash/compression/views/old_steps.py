@@ -37,8 +37,8 @@ def uncached_trims(scene: Scene, continued: Served, since: int, cached: int, lea
 def _first_uncached(continued: Served, cached: int) -> int:
     """Reasoning and calls lie between the located texts. A stretch counts as uncached if half of it is."""
     edge, first, previous_end = continued.prompt.offsets[cached], 0, 0
-    for turn in continued.prompt.rendering.turns:
-        if previous_end + turn.content.begin >= 2 * edge:
+    for span in continued.prompt.rendering.spans:
+        if previous_end + span.content.begin >= 2 * edge:
             break
-        first, previous_end = turn.message + 1, turn.content.end
+        first, previous_end = span.message + 1, span.content.end
     return first

@@ -11,8 +11,8 @@ from pflash.compression.views.thinning import barest, thinned
 from pflash.compression.views.units import Units
 from pflash.compression.views.view import View
 from pflash.compression.views.whole_prompt import Selection, select
-from pflash.prompt.pins import droppable_turns, pinned_tokens
-from pflash.prompt.prompt import Turn
+from pflash.prompt.pins import droppable_messages, pinned_tokens
+from pflash.prompt.prompt import MessageSpan
 
 _FILL = 0.75  # of the spare room, so that the next turns can be appended
 
@@ -53,9 +53,9 @@ def squeeze(scene: Scene) -> Selection:
 
 
 def _spared(scene: Scene, wanted_whole: set[int]) -> frozenset[int]:
-    newest = [turn for turn in scene.droppable if turn.message in scene.trailing_run]
-    small = {turn.message for turn in newest if Units.of(scene, turn).optional_tokens < scene.threshold}
-    reads = {turn.message for turn in scene.droppable if is_fresh_read(scene, turn.message)}
+    newest = [span for span in scene.droppable if span.message in scene.trailing_run]
+    small = {span.message for span in newest if Units.of(scene, span).optional_tokens < scene.threshold}
+    reads = {span.message for span in scene.droppable if is_fresh_read(scene, span.message)}
     return scene.task_messages | wanted_whole | small | reads
 
 
@@ -72,8 +72,8 @@ def _bases(scene: Scene, spared: Collection[int], evenly: bool) -> Iterator[tupl
 
 
 def _paged(scene: Scene, base: View, rank: Ranking, whole: Collection[int]) -> Served:
-    turns = [turn for turn in scene.droppable if turn.message not in base.removed and turn.message not in whole]
-    group = [Units.of(scene, turn) for turn in turns if not refusal(scene, turn)]
+    spans = [span for span in scene.droppable if span.message not in base.removed and span.message not in whole]
+    group = [Units.of(scene, span) for span in spans if not refusal(scene, span)]
     group = [units for units in group if units.optional_tokens > 2 * overhead(scene, [units])]
     unpaged = scene.serve(base)
     fixed = len(unpaged.prompt) - sum(units.optional_tokens for units in group)
@@ -86,26 +86,26 @@ def _paged(scene: Scene, base: View, rank: Ranking, whole: Collection[int]) -> S
     return scene.serve(base.plus(page(scene, group, max(cap, least), rank, emptied=stale)))
 
 
-def _squeezed(scene: Scene, base: View, turns: list[Turn], fill: float | None) -> Selection | None:
+def _squeezed(scene: Scene, base: View, spans: list[MessageSpan], fill: float | None) -> Selection | None:
     """Without notes. With `fill`, the task stays whole and the pins may take only that share of the room."""
     whole, limit = scene.task_messages if fill else (), scene.room.comfortable_prompt_tokens
-    turns = [turn for turn in turns if turn.message not in base.removed and turn.message not in whole]
-    pinned = _pinned_count(scene, base, turns)
+    spans = [span for span in spans if span.message not in base.removed and span.message not in whole]
+    pinned = _pinned_count(scene, base, spans)
     if not scene.room.fits(pinned) or (fill and pinned > fill * limit):
         return None
-    selection = select(scene, turns, keep_ratio(scene.settings, len(scene.raw)), limit=limit, base=base)
+    selection = select(scene, spans, keep_ratio(scene.settings, len(scene.raw)), limit=limit, base=base)
     return selection if scene.fits(selection.served) else None
 
 
 def _last_resort(scene: Scene, base: View) -> Selection:
-    for turns in (scene.droppable, droppable_turns(scene.prompt, scene.settings, last_resort=True)):
-        if selection := _squeezed(scene, base, turns, None):
+    for spans in (scene.droppable, droppable_messages(scene.prompt, scene.settings, last_resort=True)):
+        if selection := _squeezed(scene, base, spans, None):
             return selection
-    pinned = _pinned_count(scene, base, turns)
+    pinned = _pinned_count(scene, base, spans)
     detail = f"Compression cannot drop {pinned} of them (system text, tools and role markers), nor the question. "
     raise scene.room.overflow(len(scene.raw), detail)
 
 
-def _pinned_count(scene: Scene, base: View, turns: list[Turn]) -> int:
-    prompt, droppable = scene.serve(base).prompt, {turn.message for turn in turns}
-    return int(pinned_tokens(prompt, (turn for turn in prompt.rendering.turns if turn.message in droppable)).sum())
+def _pinned_count(scene: Scene, base: View, spans: list[MessageSpan]) -> int:
+    prompt, droppable = scene.serve(base).prompt, {span.message for span in spans}
+    return int(pinned_tokens(prompt, (span for span in prompt.rendering.spans if span.message in droppable)).sum())

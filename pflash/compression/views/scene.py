@@ -21,8 +21,8 @@ from pflash.compression.views.view import Region, View
 from pflash.config.settings import Settings
 from pflash.models.tokenizer import Bounds, Tokens
 from pflash.prompt.chat import Chat
-from pflash.prompt.pins import Mask, droppable_spans, droppable_turns, pinned_tokens, with_pins
-from pflash.prompt.prompt import Prompt, Turn
+from pflash.prompt.pins import Mask, droppable_messages, droppable_spans, pinned_tokens, with_pins
+from pflash.prompt.prompt import MessageSpan, Prompt
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 
@@ -60,7 +60,7 @@ class Scene:
     def __init__(self, chat: Chat, raw: Prompt, settings: Settings, room: Room, models: Models) -> None:
         self.chat, self.raw, self.settings, self.room, self.models = chat, raw, settings, room, models
         self.threshold = max(1, threshold(settings, room.context))
-        self.turns = raw.turns
+        self.spans = raw.spans
         self.tools = ToolHistory(chat)
         self.last = len(chat.messages) - 1
         self.latest_selection: Decision | None = None  # over the whole prompt; for the trace
@@ -72,7 +72,7 @@ class Scene:
         return Scene(self.chat, self.raw, replace(self.settings, **changes), self.room, self.models)
 
     def serve(self, view: View) -> Served:
-        """The prompt's turns go by the messages' places in the request, whichever are removed."""
+        """The prompt's spans go by the messages' places in the request, whichever are removed."""
         if view.is_raw:
             return Served(view, self.chat, self.raw)
         if self._latest_served and self._latest_served.view is view:
@@ -81,8 +81,8 @@ class Scene:
         prompt = self.models.renderer.prompt(chat, Bounds(cancellation=self.models.cancellation))
         if view.removed:
             places = view.served_messages(self.chat)
-            turns = tuple(replace(turn, message=places[turn.message]) for turn in prompt.rendering.turns)
-            prompt = replace(prompt, rendering=replace(prompt.rendering, turns=turns))
+            spans = tuple(replace(span, message=places[span.message]) for span in prompt.rendering.spans)
+            prompt = replace(prompt, rendering=replace(prompt.rendering, spans=spans))
         self._latest_served = Served(view, chat, prompt)
         return self._latest_served
 
@@ -130,23 +130,23 @@ class Scene:
         first_call = min(self.tools.calls)
         told = [*self.user_messages[-1:], *(index for index in self.user_messages[:-1] if index < first_call)]
         left, tasks = min(self.threshold, self.room.context // 4), set()
-        for turn in filter(None, map(self.turns.get, told)):
-            if turn.message in self.droppable_messages and (size := self.raw.token_span(turn.content).size) < left:
+        for span in filter(None, map(self.spans.get, told)):
+            if span.message in self.droppable_messages and (size := self.raw.token_span(span.content).size) < left:
                 left -= size
-                tasks.add(turn.message)
+                tasks.add(span.message)
         return frozenset(tasks)
 
     @lazy
-    def droppable(self) -> list[Turn]:
-        return droppable_turns(self.prompt, self.settings)
+    def droppable(self) -> list[MessageSpan]:
+        return droppable_messages(self.prompt, self.settings)
 
     @lazy
     def droppable_messages(self) -> set[int]:
-        return {turn.message for turn in self.droppable}
+        return {span.message for span in self.droppable}
 
-    def droppable_tokens(self, served: Prompt, turn: Turn, start: int = 0) -> int:
-        """In target tokens, from `start` on. `served` has the turn's message whole."""
-        located = served.turns.get(turn.message)
+    def droppable_tokens(self, served: Prompt, span: MessageSpan, start: int = 0) -> int:
+        """In target tokens, from `start` on. `served` has the message whole."""
+        located = served.spans.get(span.message)
         return sum(max(0, end - max(begin, start)) for begin, end in droppable_spans(served, located)) if located else 0
 
     @lazy
@@ -160,15 +160,15 @@ class Scene:
 
     @lazy
     def task(self) -> Task:
-        pinned = pinned_tokens(self.prompt, self.droppable + self._crowding_turns(), self.query.pins)
+        pinned = pinned_tokens(self.prompt, self.droppable + self._crowding_messages(), self.query.pins)
         return Task(self.prompt, self.query, pinned, self.settings, keep_ratio(self.settings, len(self.raw)))
 
-    def _crowding_turns(self) -> list[Turn]:
-        """Short turns are scored like other text where there are so many that some may have to leave."""
+    def _crowding_messages(self) -> list[MessageSpan]:
+        """Short messages are scored like other text where there are so many that some may have to leave."""
         if self.room.fits(len(self.raw)):
             return []
         kept = self.droppable_messages.union(self.user_messages[-1:])
-        short = [it for it in self.raw.rendering.turns if it.role in ("user", "assistant") and it.message not in kept]
+        short = [it for it in self.raw.rendering.spans if it.role in ("user", "assistant") and it.message not in kept]
         return short if 8 * sum(self.raw.token_span(it.content).size for it in short) > self.room.context else []
 
     @lazy

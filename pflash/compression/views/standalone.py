@@ -11,7 +11,7 @@ from pflash.compression.views.whole_prompt import Selection, select
 
 
 def serve(scene: Scene, _parent: View | None = None) -> Outcome:
-    droppable = sum(scene.droppable_tokens(scene.raw, turn) for turn in scene.droppable)
+    droppable = sum(scene.droppable_tokens(scene.raw, span) for span in scene.droppable)
     if droppable < scene.threshold and scene.room.fits(len(scene.raw)):
         return Outcome(scene.serve(View()), False)
     return unless_spread(scene, select_all(scene))
@@ -20,7 +20,7 @@ def serve(scene: Scene, _parent: View | None = None) -> Outcome:
 def select_all(scene: Scene) -> Selection:
     if not scene.room.fits(len(scene.raw)):
         return squeeze(scene)
-    ratio = adapted_ratio(scene, keep_ratio(scene.settings, len(scene.raw)), (turn.message for turn in scene.droppable))
+    ratio = adapted_ratio(scene, keep_ratio(scene.settings, len(scene.raw)), (span.message for span in scene.droppable))
     return select(scene, scene.droppable, ratio)
 
 

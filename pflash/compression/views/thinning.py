@@ -33,7 +33,7 @@ def thinned(scene: Scene, base: View, spared: Collection[int], evenly: bool = Fa
     if not exchanges:
         return base
     exchanges = _by_priority(scene, exchanges, spared, evenly)
-    pageable = {turn.message: scene.raw.token_span(turn.content).size for turn in scene.droppable}
+    pageable = {span.message: scene.raw.token_span(span.content).size for span in scene.droppable}
 
     def cost(kept: int, whole: Collection[int]) -> int:
         removed = frozenset(message for exchange in exchanges[kept:] for message in exchange)
@@ -93,13 +93,13 @@ def _without(scene: Scene, base: View, exchanges: list[range]) -> View:
 
 def _as_region(scene: Scene, message: int) -> Region | None:
     """With nothing held but what cannot be quoted: inline reasoning, and the JSON around paged strings."""
-    if (turn := scene.turns.get(message)) is None:
+    if (span := scene.spans.get(message)) is None:
         return None
     cap, size = min(_RECALL_TOKENS, scene.room.context // _RECALL_SHARE), len(scene.chat.messages[message].data)
-    if turn.role == "system" or scene.raw.token_span(turn.content).size <= _PAGED_TOKENS:
-        cuts = tuple(sorted({0, turn.message_offset, size}))
-        return Region(message, "plain", cuts, tuple(cut < turn.message_offset for cut in cuts[:-1]), cap)
-    units = Units.of(scene, turn)
-    fine = np.union1d(units.cuts, [turn.message_offset])
-    held = (fine[:-1] < turn.message_offset) | ~units.layout.is_in_body(fine[:-1])
+    if span.role == "system" or scene.raw.token_span(span.content).size <= _PAGED_TOKENS:
+        cuts = tuple(sorted({0, span.message_offset, size}))
+        return Region(message, "plain", cuts, tuple(cut < span.message_offset for cut in cuts[:-1]), cap)
+    units = Units.of(scene, span)
+    fine = np.union1d(units.cuts, [span.message_offset])
+    held = (fine[:-1] < span.message_offset) | ~units.layout.is_in_body(fine[:-1])
     return Region(message, units.layout.kind, tuple(fine.tolist()), tuple(held.tolist()), cap)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from itertools import groupby
 
-from pflash.compression.views.calls import FILE_NAME, Call, base_name, can_write
+from pflash.compression.views.calls import FILE_NAME, PastCall, base_name, can_write
 from pflash.compression.views.lazy import lazy
 from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Span
@@ -39,19 +39,21 @@ class ToolHistory:
         return any(can_write(str(tool.get("name"))) for tool in declared if isinstance(tool, dict))
 
     @lazy
-    def calls(self) -> dict[int, list[Call]]:
+    def calls(self) -> dict[int, list[PastCall]]:
         """By the message that makes them."""
         listed = {index: message.for_template().get("tool_calls") for index, message in enumerate(self._chat.messages)}
         return {
-            index: [Call(call.get("id"), call["function"]["name"], call["function"].get("arguments")) for call in calls]
+            index: [
+                PastCall(call.get("id"), call["function"]["name"], call["function"].get("arguments")) for call in calls
+            ]
             for index, calls in listed.items()
             if calls
         }
 
     @lazy
-    def answered(self) -> dict[int, Call]:
+    def answered(self) -> dict[int, PastCall]:
         """By result. Its id must match one call of the assistant message before it, and no other result."""
-        answered: dict[int, Call] = {}
+        answered: dict[int, PastCall] = {}
         for caller, group in groupby(self._callers, key=self._callers.__getitem__):
             ids = {index: repr(self._chat.messages[index].original.get("tool_call_id")) for index in group}
             calls = [call for call in self.calls.get(caller, ()) if call.id is not None]
@@ -115,8 +117,8 @@ class ToolHistory:
         return callers
 
     @lazy
-    def _writers(self) -> dict[str, list[tuple[int, Call]]]:
-        writers: dict[str, list[tuple[int, Call]]] = {}
+    def _writers(self) -> dict[str, list[tuple[int, PastCall]]]:
+        writers: dict[str, list[tuple[int, PastCall]]] = {}
         for index, calls in self.calls.items():
             for call in calls:
                 for name in call.written:

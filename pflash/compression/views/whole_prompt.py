@@ -17,7 +17,7 @@ from pflash.compression.views.scene import Scene, Served
 from pflash.compression.views.view import Excerpt, Piece, Pieces, Region, View
 from pflash.errors import CompressionError
 from pflash.prompt.pins import Mask, pinned_tokens
-from pflash.prompt.prompt import Span, Turn
+from pflash.prompt.prompt import MessageSpan, Span
 
 _ATTEMPTS = 8
 _CODE_MARKER = "[code omitted]\n"
@@ -32,9 +32,14 @@ class Selection:
 
 
 def select(
-    scene: Scene, turns: list[Turn], ratio: float, join: bool = True, limit: int | None = None, base: View | None = None
+    scene: Scene,
+    spans: list[MessageSpan],
+    ratio: float,
+    join: bool = True,
+    limit: int | None = None,
+    base: View | None = None,
 ) -> Selection:
-    """Shortens only `turns`, on top of `base`. It exceeds `limit` target tokens only if nothing but pins is left."""
+    """Shortens only `spans`, on top of `base`. It exceeds `limit` target tokens only if nothing but pins is left."""
     prompt, raw_tokens, join, base = (
         scene.prompt,
         len(scene.raw),
@@ -43,10 +48,10 @@ def select(
     )
     unselected = scene.serve(base)
     saved = raw_tokens - len(unselected.prompt)  # these count as pinned and kept
-    pinned = pinned_tokens(prompt, turns, scene.query.pins)
+    pinned = pinned_tokens(prompt, spans, scene.query.pins)
     if limit is None and (keep_tokens := strategies(scene.settings).keep_tokens):
         cuts, kept = keep_tokens(scene, ratio)
-        return Selection(scene.serve(_view_of(scene, turns, cuts, pinned | kept, ratio, join)), ratio)
+        return Selection(scene.serve(_view_of(scene, spans, cuts, pinned | kept, ratio, join)), ratio)
 
     share = kept_share(pinned, ratio, scene.settings) * (VAGUE_WIDENING if scene.is_vague else 1)
     lowered = False
@@ -61,7 +66,7 @@ def select(
     for _ in range(_ATTEMPTS):
         choice = selector.choose(budget)
         scene.latest_selection = Decision(selector, choice, budget, ratio)
-        served = scene.serve(base.plus(_view_of(scene, turns, candidates.cuts, choice.kept, ratio, join)))
+        served = scene.serve(base.plus(_view_of(scene, spans, candidates.cuts, choice.kept, ratio, join)))
         kept_tokens = int(choice.kept.sum())
         if len(served.prompt) + saved <= ceiling or kept_tokens == candidates.mandatory_tokens:
             return Selection(served, ratio, lowered, candidates.spread(choice.selected, scene.mass[0]))
@@ -70,25 +75,25 @@ def select(
     raise CompressionError("ceiling_exceeded", f"the kept text stayed above {ceiling} target tokens")
 
 
-def _view_of(scene: Scene, turns: list[Turn], cuts: Cuts, kept_tokens: Mask, ratio: float, join: bool) -> View:
+def _view_of(scene: Scene, spans: list[MessageSpan], cuts: Cuts, kept_tokens: Mask, ratio: float, join: bool) -> View:
     begins = np.union1d(cuts[:-1], np.flatnonzero(np.diff(kept_tokens)) + 1)
     starts, kept = scene.prompt.offsets[begins], kept_tokens[begins]
     shortened, regions = {}, []
-    for turn in turns:
-        layout = Layout(scene.chat.messages[turn.message].data)
-        shift = turn.message_offset - turn.content.begin
-        first, end = np.searchsorted(starts, turn.content.begin, "right") - 1, np.searchsorted(starts, turn.content.end)
+    for span in spans:
+        layout = Layout(scene.chat.messages[span.message].data)
+        shift = span.message_offset - span.content.begin
+        first, end = np.searchsorted(starts, span.content.begin, "right") - 1, np.searchsorted(starts, span.content.end)
         # From each unit's first byte to whether it is kept. Of two units that start at one byte, the first is empty.
         units = {0: True}
         for start, is_kept in zip(starts[first:end].tolist(), kept[first:end].tolist(), strict=True):
-            units[layout.safe_cut(max(start, turn.content.begin) + shift)] = is_kept
-        if turn.content.end + shift < len(layout.text):
-            units[turn.content.end + shift] = True
+            units[layout.safe_cut(max(start, span.content.begin) + shift)] = is_kept
+        if span.content.end + shift < len(layout.text):
+            units[span.content.end + shift] = True
         if not all(units.values()):
-            cap = math.floor(ratio * scene.raw.token_span(turn.content).size)
-            region = Region(turn.message, "plain", (*units, len(layout.text)), tuple(units.values()), cap)
+            cap = math.floor(ratio * scene.raw.token_span(span.content).size)
+            region = Region(span.message, "plain", (*units, len(layout.text)), tuple(units.values()), cap)
             runs = region.runs(unit for unit, held in enumerate(region.held) if held)
-            shortened[turn.message] = joined(turn.message, layout.text, runs, join, _code_blocks(layout.text))
+            shortened[span.message] = joined(span.message, layout.text, runs, join, _code_blocks(layout.text))
             regions.append(region)
     return View(shortened, regions=tuple(regions))
 

@@ -189,6 +189,6 @@ def _may_cut(model: Model) -> bool:
 def _check_all_was_read(prepared: Prepared, usage: Json) -> None:
     """A template may hide parts of the assistant's turns, but not the others."""
     prompt = prepared.served.prompt
-    sent = sum(prompt.token_span(turn.content).size for turn in prompt.rendering.turns if turn.role != "assistant")
+    sent = sum(prompt.token_span(span.content).size for span in prompt.rendering.spans if span.role != "assistant")
     if (read := usage.get("prompt_tokens")) and read < sent * _SURELY_READ:
         raise broken(f"is to only {read} of about {sent} tokens; set --max-ctx to the context that Ollama has")

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from pflash.compression.assets.asset_file import drafter_signature
 from pflash.compression.scoring.query import Query, QueryWindow
 from pflash.models.model_file import ModelFile
-from pflash.prompt.prompt import Span, Turn
+from pflash.prompt.prompt import MessageSpan, Span
 from support.assets import (
     AssetWriter,
     attention,
@@ -96,7 +96,7 @@ def test_our_schema_on_another_drafter_and_tap(seeded, device, tmp_path, in_wind
     files |= writer.write("request", schema="pflash_request_probe_v1", tau=-99.0)
     settings = by_default(**files, PFLASH_QUERY_CANDIDATES="0", PFLASH_QUERY_PIN="0")
     scorer = scorer_for(model.gguf, device, settings)
-    prompt = bare_prompt(tokens, (Turn(0, "user", Span(70, 80), 0),))
+    prompt = bare_prompt(tokens, (MessageSpan(0, "user", Span(70, 80), 0),))
     scores = scores_of(scorer, prompt, Query((QueryWindow(Span(89, 90), 1),), (), False), settings)
 
     with torch.no_grad():

@@ -14,7 +14,7 @@ from pflash.compression.scoring.request_units import RankedUnits
 from pflash.compression.selection.scores import Boundaries, SegmentRules
 from pflash.errors import CompressionError
 from pflash.experiments.identifiers import find_identifiers
-from pflash.prompt.prompt import Span, Turn
+from pflash.prompt.prompt import MessageSpan, Span
 from support.prompts import by_default
 from support.scoring import bare_prompt
 
@@ -34,7 +34,7 @@ class FirstRowReading:
 def inquiry_of(roles, logits, size=100, ratio=1.0, unit=10, window=None, **environment):
     """Message n has the tokens from n * size on, and a unit starts every `unit` tokens. Other logits are -5."""
     length = size * len(roles) + 1
-    turns = tuple(Turn(n, role, Span(n * size, (n + 1) * size), 0) for n, role in enumerate(roles))
+    turns = tuple(MessageSpan(n, role, Span(n * size, (n + 1) * size), 0) for n, role in enumerate(roles))
     values = np.full(length, -5, np.float32)
     for (begin, end), value in logits.items():
         values[begin:end] = value

@@ -9,7 +9,7 @@ from pflash.compression.selection.segments import Segmenter
 from pflash.compression.selection.strict import Selector
 from pflash.experiments.legacy_selection import choose_legacy
 from pflash.prompt.pins import spans_of
-from pflash.prompt.prompt import Prompt, Rendering, Span, Turn
+from pflash.prompt.prompt import MessageSpan, Prompt, Rendering, Span
 from support.prompts import built_in
 
 
@@ -19,7 +19,7 @@ def strict(**environment):
 
 def prompt_from(text):
     """One token a byte, all in one message."""
-    rendering = Rendering(text, (), (Turn(0, "user", Span(0, len(text)), 0),))
+    rendering = Rendering(text, (), (MessageSpan(0, "user", Span(0, len(text)), 0),))
     return Prompt(rendering, np.zeros(len(text), np.int32), np.arange(len(text) + 1))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pflash.compression.views.calls import Call
+from pflash.compression.views.calls import PastCall
 from support.talks import Talk, document, wish
 
 TASK = document(150, "rule")
@@ -86,5 +86,5 @@ def test_a_result_is_stale_if_it_shows_the_file_and_not_if_it_speaks_of_it(line,
     ],
 )
 def test_what_a_shell_command_may_write(command, written):
-    call = Call("id", "Bash", {"command": command, "description": "Try other.py"})
+    call = PastCall("id", "Bash", {"command": command, "description": "Try other.py"})
     assert call.written == set(written.split())

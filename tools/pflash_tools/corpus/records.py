@@ -32,7 +32,7 @@ class Question(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
         return self
 
 
-class Request(pydantic.BaseModel, frozen=True):
+class RequestRecord(pydantic.BaseModel, frozen=True):
     request: _Text
     context: str = ""
 
@@ -41,7 +41,7 @@ class Request(pydantic.BaseModel, frozen=True):
 class DataSet:
     name: str
     questions: list[Question] = field(default_factory=list)
-    requests: list[Request] = field(default_factory=list)
+    requests: list[RequestRecord] = field(default_factory=list)
 
 
 def read_data_sets(files: Sequence[str]) -> list[DataSet]:
@@ -65,6 +65,6 @@ def _add(data: DataSet, where: str, record: object) -> None:
         if "question" in record:
             data.questions.append(Question.model_validate(record))
         else:
-            data.requests.append(Request.model_validate(record))
+            data.requests.append(RequestRecord.model_validate(record))
     except pydantic.ValidationError as error:
         raise RequestError(f"{where}: {describe_problems(error)}") from None

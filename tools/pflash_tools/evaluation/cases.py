@@ -16,7 +16,7 @@ _DIALOGUE_BYTES = 512  # single turns are too short for BM25, so it ranks runs o
 
 
 @dataclass(frozen=True)
-class Plan:
+class CasePlan:
     tokens: int
     questions: int  # a set
     documents: int | None  # a set
@@ -36,7 +36,7 @@ class Case:
     answers: tuple[str, ...]
 
 
-def cases_of(data: DataSet, tokenizer: Tokenizer, plan: Plan) -> list[Case]:
+def cases_of(data: DataSet, tokenizer: Tokenizer, plan: CasePlan) -> list[Case]:
     """Those that share a document are neighbours, so the caches help. A request's evidence is its context."""
     pasted = [(item.request, Passage(text=item.context)) for item in data.requests if item.context.strip()]
     questions = data.questions + [Question(question=text, passages=(context,), gold=(0,)) for text, context in pasted]

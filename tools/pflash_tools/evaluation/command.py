@@ -11,7 +11,7 @@ from pflash.errors import RequestError
 from pflash_tools.corpus.pasting import PLACES
 from pflash_tools.corpus.records import read_data_sets
 from pflash_tools.evaluation.answering import Answerer
-from pflash_tools.evaluation.cases import Plan, cases_of
+from pflash_tools.evaluation.cases import CasePlan, cases_of
 from pflash_tools.evaluation.measuring import METHODS, Measurer
 from pflash_tools.evaluation.report import print_table, summarise
 from pflash_tools.evaluation.run_file import RunFile
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     answerer = Answerer(arguments.target, given_flags(arguments)) if arguments.target else None
     if not answerer and methods != ["full"]:
         methods = [method for method in methods if method != "full"]  # all of the evidence, by definition
-    plan = Plan(
+    plan = CasePlan(
         arguments.tokens, arguments.questions, arguments.documents, arguments.per_document, places, arguments.seed
     )
     cases = [case for data in sets for case in cases_of(data, shortener.renderer.tokenizer, plan)]

@@ -114,6 +114,6 @@ def _ranks_request_first(prepared: Prepared, request: Span) -> bool | None:
     if not best or not prepared.scored:
         return None
     prompt = prepared.scored[0]
-    turn = prompt.turns[0]
-    begin, end = (at - turn.content.begin + turn.message_offset for at in prompt.byte_span(Span(*best)))
+    span = prompt.spans[0]
+    begin, end = (at - span.content.begin + span.message_offset for at in prompt.byte_span(Span(*best)))
     return 2 * (min(end, request.end) - max(begin, request.begin)) > end - begin

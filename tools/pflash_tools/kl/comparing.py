@@ -12,20 +12,20 @@ from rich.table import Table
 from pflash import _native
 from pflash_tools.intervals import paired_interval
 from pflash_tools.kl.predictions import Predictions, divergence, look_up
-from pflash_tools.kl.running import Costs, Setting
+from pflash_tools.kl.running import Setting, Speeds
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Compared:
     label: str
     divergences: NDArray[np.float64]  # [windows, scored]
     same_choice: float  # the share of positions with the reference's likeliest token
-    costs: Costs | None = None
+    costs: Speeds | None = None
 
 
-def run_against(reference: Predictions, setting: Setting, phase: _native.Phase) -> Outcome:
+def run_against(reference: Predictions, setting: Setting, phase: _native.Phase) -> Compared:
     windows, scored, top = reference.ids.shape
     ids, logprobs = reference.ids.reshape(-1, top), reference.logprobs.reshape(-1, top)
     divergences, agreed, done = np.empty(len(ids)), 0, 0
@@ -33,16 +33,16 @@ def run_against(reference: Predictions, setting: Setting, phase: _native.Phase) 
         own = slice(done, done := done + len(rows))
         divergences[own] = divergence(logprobs[own], np.take_along_axis(rows, ids[own], -1))
         agreed += int((rows.argmax(-1) == ids[own, 0]).sum())
-    return Outcome(setting.label, divergences.reshape(windows, scored), agreed / len(ids), setting.costs)
+    return Compared(setting.label, divergences.reshape(windows, scored), agreed / len(ids), setting.costs)
 
 
-def saved_against(reference: Predictions, saved: Predictions) -> Outcome:
+def saved_against(reference: Predictions, saved: Predictions) -> Compared:
     found = map(look_up, reference.ids, saved.ids, saved.logprobs)
     divergences = np.array(list(map(divergence, reference.logprobs, found)))
-    return Outcome(saved.source, divergences, float((saved.ids[..., 0] == reference.ids[..., 0]).mean()))
+    return Compared(saved.source, divergences, float((saved.ids[..., 0] == reference.ids[..., 0]).mean()))
 
 
-def summarise(outcomes: Sequence[Outcome]) -> list[Row]:
+def summarise(outcomes: Sequence[Compared]) -> list[Row]:
     """The first is the baseline. Positions in one window are alike, so the intervals resample whole windows."""
     baseline, rows = outcomes[0].divergences.mean(-1).tolist(), []
     for outcome in outcomes:

@@ -39,7 +39,7 @@ _TIMED_STEPS = 8  # of decode, in each window
 
 
 @dataclass(frozen=True)
-class Costs:
+class Speeds:
     first_token_seconds: float
     decode_tokens_per_second: float
 
@@ -68,9 +68,9 @@ class Setting:
         self._steps: list[float] = []
 
     @property
-    def costs(self) -> Costs:
+    def costs(self) -> Speeds:
         """Medians over what has run."""
-        return Costs(statistics.median(self._prefills), 1 / statistics.median(self._steps))
+        return Speeds(statistics.median(self._prefills), 1 / statistics.median(self._steps))
 
     def cut_windows(self, text: str, count: int, length: int) -> Ids:
         """Spread evenly over the text, and never overlapping."""

@@ -37,8 +37,8 @@ class Captured:
 
     def tokens_at(self, places: Sequence[int]) -> NDArray[np.int64]:
         """From bytes of the text to rows of `features`. A byte belongs to the token that holds it."""
-        turn = self.prompt.rendering.turns[-1]
-        at = np.asarray(places, np.int64) + turn.content.begin - turn.message_offset
+        span = self.prompt.rendering.spans[-1]
+        at = np.asarray(places, np.int64) + span.content.begin - span.message_offset
         return np.clip(np.searchsorted(self.prompt.offsets, at, "right") - 1 - self.rows.begin, 0, self.rows.size)
 
 
@@ -56,7 +56,7 @@ class Capture:
 
     def text(self, text: bytes) -> Captured:
         prompt = self.prompt(text)
-        rows = prompt.token_span(prompt.rendering.turns[-1].content)
+        rows = prompt.token_span(prompt.rendering.spans[-1].content)
         return Captured(prompt, rows, self.rows(prompt, rows))
 
     def rows(self, prompt: Prompt, rows: Span) -> Features:

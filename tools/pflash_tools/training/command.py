@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, AssetKind
 from pflash.compression.assets.head import read_head
 from pflash.compression.assets.own_heads import own_head
 from pflash.config.command_line import add_flags
@@ -16,7 +16,7 @@ from pflash_tools.training.capture import Capture
 from pflash_tools.training.examples import Examples
 
 # The head's ranker learns from the segment probe's segments, so that comes first.
-_ASSETS: dict[str, tuple[Kind, ...]] = {
+_ASSETS: dict[str, tuple[AssetKind, ...]] = {
     "head": (HEAD,),
     "segment-probe": (SEGMENT_PROBE,),
     "request-probe": (REQUEST_PROBE,),

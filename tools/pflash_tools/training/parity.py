@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from pflash import _native
-from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, AssetFile, Floats, Kind
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, AssetFile, AssetKind, Floats
 from pflash.compression.assets.head import HeadSpec, read_head
 from pflash.compression.assets.probes import Network, read_request_probe, read_segment_probe
 from pflash.compression.scoring.native_head import load_head
@@ -55,7 +55,7 @@ class Parity:
         native = probabilities(self._probe_values(probe.network)[0])
         return largest_difference(native, floats(network(tensor(self._features)).sigmoid()))
 
-    def _open(self, path: Path, kind: Kind) -> AssetFile:
+    def _open(self, path: Path, kind: AssetKind) -> AssetFile:
         return AssetFile(path, kind, self._capture.drafter, None)
 
     def _probe_values(self, network: Network) -> Floats:

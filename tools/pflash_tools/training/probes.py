@@ -172,7 +172,7 @@ def _request_labels(pasted: Pasted, read: Captured) -> NDArray[np.bool_]:
 
 def _sentences(network: Probe, read: Captured) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     logits = np.pad(floats(network(tensor(read.features))), (read.rows.begin, 0))
-    sentences, scores = scored_sentences(read.prompt, read.prompt.rendering.turns[-1].content, logits)
+    sentences, scores = scored_sentences(read.prompt, read.prompt.rendering.spans[-1].content, logits)
     return sentences - read.rows.begin, scores
 
 

@@ -134,7 +134,7 @@ class Stage2Trainer:
         _, features, logits = np.split(
             np.frombuffer(trace, "<f4", offset=32 + 4 * len(integers)), [self._heads * count, -count]
         )
-        latest = inputs[slice(*prompt.token_span(prompt.rendering.turns[-1].content))]
+        latest = inputs[slice(*prompt.token_span(prompt.rendering.spans[-1].content))]
         referred = np.isin(earlier, rows_of(prompt.occurrences(talk.referred) if talk.referred else []))
         return _Observed(
             tensor(features.reshape(count, width)[:, : self._heads + _FIXED_COLUMNS]),

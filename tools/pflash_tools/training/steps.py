@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, Kind
+from pflash.compression.assets.asset_file import HEAD, REQUEST_PROBE, SEGMENT_PROBE, STAGE2, AssetFile, AssetKind
 from pflash.compression.assets.head import HeadSpec
 from pflash.compression.assets.probes import read_segment_probe
 from pflash.errors import PflashError
@@ -25,7 +25,7 @@ class Steps:
     def __init__(self, examples: Examples, start: HeadSpec, folder: Path) -> None:
         self._examples, self._start, self._folder, self._drafter = examples, start, folder, examples.capture.drafter
 
-    def run(self, kind: Kind) -> None:
+    def run(self, kind: AssetKind) -> None:
         torch.manual_seed(0)
         steps = {SEGMENT_PROBE: self._segment_probe, REQUEST_PROBE: self._request_probe, HEAD: self._head}
         steps.get(kind, self._stage2)(random.Random(0))
@@ -70,7 +70,11 @@ class Steps:
         return Parity(examples.capture, max((pasted.text for pasted in examples.pasted[:20]), key=len))
 
     def _export(
-        self, kind: Kind, contents: Mapping[str, Any], validation: Mapping[str, float], parity: Callable[[Path], float]
+        self,
+        kind: AssetKind,
+        contents: Mapping[str, Any],
+        validation: Mapping[str, float],
+        parity: Callable[[Path], float],
     ) -> None:
         """An earlier file stays until the new one has passed."""
         path = self._folder / kind.file_name
