@@ -71,13 +71,21 @@ def test_a_slip_costs_at_most_its_parameter(proper, slip, lost):
         "<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>",
         "<content>\n<path>a</path>\n</content>",
         "a\n</parameter>\nb",
+        '<function name="f">\n  <parameter name="a">x</parameter>\n</function>\n<more/>',
+        "<function>\n<parameters>\n<parameter>\na\n</parameter>\n</parameters>\n</function>",
+        "<functions>\n<function>\n<parameter>\na\n</parameter>\n</function>\n</functions>\n",
+        "<entry>\n<content>x</content>\n<path>a</path>\n<mode>1</mode>\n</entry>",
+        '<param name="a">The a.</param>\n<param name="mode">The mode.</param>',
+        '<parameter name="a">\n1\n</parameter>\n<parameter name="mode">\n1\n</parameter>',
+        "half of a file</parameter>\n</function>\n</module>",
+        '<parameter name="half of a file">',
         "if a < b:\n</function>\nx",
         "",
     ],
 )
 def test_markup_in_a_value_is_kept(content):
-    arguments = {"path": "a.xml", "content": content}
-    assert read(written("xml", "write", **arguments)) == ("", [("write", arguments)])
+    for arguments in ({"path": "a.xml", "content": content}, {"content": content, "path": "a.xml"}):
+        assert read(written("xml", "write", **arguments)) == ("", [("write", arguments)])
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ class XmlCalls(CallReader):
     openers = (CALL, CALL[:-1], FUNCTION)
     closers = (END_FUNCTION, END_CALL)
     _trusts_examples = True  # that a call shown within a value is whole. Trying each anew would take quadratic time
+    _is_laid_out = True  # the value being read was opened just as the template does it
 
     def begins(self, opener: str) -> Step[bool]:
         return opener == FUNCTION or bool((yield from self._scanner.accept(FUNCTION)))
@@ -104,7 +105,7 @@ class XmlCalls(CallReader):
         scanner, parts = self._scanner, list[str]()
         key, length = _key_of(tag, parameters)
         scanner.position += length
-        yield from scanner.take("\n")
+        self._is_laid_out = bool((yield from scanner.take("\n"))) and tag == f"{PARAMETER}{key}>"
         if key is None:
             return (yield from self._value(len, "", parameters, written))
         declared, heading = parameters.declared(key, written), f"{', ' * bool(written)}{as_json(key)}: "
@@ -157,7 +158,13 @@ class XmlCalls(CallReader):
                 after = yield from scanner.peek(scanner.tag())
                 is_surely_ours = tag == END_PARAMETER and not own_tags
                 opens_another = after.startswith(PARAMETER) or (starts_line and after in ("<parameter>", "<parameter"))
-                if not after or _is_ending(after) or is_next(after) or (is_surely_ours and opens_another):
+                # XML files have such tags too. One that is unlike ours needs the call to go on without another slip.
+                is_doubtful = self._is_laid_out and not (is_surely_ours and starts_line)
+                if _is_ending(after):
+                    goes_on = not is_doubtful or (yield from scanner.peek(self._ends_call()))
+                else:
+                    goes_on = is_next(after) and (not is_doubtful or after.startswith(PARAMETER))
+                if goes_on or not after or (is_surely_ours and opens_another):
                     return True
                 own_tags += (tag[1] != "/") - (own_tags > 0 and tag == END_PARAMETER)
             elif tag == END_FUNCTION and starts_line and (yield from scanner.peek(scanner.tag())) in ("", END_CALL):
@@ -167,6 +174,11 @@ class XmlCalls(CallReader):
                 own_tags += tag.startswith(PARAMETER[:-1])
             sink(scanner.since(start))
         return False
+
+    def _ends_call(self) -> Step[bool]:
+        """Whether the closing tag that is next is the call's own, and none of a file's."""
+        first, second = (yield from self._scanner.tag()), (yield from self._scanner.tag())
+        return not second or any(_resembles(tag, END_CALL) for tag in (first, second)) or second.startswith(FUNCTION)
 
 
 def _named(tag: str, parameters: Parameters) -> str | None:
