@@ -34,13 +34,16 @@ class ReplyParser:
         reserved: Collection[str] = (),
         is_formatted: bool = False,
         begun: str = "",
+        is_strict: bool = False,
     ) -> None:
         """`tools` has each name's schema. `opens_thinking` if the prompt ended inside the reasoning. The `reserved`
         tags count only as tokens of their own. Text that `is_formatted` follows a grammar, and has no calls in it.
-        `begun` is text that the reply continues."""
+        `begun` is text that the reply continues. If it `is_strict`, calls in an open quote count only at its end, which
+        steering can refuse."""
         self.is_thinking, self.is_past_reasoning, self.finished_calls = opens_thinking, False, 0
         self.doubtful_calls: list[str] = []  # in a quote that is still open: they count if the reply ends now
         self._thinks, self._reserved, self._is_formatted = dialect.thinks, reserved, is_formatted
+        self._is_strict = is_strict
         self._tools = {name: Parameters(schema) for name, schema in tools.items()}
         self._scanner, self._reserved_ends = Scanner(), set[int]()
         self._reader = _READERS.get(dialect.call_format, BareJsonCalls)(self._scanner, self._tools, self._add_call)
@@ -171,7 +174,7 @@ class ReplyParser:
 
     def _is_left_open(self, quote: Quote) -> Step[bool]:
         scanner, start = self._scanner, self._scanner.position
-        if quote.closer is None:
+        if quote.closer is None or self._is_strict:
             is_open = not (yield from scanner.skip_space()) and not scanner.truncated
         else:
             end, is_open = self._looked_ahead.get(quote.closer, (-1, False))

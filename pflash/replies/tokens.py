@@ -32,8 +32,8 @@ class TokenParser(ReplyParser):
         self.characters = 0
         # Our own note on tools spells its tags out, and the model may follow it.
         reserved = [tag for tag in self._tags.values() if tag != CALL or dialect.shows_tools]
-        is_formatted = outset.shape.is_formatted
-        super().__init__(dialect, outset.tools, outset.opens_thinking, reserved, is_formatted, outset.begun)
+        is_formatted, is_strict = outset.shape.is_formatted, bool(outset.shape.strict)
+        super().__init__(dialect, outset.tools, outset.opens_thinking, reserved, is_formatted, outset.begun, is_strict)
 
     def add(self, token: int) -> list[Piece]:
         tag = self._tags.get(token)  # some files call them control tokens, which have no bytes

@@ -104,6 +104,15 @@ def test_strict_lets_no_bad_call_end_the_reply_from_within_an_open_quote(form, o
     assert outcome(generated(opening + written(form, "read", limit=1), form, STRICT)[0])[1] == []
 
 
+@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("opening", ["A ` is left open.\n", "<pre>\n", "<!-- ", 'I say "'])
+def test_nor_does_one_count_when_the_quote_is_given_up(form, opening):
+    good, bad = written(form, "read", path="a"), written(form, "read", limit=1)
+    assert outcome(generated(opening + good, form, STRICT)[0])[1] == [("read", {"path": "a"})]
+    for rest in (bad, f"{bad}\n\nDone.", f"{good}\nAnd:\n{bad}"):
+        assert ("read", {"limit": 1}) not in outcome(generated(opening + rest, form, STRICT)[0])[1]
+
+
 @pytest.mark.parametrize(
     ("grammar", "regex"),
     [
