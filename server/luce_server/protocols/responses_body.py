@@ -19,9 +19,10 @@ from luce_server.protocols.fields import (
     function_call,
     function_tool,
 )
+from luce_server.protocols.foreign_items import in_own_terms
 from luce_server.protocols.protocol import Json
 from pflash.errors import RequestError
-from pflash.prompt.chat import text_part
+from pflash.prompt.chat import as_json, text_part
 from pflash.replies.grammar import ReplyShape
 
 _CUSTOM_SCHEMA = {
@@ -101,10 +102,7 @@ class _Text(Fields):
 
 
 class ResponsesBody(SharedFields):
-    input: Annotated[
-        Items[_Item],
-        BeforeValidator(lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value),
-    ]
+    input: Annotated[Items[_Item], BeforeValidator(in_own_terms)]
     instructions: str | None = None
     tools: Items[Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
@@ -116,7 +114,7 @@ class ResponsesBody(SharedFields):
     @cached_property
     def own_tools(self) -> dict[str, Tool]:
         """By the name that the model sees. Hosted tools are left out."""
-        added = (tool for item in self.input if item.type == "additional_tools" for tool in item.tools or ())
+        added = (tool for item in self.input for tool in item.tools or ())
         flat = [
             member.model_copy(update={"namespace": tool.name}) if tool.type == "namespace" else member
             for tool in (*(self.tools or ()), *added)
@@ -178,5 +176,6 @@ class ResponsesBody(SharedFields):
 
 
 def _result(item: _Item) -> Json:
-    parts = [part.as_part() for part in item.output] if isinstance(item.output, list) else []
+    output = item.output or []
+    parts = [part.as_part() for part in output] if isinstance(output, list) else [text_part(as_json(output))]
     return {"role": "tool", "tool_call_id": item.call_id, "content": parts}
