@@ -8,8 +8,7 @@ _HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
 # Each begins with a literal, which lets the search skip plain text quickly.
 _ESCAPED = re.compile(rb"\\u[dD](?:%b(?!\\u[dD]%b)|%b(?<!\\u[dD]%b.{6}))" % (_HIGH, _LOW, _LOW, _HIGH))
 _ENCODED = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
-_IN_TEXT = re.compile("[\ud800-\udfff]")
-_MOST_IN_JSON = 500_000
+_MOST_IN_JSON, _BLOCK = 500_000, 1 << 20
 
 
 def mended_json(data: bytes) -> bytes:
@@ -23,8 +22,17 @@ def mended_json(data: bytes) -> bytes:
 
 def mended(value: Any) -> Any:
     """A copy of JSON data."""
-    if isinstance(value, str) and not value.isascii() and _IN_TEXT.search(value):
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, str):
+        is_whole = value.isascii() or _encodes(value)
+        return value if is_whole else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
         return {mended(key): mended(item) for key, item in value.items()}
     return [mended(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _encodes(text: str) -> bool:
+    """Several times quicker than a search for the halves."""
+    try:
+        return all(text[start : start + _BLOCK].encode() for start in range(0, len(text), _BLOCK))
+    except UnicodeEncodeError:
+        return False

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from luce_server.protocols import bodies, fields
-from luce_server.protocols.history import MAX_MESSAGES, MAX_TOOLS
+from luce_server.protocols.history import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from support.prompts import conversation
 from support.servers import running_server
 
@@ -74,10 +74,28 @@ def test_too_many_messages_or_tools(scripted):
     assert f"limit is {MAX_TOOLS}" in server.send("/v1/messages", ANY_ROUTE | {"tools": tools})[1]["error"]["message"]
 
 
+def test_the_values_within_arguments_are_limited_too(scripted):
+    call = {"type": "function_call", "name": "f", "arguments": json.dumps({"a": [0] * (bodies.MAX_VALUES // 2)})}
+    error = scripted().send("/v1/responses", {"input": [*HELLO, call, call, *HELLO]})[1]["error"]
+    assert error["code"] == "context_length_exceeded" and "500000 JSON values" in error["message"]
+
+
+def test_too_many_blocks_at_any_depth(scripted):
+    half = [{"type": "image"}] * (MAX_PARTS // 2 + 1)
+    nested = [{"type": "tool_result", "content": [{"type": "document", "source": {"content": half}}]}]
+    for path, body in (
+        ("chat/completions", {"messages": conversation("user", half, "user", half)}),
+        ("messages", {"system": half, "messages": conversation("user", nested)}),
+        ("responses", {"input": [{"type": "function_call_output", "output": half}] * 2}),
+    ):
+        status, reply = scripted().send(f"/v1/{path}", body)
+        assert status == 400 and f"{MAX_PARTS} content blocks" in reply["error"]["message"]
+
+
 @pytest.mark.parametrize("place", ["user", "assistant", "reasoning", "arguments", "tools"])
 def test_a_huge_text_is_refused_before_it_is_rendered(scripted, place):
     text = dict.fromkeys(["user", "assistant", "reasoning", "tools"], "") | {"arguments": "[]"}
-    text[place] = "[" + "[]," * 3_000_000 + "[]]" if place == "arguments" else "<think>" * 1_300_000
+    text[place] = json.dumps("[]," * 3_000_000) if place == "arguments" else "<think>" * 1_300_000
     call = {"id": "1", "function": {"name": "f", "arguments": f'{{"a": {text["arguments"]}}}'}}
     said = {"role": "assistant", "content": text["assistant"], "reasoning": text["reasoning"], "tool_calls": [call]}
     tool = {"type": "function", "function": {"name": "f", "description": text["tools"]}}

@@ -1,6 +1,7 @@
 """Reads a request's JSON, within limits that keep its time and memory in proportion."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from luce_server.failures import Failure
-from pflash.errors import RequestError
+from pflash.errors import ContextOverflowError, RequestError
 from pflash.prompt.chat import parse_json
 
 T = TypeVar("T")
@@ -33,7 +34,16 @@ async def read_body(http: web.Request, interpret: Callable[[dict[str, Any]], T])
     if len(data) <= _SMALL_BYTES:
         return interpret(_parsed(data))
     reader = _readers[len(data) > 2 * _BLOCK_BYTES]
-    return await asyncio.get_running_loop().run_in_executor(reader, lambda: interpret(_parsed(data)))
+    return await asyncio.get_running_loop().run_in_executor(reader, _read_large, data, interpret)
+
+
+def _read_large(data: bytearray, interpret: Callable[[dict[str, Any]], T]) -> T:
+    """The collector would walk the growing body again and again, and take longer than the reading does."""
+    gc.disable()
+    try:
+        return interpret(_parsed(data))
+    finally:
+        gc.enable()
 
 
 async def received(http: web.Request) -> bytearray:
@@ -73,11 +83,23 @@ def _parsed(data: bytearray) -> dict[str, Any]:
     return body
 
 
+def refuse_too_many_values(arguments: list[str]) -> None:
+    """Calls carry JSON within the body's strings, and it is parsed too."""
+    if sum(map(len, arguments)) > MAX_VALUES:
+        data = bytearray()
+        for text in arguments:
+            data += text.encode()
+        if _has_too_many_values(data):
+            raise ContextOverflowError(f"the calls' arguments are over the limit of {MAX_VALUES} JSON values")
+
+
 def _has_too_many_values(data: bytearray) -> bool:
     """Counts commas and opening brackets outside strings."""
     count, start, in_string = 0, 0, False
     while start < len(data) and count <= MAX_VALUES:
-        block = data[start : start + _BLOCK_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        block = data[start : start + _BLOCK_BYTES]
+        if b'"' in block or block.endswith(b"\\"):
+            block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         start += len(block) + block.endswith(b"\\")  # past the character that it escapes
         if in_string and b'"' not in block:
             continue

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from luce_server.exchange import UNCOMPRESSED_SUFFIX, Request, Thinking
 from luce_server.protocols.attachments import unread_attachment
 from luce_server.protocols.clock import without_clock
-from luce_server.protocols.history import read_history, refuse_too_many
+from luce_server.protocols.history import read_history, refuse_too_many, refuse_too_many_parts
 from luce_server.protocols.other_fields import ENGINES, FORMS, REFUSED, asked_for
 from luce_server.protocols.patterns import PATTERN_FIELDS, pattern_in
 from pflash.config.json_files import describe_problems
@@ -231,7 +231,8 @@ def validated(model: type[T], body: dict[str, Any]) -> T:
     for holder in ("extra_body", "options"):
         if isinstance(nested := body.get(holder), dict):
             body = {key: value for key, value in body.items() if key != holder} | nested
-    refuse_too_many(body.get("messages", body.get("input")))  # before each of them is checked
+    refuse_too_many(messages := body.get("messages", body.get("input")))  # before each of them is checked
+    refuse_too_many_parts([body, *messages] if isinstance(messages, list) else [body])
     try:
         return model.model_validate(body)
     except pydantic.ValidationError as error:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from luce_server.protocols.attachments import split_attachments, with_tool_images_in_results
+from luce_server.protocols.bodies import refuse_too_many_values
 from pflash.errors import ContextOverflowError, RequestError
 from pflash.prompt.chat import Chat, Message, parse_chat, text_part
 
-MAX_MESSAGES, MAX_TOOLS = 32_768, 4096
+MAX_MESSAGES, MAX_PARTS, MAX_TOOLS = 32_768, 32_768, 4096
 
 # Claude Code's bookkeeping. It changes with every request, and is about another service's limits.
 # Every form begins with a literal, which lets the search skip plain text quickly.
@@ -22,6 +23,7 @@ _COUNTERS = (
 _BILLING = r"x(?<!.x)-anthropic-billing-header:(?:(?: ?\w+=[^;\s]*;)+|.*)"  # at the start of a line
 _VOLATILE = re.compile(rf"<system-reminder>\n?(?:{_COUNTERS})\n?</system-reminder>|{_COUNTERS}|{_BILLING}")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
+_HOLDING_KEYS = ("content", "source", "output", "summary", "images", "system")
 _NO_RESULT = "[This call has no result.]"
 
 
@@ -32,7 +34,9 @@ def read_history(given: list[Any], tools: list[Any] | None, template_options: di
         raise RequestError(f"there are {len(tools or ())} tools, and the limit is {MAX_TOOLS}")
     split = [split_attachments(_with_reasoning(message)) for message in given]
     chat = parse_chat([message for message, _ in split], tools, template_options)
-    messages = [replace(message, attachments=own) for message, (_, own) in zip(chat.messages, split, strict=True)]
+    calls = (call["function"] for message in chat.messages for call in message.original.get("tool_calls") or ())
+    refuse_too_many_values([call["arguments"] for call in calls if isinstance(call.get("arguments"), str)])
+    messages = [replace(it, attachments=own) if own else it for it, (_, own) in zip(chat.messages, split, strict=True)]
     messages = with_tool_images_in_results(list(_without_bookkeeping(messages)) or messages)
     return replace(chat, messages=tuple(_in_call_order(messages)))
 
@@ -43,6 +47,17 @@ def refuse_too_many(messages: object) -> None:
     calls = (message.get("tool_calls") for message in listed if isinstance(message, dict))
     if (count := len(listed) + sum(len(own) for own in calls if isinstance(own, list))) > MAX_MESSAGES:
         raise ContextOverflowError(f"there are {count} messages and calls, and the limit is {MAX_MESSAGES}")
+
+
+def refuse_too_many_parts(holders: list[Any]) -> None:
+    """The content blocks of messages or items, at any depth."""
+    count = 0
+    while holders:
+        inner = [it.get(key) for it in holders if isinstance(it, dict) for key in _HOLDING_KEYS if key in it]
+        parts = [part for value in inner if isinstance(value, list) for part in value]
+        if (count := count + len(parts)) > MAX_PARTS:
+            raise ContextOverflowError(f"the messages have more than the limit of {MAX_PARTS} content blocks")
+        holders = parts + [value for value in inner if isinstance(value, dict)]
 
 
 def _with_reasoning(message: Any) -> Any:
