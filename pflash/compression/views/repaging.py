@@ -68,7 +68,12 @@ def _bases(scene: Scene, spared: Collection[int], evenly: bool) -> Iterator[tupl
         yield (base := everything), False
     if (fewer := thinned(scene, base, spared, evenly)).removed:
         yield fewer, False
-    yield barest(scene, everything), True
+    bare = barest(scene, everything)
+    is_cramped = _pinned_count(scene, bare, scene.droppable) > scene.room.comfortable_prompt_tokens
+    if is_cramped and (narrow := barest(scene, everything, in_steps=True)).removed != bare.removed:
+        yield thinned(scene, everything, spared, evenly, in_steps=True), False
+        bare = narrow
+    yield bare, True
 
 
 def _paged(scene: Scene, base: View, rank: Ranking, whole: Collection[int]) -> Served:

@@ -1,7 +1,8 @@
 """Takes whole exchanges out of a conversation that is too long even as bare role markers. They can be recalled.
 
 An exchange is an assistant's message and what answers it: its results, or the user's next message. Whichever of them
-leave, calls keep their results and the roles still alternate.
+leave, calls keep their results and the roles still alternate. At need, one call of a very wide step and its result
+are an exchange too.
 """
 
 import math
@@ -14,22 +15,23 @@ import numpy as np
 
 from pflash.compression.views.scene import Scene
 from pflash.compression.views.units import Units
-from pflash.compression.views.view import Region, View
+from pflash.compression.views.view import Region, View, results_of
 
 _FILL = 2 / 3  # of the spare room. The rest is for paged text, and for the next turns
 _PAGED_TOKENS = 256  # what a long message is taken to cost once it is paged
+_MANY_CALLS = 16
 _STANDS_OUT = 1.25  # times the median score
 _USER_PRIORITY = 4  # an agent's user says little, and it is the task
 _RECALL_SHARE, _RECALL_TOKENS = 16, 2048  # one question may recall that part of the context, or at most that much
 
 
-def barest(scene: Scene, base: View) -> View:
-    return _without(scene, base, _optional_exchanges(scene))
+def barest(scene: Scene, base: View, in_steps: bool = False) -> View:
+    return _without(scene, base, _optional_exchanges(scene, in_steps))
 
 
-def thinned(scene: Scene, base: View, spared: Collection[int], evenly: bool = False) -> View:
+def thinned(scene: Scene, base: View, spared: Collection[int], evenly: bool = False, in_steps: bool = False) -> View:
     """Keeps the latest exchanges and the best. Room is left for the `spared` messages to be whole, if they can be."""
-    exchanges = _optional_exchanges(scene)
+    exchanges = _optional_exchanges(scene, in_steps)
     if not exchanges:
         return base
     exchanges = _by_priority(scene, exchanges, spared, evenly)
@@ -47,14 +49,20 @@ def thinned(scene: Scene, base: View, spared: Collection[int], evenly: bool = Fa
     return _without(scene, base, exchanges[kept:])
 
 
-def _optional_exchanges(scene: Scene) -> list[range]:
+def _optional_exchanges(scene: Scene, in_steps: bool) -> list[range]:
     """The opening stays, as do the latest user message, the last exchange, and whatever the client named."""
     messages, named = scene.chat.messages, [text for text in (scene.chat.query, *scene.chat.required) if text]
     roles = [message.role for message in messages]
     starts = [i for i in range(1, len(roles)) if roles[i] == "assistant" or roles[i] == roles[i - 1] == "user"]
     needed = {index for index, message in enumerate(messages) if any(text in message.text for text in named)}
     needed.update(scene.user_messages[:1], scene.user_messages[-1:])
-    return [exchange for ends in pairwise(starts) if needed.isdisjoint(exchange := range(*ends))]
+    exchanges = []
+    for start, end in pairwise([*starts, len(roles)]):
+        if end < len(roles) and needed.isdisjoint(range(start, end)):
+            exchanges.append(range(start, end))
+        elif in_steps and len(results := results_of(scene.chat, start)) > _MANY_CALLS:
+            exchanges += [range(index, index + 1) for index in results[1:-1] if index not in needed]
+    return exchanges
 
 
 def _by_priority(scene: Scene, exchanges: list[range], spared: Collection[int], evenly: bool) -> list[range]:

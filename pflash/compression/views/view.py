@@ -6,7 +6,7 @@ Views are saved as JSON with these field names, so a change here needs a new for
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, takewhile
 from typing import Literal
 
 from pflash.compression.views.layout import LayoutKind
@@ -127,7 +127,17 @@ class View:
         if is_trimmed or index in self.shortened or index in self.recalled or index + 1 in self.removed:
             message = message.with_text(b"".join(text_of(it, chat) for it, _ in self.pieces(chat, index)).decode())
         message = without_reasoning_field(message) if is_trimmed else message
+        if gone := {at - index - 1 for at in results_of(chat, index) if at in self.removed}:
+            calls = [call for place, call in enumerate(message.original["tool_calls"]) if place not in gone]
+            message = replace(message, original={**message.original, "tool_calls": calls})
         return with_arguments_cut(message) if index in self.cut_arguments else message
+
+
+def results_of(chat: Chat, caller: int) -> list[int]:
+    """The messages that answer its calls, in their order."""
+    calls = chat.messages[caller].original.get("tool_calls") or ()
+    following = range(caller + 1, min(caller + 1 + len(calls), len(chat.messages)))
+    return list(takewhile(lambda index: chat.messages[index].role == "tool", following))
 
 
 def text_of(piece: Piece, chat: Chat) -> bytes:

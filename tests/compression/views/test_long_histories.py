@@ -183,6 +183,24 @@ def test_many_tiny_calls_are_served_with_their_results_and_the_task(policy):
     assert "Rename the module." in prompt_text(talk) and "Carry on." in prompt_text(talk)
 
 
+@every_policy
+@pytest.mark.parametrize("lines", [1, 20])
+def test_one_step_of_hundreds_of_calls_is_served(policy, lines):
+    talk = Talk(4096, **policy).add("user", f"Read them all, and {wish('f150_1')}")
+    calls = [{"id": f"c{n}", "function": {"name": "read", "arguments": f'{{"path": "f{n}"}}'}} for n in range(300)]
+    talk.add("assistant", "", tool_calls=calls)
+    for n in range(300):
+        talk.add("tool", document(lines, f"f{n}_"), tool_call_id=f"c{n}")
+    for send in (talk.send, lambda: talk.call("read", {"path": "more"}, "ok"), lambda: talk.ask(wish("f200_1"))):
+        send()
+        served = [message.original for message in talk.latest.served.chat.messages]
+        shown = [call["id"] for message in served for call in message.get("tool_calls", ())]
+        assert shown == [message["tool_call_id"] for message in served if message["role"] == "tool"]
+        assert "Read them all" in prompt_text(talk) and "messages omitted]" in prompt_text(talk)
+        assert send != talk.send or (len(shown) > 3 and shown[-1] == "c299")
+    assert "f200_1;" in prompt_text(talk) or policy
+
+
 def test_user_messages_without_replies_give_way_too():
     talk = Talk(2048)
     for number in range(500):
