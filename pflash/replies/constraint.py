@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from pflash.errors import PflashError, RequestError
 from pflash.models.tokenizer import Tokenizer
+from pflash.replies.tags import TAGS
 
 MEGABYTES, COMPILING_SECONDS = 400, 1.5
 # All replies wait for a mask, and an ambiguous grammar gets slower with each token. Unused time is saved up.
@@ -100,10 +101,13 @@ class Matchers:
         return Constraint(ours, self._tokenizer, self._size, what, is_for_calls)
 
     def _start(self, what: str) -> None:
-        tokenizer, reserved = self._tokenizer, set(self._tokenizer.reserved.values())
+        tokenizer = self._tokenizer
         if not (stops := sorted(tokenizer.stop_tokens)):
             raise _refusal(what, "the model has no end-of-turn token")
-        spelled = [b"" if token in reserved else tokenizer.token_bytes(token) for token in range(self._size)]
+        # A file that the model writes may mention tags, and it has only ever spelled those with their own tokens.
+        own = {tokenizer.reserved[tag]: tag.encode() for tag in TAGS if tag in tokenizer.reserved}
+        own |= dict.fromkeys(stops, b"")
+        spelled = [own.get(token, tokenizer.token_bytes(token)) for token in range(self._size)]
         vocabulary = {
             "eos_token_id": stops[0],
             "bos_token_id": None,

@@ -84,7 +84,8 @@ class Grammars:
             options.append("reply")
             rules.append(f"reply: {json_rule(schema, lenient=False)}")
         elif shape.calls != "required":
-            options.append(r"/[^{<\n](?s:.*)/")
+            options.append("PROSE")
+            rules.append(rf"PROSE: /[^{{<\n](?s:.*)/ & ~/(?s:.*){CALL}(?s:.*)/")
         return "\n".join([f"start: /\\n{{1,2}}/? ({' | '.join(options)})", *rules])
 
     def _literal(self, tag: str) -> str:

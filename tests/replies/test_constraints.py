@@ -105,6 +105,19 @@ def test_strict_lets_no_bad_call_end_the_reply_from_within_an_open_quote(form, o
 
 
 @pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("shape", [ReplyShape("required"), ReplyShape(strict=frozenset({"write"}))])
+def test_a_held_call_may_write_tags_with_their_own_tokens(form, shape):
+    arguments = {"path": "a.py", "content": "'<think>' '</think>' '<tool_call>' '</tool_call>' <tool_response>"}
+    pieces, kept_to_it = generated(written(form, "write", **arguments), form, shape)
+    assert kept_to_it and outcome(pieces) == ("", [("write", arguments)])
+
+
+def test_text_opens_no_call_to_a_tool_that_is_not_allowed():
+    script, only = "So:\n" + written("xml", "bash", command="ls"), {"read": TOOLS["read"]}
+    assert outcome(generated(script, "xml", ReplyShape(only=("read",)), only)[0])[1] == []
+
+
+@pytest.mark.parametrize("form", ["xml", "json"])
 @pytest.mark.parametrize("opening", ["A ` is left open.\n", "<pre>\n", "<!-- ", 'I say "'])
 def test_nor_does_one_count_when_the_quote_is_given_up(form, opening):
     good, bad = written(form, "read", path="a"), written(form, "read", limit=1)
