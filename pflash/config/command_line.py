@@ -4,34 +4,63 @@ import argparse
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 
 from pflash._native import NativeError
 from pflash.config.resolve import Given
-from pflash.config.settings import TABLE, Entry
+from pflash.config.settings import COMMON, TABLE, Entry
 from pflash.config.values import BOOLEAN, CURVE
 from pflash.errors import PflashError
 
 
-def add_flags(parser: argparse._ActionsContainer, only: Iterable[str] = TABLE) -> None:
+def add_flags(parser: argparse._ActionsContainer, only: Iterable[str] = TABLE, shown: bool = True) -> None:
     for field in only:
         entry = TABLE[field]
         if not entry.flags:
             continue
+        text = _with_default(entry) if shown else argparse.SUPPRESS
         if entry.kind is BOOLEAN:
-            parser.add_argument(*entry.flags, dest=field, action="store_const", const=["1"], help=entry.help)
+            parser.add_argument(*entry.flags, dest=field, action="store_const", const=["1"], help=text)
         else:
             count: int | str = "+" if entry.kind is CURVE else 1
-            parser.add_argument(*entry.flags, dest=field, nargs=count, metavar="VALUE", help=_describe(entry))
+            parser.add_argument(*entry.flags, dest=field, nargs=count, metavar=entry.kind.placeholder, help=text)
+
+
+def add_server_flags(parser: argparse.ArgumentParser, usage: str, topics: Collection[str] = COMMON) -> None:
+    """Takes every flag. --help shows those of `topics`, and --help-all every setting."""
+    parser.usage = f"%(prog)s {usage} [options]"
+    parser.formatter_class = partial(argparse.HelpFormatter, max_help_position=27)  # type: ignore[assignment]
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every flag and variable, and exit")
+    for topic in topics:
+        add_flags(parser.add_argument_group(topic), COMMON[topic])
+    add_flags(parser, [field for field in TABLE if not any(field in COMMON[topic] for topic in topics)], shown=False)
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(parser.format_help(), "every setting, as a flag or an environment variable:", sep="\n")
+        for entry in TABLE.values():
+            flags = entry.flags if entry.kind is BOOLEAN else [f"{it} {entry.kind.placeholder}" for it in entry.flags]
+            values = zip(
+                ("", "built-in: ", "release: "), (entry.kind.allowed, entry.builtin, entry.release), strict=True
+            )
+            details = "; ".join(label + text for label, text in values if text)
+            text = entry.help if entry.kind is BOOLEAN and not entry.variables else f"{entry.help} [{details}]"
+            print("  " + ", ".join(flags + entry.variables))
+            print(textwrap.indent(textwrap.fill(text, 72, break_on_hyphens=False), " " * 6))
+        parser.exit()
+
+
+def _with_default(entry: Entry) -> str:
+    default = entry.release or entry.builtin
+    is_said = default is None or entry.kind is BOOLEAN or "Default:" in entry.help
+    return entry.help if is_said else f"{entry.help} Default: {default}."
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, str]:
     return {field: " ".join(words) for field in TABLE if (words := getattr(arguments, field, None))}
-
-
-def describe_variables() -> str:
-    lines = (f"  {name}\n      {_describe(entry)}" for entry in TABLE.values() for name in entry.variables)
-    return "environment:\n" + "\n".join(lines)
 
 
 def describe_values(given: Mapping[str, Given]) -> str:
@@ -59,11 +88,6 @@ def reference_table() -> str:
         )
         rows.append("| " + " | ".join([names, *cells, entry.help]) + " |")
     return "\n".join(rows)
-
-
-def _describe(entry: Entry) -> str:
-    defaults = [f"{name}: {text}" for name, text in (("default", entry.builtin), ("release", entry.release)) if text]
-    return f"{entry.help} [{'; '.join([entry.kind.allowed, *defaults])}]"
 
 
 def run_command(name: str, work: Callable[[], None]) -> int:

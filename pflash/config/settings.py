@@ -126,7 +126,9 @@ class Settings:
         None,
         "Tokens per prefill pass. Default: 8192 on a GPU, or less to fit; 512 on the CPU.",
     )
-    device: str = _entry("--target-device LUCE_TARGET_DEVICE", DEVICE, "auto", "Where the target and the drafter run.")
+    device: str = _entry(
+        "--target-device LUCE_TARGET_DEVICE", DEVICE, "auto", "Where the models run: cpu, cuda:N or hip:N."
+    )
     memory_limit: int | None = _entry(
         "--device-memory-limit", SIZE, None, "The most to use of each device, the driver's share included."
     )
@@ -148,9 +150,14 @@ class Settings:
         "auto",
         "What guesses the next tokens. auto is draft with --draft, else mtp if the file has it, else lookup.",
     )
-    draft: str | None = _entry("--draft", MODEL, None, "The draft speculator's model. Default: PFlash's drafter.")
+    draft: str | None = _entry(
+        "--draft", MODEL, None, "The draft model, which guesses tokens. Default: the drafter's file."
+    )
     draft_device: str | None = _entry(
-        "--draft-device", DEVICE, None, "Its card, of the same kind as the target's. Default: the target's."
+        "--draft-device",
+        DEVICE,
+        None,
+        "The draft model's card, of the same kind as the target's, which is the default.",
     )
     key_type: str | None = _entry(
         "--cache-type-k",
@@ -258,11 +265,14 @@ class Settings:
         "--prefill-threshold",
         integer(0),
         "32000",
-        "Compress from this many droppable tokens on. The release value is lowered to a quarter of the context.",
+        "Compress from this many droppable tokens on. Default: 16384, or a quarter of the context if that is less.",
         release="16384",
     )
     keep_ratio: float = _entry(
-        "--prefill-keep-ratio", RATIO, "0.05", "The share of unpinned tokens to keep. It replaces the profile's curve."
+        "--prefill-keep-ratio",
+        RATIO,
+        "0.05",
+        "The share of unpinned tokens to keep. Default: the profile's curve decides.",
     )
     curve: Curve | None = _entry(
         "--prefill-curve",
@@ -284,7 +294,7 @@ class Settings:
         "PFLASH_CHAT_SKELETON_TOKENS",
         integer(0, cap=2**20),
         "256",
-        "User and assistant turns up to this length are kept whole.",
+        "User and assistant messages up to this length are kept whole.",
     )
     history_queries: int = _entry(
         "PFLASH_CHAT_HISTORY_QUERIES", integer(0, cap=8), "3", "How many earlier questions also score the prompt."
@@ -571,6 +581,12 @@ class Settings:
 _NO_EFFECT_ON_VIEWS = {"enabled", "drafter", "skip_park", "fail_closed"}
 TABLE: dict[str, Entry] = {item.name: item.metadata["entry"] for item in fields(Settings) if item.metadata}
 SHAPING_VIEWS = list(TABLE)[list(TABLE).index("enabled") :]
+COMMON = {  # what --help shows, by topic
+    "serving": ("host", "port", "model_name", "api_key", "inspect"),
+    "compression": ("enabled", "drafter", "threshold", "keep_ratio"),
+    "memory and speed": ("device", "max_context", "memory_limit", "parallel", "speculator", "disk_folder"),
+    "in front of another server": ("upstream", "upstream_key", "upstream_model"),
+}
 
 
 def view_fingerprint(settings: Settings) -> str:

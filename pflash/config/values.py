@@ -20,6 +20,7 @@ Curve = tuple[tuple[int, float], ...]  # (prompt tokens, keep ratio), ascending
 class Kind(Generic[T]):
     allowed: str
     parse: Callable[[str], T]  # raises ValueError or KeyError
+    placeholder: str = "VALUE"  # stands for the value in --help
 
 
 def _checked(value: T, acceptable: bool) -> T:
@@ -36,16 +37,17 @@ def integer(lowest: int, highest: int | None = None, *, cap: int | None = None) 
         return _checked(min(value, cap or value), lowest <= value <= (highest or math.inf))
 
     allowed = f"an integer from {lowest} to {highest}" if highest else f"an integer, {lowest} or more"
-    return Kind(allowed + (f" (capped at {cap})" if cap else ""), parse)
+    return Kind(allowed + (f" (capped at {cap})" if cap else ""), parse, "N")
 
 
 def choice(*names: str) -> Kind[str]:
-    return Kind(" or ".join(names), lambda text: _checked(text, text in names))
+    return Kind(" or ".join(names), lambda text: _checked(text, text in names), "|".join(names))
 
 
 def or_word(kind: Kind[T], word: str, *aliases: str) -> Kind[T | None]:
     """The word, and its aliases, mean None."""
-    return Kind(f"{kind.allowed}, or {word}", lambda text: None if text in (word, *aliases) else kind.parse(text))
+    allowed, words = f"{kind.allowed}, or {word}", (word, *aliases)
+    return Kind(allowed, lambda text: None if text in words else kind.parse(text), kind.placeholder)
 
 
 def or_off(kind: Kind[T], *aliases: str) -> Kind[T | None]:
@@ -87,18 +89,19 @@ def _origins(text: str) -> tuple[str, ...]:
 BASE_URL = Kind(
     "an http or https URL without a password or query",
     lambda text: _url(text) + "/v1" * (urlsplit(text).path in ("", "/")),
+    "URL",
 )
 ORIGINS = Kind("origins such as https://example.com with commas between them, or *", _origins)
 SECRET = Kind(
     "printable ASCII without spaces", lambda text: SecretStr(_checked(text, bool(re.fullmatch("[!-~]+", text))))
 )
 TEXT = Kind("text", lambda text: _checked(text, bool(text)))
-PATH = Kind("a path", lambda text: Path(TEXT.parse(text)).expanduser())
-MODEL = Kind("a GGUF path or hf:owner/repo[:type]", TEXT.parse)
+PATH = Kind("a path", lambda text: Path(TEXT.parse(text)).expanduser(), "PATH")
+MODEL = Kind("a GGUF path or hf:owner/repo[:type]", TEXT.parse, "MODEL")
 BOOLEAN = Kind("0 or 1", {"0": False, "1": True}.__getitem__)
-ON_OFF = Kind("on or off", {"off": False, "on": True}.__getitem__)
-RATIO = Kind("a number above 0 and at most 1", _ratio)
-CURVE = Kind("TOKENS:RATIO points, each length once, ratios in (0, 1]", _curve)
+ON_OFF = Kind("on or off", {"off": False, "on": True}.__getitem__, "on|off")
+RATIO = Kind("a number above 0 and at most 1", _ratio, "RATIO")
+CURVE = Kind("TOKENS:RATIO points, each length once, ratios in (0, 1]", _curve, "TOKENS:RATIO")
 INTEGER = Kind("an integer", int)
 NUMBER = Kind("a number, 0 or more", lambda text: _checked(float(text), 0 <= float(text) < math.inf))
 SECONDS = Kind("seconds, from 0 to 86400", lambda text: _checked(float(text), 0 <= float(text) <= 86400))
@@ -108,9 +111,10 @@ MARGIN = Kind("a number, 0 or more, or inf", lambda text: sys.float_info.max if 
 OUTPUT_PATH = Kind("a path to write to (not 1)", lambda text: _checked(PATH.parse(text), text != "1"))
 SHARE = Kind("a number from 0 to 1", lambda text: _checked(float(text), 0 <= float(text) <= 1))
 TOOL_NAMES = Kind("*, names with commas between them, or empty for none", _tool_names)
-SIZE = Kind("a size in GiB, such as 24 or 24G, or in MiB, such as 8000M", _size)
+SIZE = Kind("a size in GiB, such as 24 or 24G, or in MiB, such as 8000M", _size, "SIZE")
 KV_TYPE = choice("f16", "bf16", "q8_0", "q4_0")
 DEVICE = Kind(
     "auto, cpu, cuda:N or hip:N",
     lambda text: _checked(text, bool(re.fullmatch(r"cpu|(auto|cuda|hip)(:\d{1,3})?", text))),
+    "DEVICE",
 )

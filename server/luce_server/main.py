@@ -10,7 +10,7 @@ from luce_server.app import drain, listening
 from luce_server.assembly import open_service
 from luce_server.lacking_flags import refuse_lacking_flags
 from luce_server.service import Service
-from pflash.config.command_line import add_flags, describe_values, describe_variables, given_flags, run_command
+from pflash.config.command_line import add_server_flags, describe_values, given_flags, run_command
 from pflash.config.resolve import resolve_with_sources
 from pflash.runtime.devices import describe_devices
 
@@ -21,14 +21,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="luce_server",
         description="Serves a GGUF model over OpenAI's and Anthropic's APIs. --pflash on compresses long prompts.",
-        epilog=describe_variables(),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a GGUF path, or hf:owner/repo[:type]")
     parser.add_argument("--print-config", action="store_true", help="print each setting with its source, and exit")
     parser.add_argument("--list-devices", action="store_true", help="print the devices that can be used, and exit")
-    add_flags(parser)
+    add_server_flags(parser, "MODEL")
     refuse_lacking_flags(parser, sys.argv[1:])
     arguments = parser.parse_args()
     if arguments.model is None and not (arguments.print_config or arguments.list_devices or arguments.upstream):

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from luce_server.app import listening
 from luce_server.assembly import open_service
-from pflash.config.command_line import add_flags, given_flags
+from pflash.config.command_line import add_server_flags, given_flags
 from pflash.config.resolve import parse_value, resolve_settings
 from pflash.config.settings import TABLE
 from pflash.engine.sampling import Sampling
@@ -45,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runs", type=count, default=1, metavar="N", help="repeat each case N times; default: 1")
     parser.add_argument("--warm", action="store_true", help="also time the same request again, and a follow-up to it")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with an object per case")
-    add_flags(parser.add_argument_group("the server's flags; with a URL, only --api-key"))
+    add_server_flags(parser, "TARGET --tokens N[,N]", ["compression", "memory and speed"])
+    parser.epilog = "With a URL, --api-key is the only one of the server's flags that applies."
 
 
 def _counts(text: str) -> list[int]:

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 
 from luce_server.launch import Launch
-from pflash.config.command_line import add_flags, given_flags
+from pflash.config.command_line import add_server_flags, given_flags
 from pflash.config.resolve import resolve_settings
 from pflash.errors import ModelError
 from pflash.planning.plan import MIB
@@ -14,7 +14,7 @@ from pflash.planning.plan import MIB
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a GGUF path, or hf:owner/repo[:type]")
     parser.add_argument("--json", action="store_true", help="print a JSON object, with sizes in bytes")
-    add_flags(parser.add_argument_group("the server's flags"))
+    add_server_flags(parser, "MODEL", ["compression", "memory and speed"])
 
 
 def run(arguments: argparse.Namespace) -> None:
