@@ -6,6 +6,7 @@ from pflash.compression.assets.loading import Assets, load_assets
 from pflash.compression.assets.own_heads import default_drafter
 from pflash.compression.scoring.dry_run import ScoringDryRun
 from pflash.config.settings import Settings
+from pflash.engine.self_test import is_proven, prove
 from pflash.engine.speculation.draft_model import check_vocabulary
 from pflash.errors import ModelError, SettingsError
 from pflash.models.hub import locate_model, locate_wording
@@ -17,7 +18,6 @@ from pflash.planning.plan import Plan
 from pflash.planning.planner import OPENED_BYTES, choose_speculator, make_plan
 from pflash.runtime.devices import Device, default_chunk, full_name, open_device
 from pflash.runtime.memory import available_bytes
-from pflash.runtime.self_test import is_proven, prove
 
 
 @dataclass(frozen=True)

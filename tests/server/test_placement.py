@@ -7,9 +7,9 @@ import pytest
 
 from luce_server import launch
 from pflash import _native
+from pflash.engine import self_test
 from pflash.errors import ModelError
 from pflash.planning import planner
-from pflash.runtime import self_test
 from pflash.runtime.devices import Device, open_device
 from support.prompts import conversation
 from support.scripted import scripted_server

@@ -10,8 +10,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from pflash import _native
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import resolve_settings
+from pflash.engine.self_test import self_test
 from pflash.runtime.devices import describe_devices, open_device
-from pflash.runtime.self_test import self_test
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
