@@ -18,6 +18,8 @@ from support.assets import AssetWriter
 from support.launches import Launch
 from support.seeded_models import save_seeded_model
 
+pytest_plugins = ["support.setting_marks"]
+
 FROM_OUTSIDE = ("PFLASH_CACHE_DIR", "PFLASH_GPU_KERNELS")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -1,8 +1,4 @@
-"""The profile's conditions, cross-checks, and the rule that every setting has a test."""
-
-import ast
-import re
-from pathlib import Path
+"""The profile's conditions and the cross-checks."""
 
 import pytest
 
@@ -93,19 +89,3 @@ def test_print_config_gives_each_value_and_its_source_and_opens_no_model():
         "release [derived]",
         "8080 [built-in]",
     ]
-
-
-def test_every_setting_has_a_test_of_what_it_does():
-    """A test is marked with the settings that it shows, and its file or its launch helpers must set them."""
-    shown = set()
-    for file in Path(__file__).parents[1].rglob("test_*.py"):
-        text = file.read_text()
-        unmarked = re.sub(r"mark\.setting\([^)]*\)", "", text)
-        for helper in re.findall(r"from support\.(assets|launches) import", text):
-            unmarked += (Path(__file__).parents[1] / "support" / f"{helper}.py").read_text()
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "pytest.mark.setting":
-                for field in (argument.value for argument in node.args):
-                    assert any(name in unmarked for name in (*TABLE[field].names, field)), f"{file} never sets {field}"
-                    shown.add(field)
-    assert sorted(TABLE.keys() - shown) == []
