@@ -1,6 +1,7 @@
 """Every setting has a test that is marked for it. `support.setting_marks` holds each such test to its mark."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,15 +52,17 @@ def shared():
 def test_by_a_fixture(shared): pass
 def test_by_the_same_fixture(shared): pass
 def test_by_a_flag(): subprocess.run(["true", "--port", "1"])
+@pytest.mark.parametrize("flags", [{"port": "1"}, {}])
+def test_by_one_case(flags): resolve_settings(flags)
 def test_only_named(): return "import --port port" and None
 def test_another_one(): resolve_settings({"host": "port"})
 """
 
 
-def test_a_marked_test_that_does_not_set_its_setting_fails(tmp_path):
+def test_a_marked_test_that_does_not_set_its_setting_fails_the_run(tmp_path):
     (tmp_path / "test_sample.py").write_text(SAMPLE)
-    options = ["-q", "-p", "support.setting_marks", "-p", "no:cacheprovider", "--rootdir", tmp_path, tmp_path]
-    printed = subprocess.run(
-        [sys.executable, "-m", "pytest", *options], cwd=TESTS, capture_output=True, text=True
-    ).stdout
-    assert printed.startswith("...FF") and "marked for port, which it never sets" in printed, printed
+    command = [sys.executable, "-m", "pytest", "-p", "support.setting_marks", "--rootdir", tmp_path, tmp_path]
+    result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
+    failed = re.findall(r"::(\w+) is marked for port, which it never sets", result.stdout)
+    assert (result.returncode, failed) == (1, ["test_only_named", "test_another_one"]), result.stdout
+    assert "7 passed" in result.stdout
