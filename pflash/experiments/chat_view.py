@@ -25,7 +25,8 @@ def serve(scene: Scene, parent: View | None) -> Outcome:
         parent = None
     if parent and parent.length > scene.last and scene.fits(repeated := scene.serve(parent)):
         return Outcome(repeated, False, {"view": {"mode": "repeat"}})
-    if settings.admission == "cache" and scene.tools.is_session:
+    uses_tools = scene.chat.tools or scene.tools.calls or any(it.role == "tool" for it in scene.chat.messages)
+    if settings.admission == "cache" and uses_tools:
         return _tool_session(scene, parent)
     return _continue(scene, parent) if parent else _start(scene)
 

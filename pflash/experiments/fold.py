@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pflash.compression.selection.blocks import find_blocks
 from pflash.compression.selection.candidates import Choice
 from pflash.compression.selection.strict import Selector
+from pflash.experiments.fold_blocks import find_blocks
 from pflash.prompt.pins import spans_of
 from pflash.prompt.prompt import Span
 

@@ -29,10 +29,6 @@ class ToolHistory:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
 
-    @property
-    def is_session(self) -> bool:
-        return bool(self._chat.tools or self.calls) or any(message.role == "tool" for message in self._chat.messages)
-
     @lazy
     def can_write(self) -> bool:
         declared = (tool.get("function", tool) for tool in self._chat.tools or ())

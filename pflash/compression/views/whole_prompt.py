@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
-from pflash.compression.selection.blocks import find_blocks
+from pflash.compression.selection.blocks import code_blocks
 from pflash.compression.selection.budget import VAGUE_WIDENING, kept_share
 from pflash.compression.selection.segments import Cuts
 from pflash.compression.selection.strict import Decision, Selector
@@ -93,7 +92,7 @@ def _view_of(scene: Scene, spans: list[MessageSpan], cuts: Cuts, kept_tokens: Ma
             cap = math.floor(ratio * scene.raw.token_span(span.content).size)
             region = Region(span.message, "plain", (*units, len(layout.text)), tuple(units.values()), cap)
             runs = region.runs(unit for unit, held in enumerate(region.held) if held)
-            shortened[span.message] = joined(span.message, layout.text, runs, join, _code_blocks(layout.text))
+            shortened[span.message] = joined(span.message, layout.text, runs, join, code_blocks(layout.text))
             regions.append(region)
     return View(shortened, regions=tuple(regions))
 
@@ -117,11 +116,6 @@ def joined(message: int, text: bytes, runs: list[Span], paragraph_join: bool, co
                 pieces += [Excerpt(message, at, at + 1) for at in edges][:1]
         pieces += [Excerpt(message, *run)] if run else []
     return tuple(pieces)
-
-
-@lru_cache(maxsize=1)  # each attempt at the ceiling asks again
-def _code_blocks(text: bytes) -> list[Span]:
-    return find_blocks(text, with_paragraphs=False).code
 
 
 def _splits(text: bytes, gap: Span, block: Span) -> bool:

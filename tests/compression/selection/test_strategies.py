@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from pflash.compression.selection.blocks import find_blocks
 from pflash.compression.selection.scores import Boundaries, Scores, SegmentRules
 from pflash.compression.selection.segments import Segmenter
 from pflash.compression.selection.strict import Selector
+from pflash.experiments.fold_blocks import find_blocks
 from pflash.experiments.legacy_selection import choose_legacy
 from pflash.prompt.pins import spans_of
 from pflash.prompt.prompt import MessageSpan, Prompt, Rendering, Span
