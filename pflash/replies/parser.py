@@ -70,7 +70,7 @@ class ReplyParser:
     def call_begun_after(self, place: int) -> tuple[int, str] | None:
         """The place of the latest call, if it is later, and the reply from inside that call's opening tag on."""
         body = self._reader.body
-        return (body, self._scanner.data[body:].decode()) if body is not None and body > place else None
+        return (body, self._reader.begun()) if body is not None and body > place else None
 
     def _reply(self, begun: str) -> Step[None]:
         scanner = self._scanner

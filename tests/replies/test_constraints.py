@@ -112,6 +112,16 @@ def test_a_held_call_may_write_tags_with_their_own_tokens(form, shape):
     assert kept_to_it and outcome(pieces) == ("", [("write", arguments)])
 
 
+@pytest.mark.parametrize(
+    "heading",
+    ['<tool_call>\n<function name="read">\n', "<tool_call>\n<read>\n", "<function=read>", "<function=read>\n\n  "],
+)
+def test_strict_holds_a_call_whose_heading_has_a_slip(heading):
+    script = written("xml", "read", limit="few").replace("<tool_call>\n<function=read>\n", heading)
+    ((_, arguments),) = outcome(generated(script, "xml", STRICT, limit=3000)[0])[1]
+    jsonschema.validate(arguments, TOOLS["read"])
+
+
 def test_text_opens_no_call_to_a_tool_that_is_not_allowed():
     script, only = "So:\n" + written("xml", "bash", command="ls"), {"read": TOOLS["read"]}
     assert outcome(generated(script, "xml", ReplyShape(only=("read",)), only)[0])[1] == []

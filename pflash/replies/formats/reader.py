@@ -31,3 +31,7 @@ class CallReader(ABC):
     @abstractmethod
     def close(self) -> Step[None]:
         """Passes the markup that is left after the arguments."""
+
+    def begun(self) -> str:
+        """The latest call so far, from inside its opening tag on."""
+        return self._scanner.data[self.body :].decode()

@@ -29,6 +29,7 @@ class XmlCalls(CallReader):
     closers = (END_FUNCTION, END_CALL)
     _trusts_examples = True  # that a call shown within a value is whole. Trying each anew would take quadratic time
     _is_laid_out = True  # the value being read was opened just as the template does it
+    _named_last = "", 0  # the latest tool's name, and where its tag ends
 
     def begins(self, opener: str) -> Step[bool]:
         return opener == FUNCTION or bool((yield from self._scanner.accept(FUNCTION)))
@@ -69,6 +70,13 @@ class XmlCalls(CallReader):
                 scanner.position = start
                 return
 
+    def begun(self) -> str:
+        """With its heading spelt properly, so that a grammar can take it up after a slip."""
+        name, end = self._named_last
+        if end <= (self.body or 0):
+            return super().begun()
+        return f"{FUNCTION}{name}>\n{self._scanner.data[end:].decode().lstrip()}"
+
     def _heading(self, opener: str) -> Step[str | None]:
         """The tool's name, unless what follows it shows that the tag was only mentioned."""
         scanner = self._scanner
@@ -91,7 +99,7 @@ class XmlCalls(CallReader):
         else:
             is_call = bool(tag or stands_alone)
         if is_call:
-            self.body, scanner.position = start, end
+            self.body, scanner.position, self._named_last = start, end, (name, end)
         return name if is_call else None
 
     def _skip_stray_text(self) -> Step[bool]:
