@@ -92,6 +92,9 @@ def test_values_that_ask_for_nothing_pass(server, path):
         ("messages", {"thinking": {"type": "adaptive", "display": "omitted"}, "metadata": {"user_id": "me"}}),
         ("responses", {"text": {"verbosity": "low"}, "include": ["reasoning.encrypted_content"], "store": False}),
         ("chat/completions", {"stream_options": {"include_usage": True}, "user": "me", "tools": [], "stop": []}),
+        ("messages", {"output_config": {"effort": "high"}, "thinking": {"type": "enabled", "budget_tokens": 31999}}),
+        ("responses", {"reasoning": None, "tools": [{"type": "web_search"}], "prompt_cache_key": "a", "include": []}),
+        ("chat/completions", {"thinking": {"type": "enabled", "clear_thinking": False}, "promptCacheKey": "a"}),
     ],
 )
 def test_what_agents_send_by_default_passes(server, path, fields):
@@ -111,7 +114,15 @@ def test_llama_servers_and_ollamas_names_for_ours(server):
     assert text_of(server, temperature=5, seed=-1) != text_of(server, temperature=5, seed=-1)
 
 
-@pytest.mark.parametrize("off", [{"think": False}, {"enable_thinking": False}, {"reasoning": {"enabled": False}}])
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"think": False},
+        {"enable_thinking": False},
+        {"reasoning": {"enabled": False}},
+        {"chat_template_args": {"enable_thinking": False}},
+    ],
+)
 def test_other_switches_for_thinking(server, off):
     post(server, "chat/completions", **off)
     assert server.prompts[-1].endswith("<think>\n\n</think>\n\n")

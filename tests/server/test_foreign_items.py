@@ -27,7 +27,7 @@ LISTING = [{"stdout": "main.py", "stderr": "", "outcome": {"type": "exit", "exit
             [SHELL | {"type": "local_shell_call"}, {"type": "function_call_output", "call_id": "a", "output": "a.py"}],
             ["<function=local_shell>", "<tool_response>\na.py"],
         ),
-        ([{"type": "function_call_output", "call_id": "a", "output": {"content": "an object"}}], ["an object"]),
+        ([{"type": "function_call_output", "name": None, "output": {"content": "an object"}}], ["an object"]),
         ([{"type": "tool_search_output", "call_id": "a", "tools": RESPONSES_TOOLS}], ["<tools>", "weather"]),
     ],
     ids=lambda value: value[0]["type"] if isinstance(value[0], dict) else "",

@@ -78,7 +78,7 @@ class SharedFields(Fields):
     pflash: bool | None = None
     pflash_query: str | None = None
     pflash_required: _Strings | None = Field(None, max_length=_MOST_STRINGS)
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = _named("chat_template_kwargs", "chat_template_args")
     documents: Items[dict[str, Any]] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None

@@ -61,6 +61,7 @@ class _Named(Fields):
 
 class _Item(_Named):
     type: str = "message"
+    name: Annotated[str, BeforeValidator(lambda value: value or "")] = ""  # an output's may be null
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: _Parts | None = None
     summary: _Parts | None = None
