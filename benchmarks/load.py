@@ -226,12 +226,15 @@ async def check_counting(table: Table, model: str) -> None:
 
 async def check_refusing(table: Table, model: str) -> None:
     tool = {"type": "function", "function": {"name": "a"}}
+    wide = {"name": "a", "arguments": json.dumps({"a": [[]] * 500_000})}
     too_much = {f"60 MB of {kind}": message_of(kind, 60 * MB) for kind in KINDS} | {
         "1.1 MB of digits": message_of("digits", 1_100_000),
         "70 MB": asking(CHAT, "a " * 35 * MB),
         "a million messages": {"messages": [{"role": "user", "content": "Hello."}] * 10**6},
         "100,000 messages": {"messages": [{"role": "user", "content": "1" * 20}] * 10**5},
         "500,000 tools": asking(CHAT, "Hello.") | {"tools": [tool] * 500_000},
+        "240,000 images": {"messages": [{"role": "user", "content": [{"type": "image_url"}] * 240_000}]},
+        "2 MB of arguments": {"messages": [{"role": "assistant", "tool_calls": [{"function": wide}]}]},
     }
     digits = one_piece("digits", 60 * MB)
     async with serving(model, *_COMPRESSING) as server:
