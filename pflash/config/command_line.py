@@ -31,7 +31,7 @@ def add_flags(parser: argparse._ActionsContainer, only: Iterable[str] = TABLE, s
 def add_server_flags(parser: argparse.ArgumentParser, usage: str, topics: Collection[str] = COMMON) -> None:
     """Takes every flag. --help shows those of `topics`, and --help-all every setting."""
     parser.usage = f"%(prog)s {usage} [options]"
-    parser.formatter_class = partial(argparse.HelpFormatter, max_help_position=27)  # type: ignore[assignment]
+    parser.formatter_class = partial(argparse.HelpFormatter, max_help_position=27)
     parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every flag and variable, and exit")
     for topic in topics:
         add_flags(parser.add_argument_group(topic), COMMON[topic])

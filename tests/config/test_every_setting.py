@@ -10,7 +10,6 @@ from pflash.config.settings import TABLE
 
 TESTS = Path(__file__).parents[1]
 NOT_ALWAYS_RUN = {f"pytest.mark.{name}" for name in ("gpu", "hub", "long", "llama_cpp", "skip", "skipif", "xfail")}
-NEED_A_CARD = {"offload_pinned"}  # the CPU has no pinned memory, and moves nothing to the host
 
 
 def marks_in(nodes):
@@ -34,7 +33,7 @@ def marked_fields():
 
 
 def test_every_setting_has_a_test_that_always_runs():
-    marked = {field for field, always_runs in marked_fields() if always_runs or field in NEED_A_CARD}
+    marked = {field for field, always_runs in marked_fields() if always_runs}
     assert sorted(TABLE.keys() ^ marked) == []
 
 

@@ -88,6 +88,19 @@ def test_what_was_read_before_a_disconnect_is_kept(synthetic, cpu, in_windows):
     np.testing.assert_array_equal(mass, score(scorer_on(cpu, synthetic, in_windows, 0), FIRST)[0])
 
 
+@pytest.mark.setting("offload_pinned")
+@pytest.mark.parametrize("pinned", ["0", "1"])
+def test_only_the_idle_session_is_moved_and_to_the_memory_that_was_asked_for(synthetic, cpu, monkeypatch, pinned):
+    """The CPU has no pinned memory, so this sees only what the native code is asked to do."""
+    scorer, asked = scorer_on(cpu, synthetic, False, 2), []
+    for name in ("item", "thing"):
+        score(scorer, ("user", document(60, name)))
+    idle = scorer._method.sessions.recent[0].checkpoint
+    monkeypatch.setattr(type(idle), "spill", lambda checkpoint, is_pinned: asked.append((checkpoint, is_pinned)))
+    scorer.tidy(by_default(PFLASH_SESSION_OFFLOAD_PINNED=pinned))
+    assert asked == [(idle, pinned == "1")]
+
+
 @pytest.mark.gpu
 @pytest.mark.setting("offload_pinned")
 @pytest.mark.parametrize("pinned", ["0", "1"])
