@@ -16,12 +16,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     convolve_kernel(DeltaLayer layer, const Span* spans, Rows projected, Rows convolved) {
   constexpr int kRemembered = kDeltaTaps - 1;
   let_next_start();
-  await_inputs();
   const Span span = spans[blockIdx.z];
   const int channels = layer.shape.channels(), first = blockIdx.y * kStrip;
   const int channel = (blockIdx.x * kWarps * kWarp + threadIdx.x) * kPerLane;
-  if (channel >= channels || first >= span.rows) return;
+  if (channel >= channels || first >= span.rows) return await_inputs();
   float* history = span.recurrent + layer.state_offset + channel;
+  for (int i = 0; i < kRemembered && first == 0; ++i) prefetch(history + i * channels);
   const auto load_input = [&](int row, float (&out)[kPerLane]) {
     if (row < 0) return load_values(history + (kRemembered + row) * channels, out);
     load_values(projected.row<half>(span.first_row + min(row, span.rows - 1)) + channel, out);
@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   float weights[kDeltaTaps][kPerLane], inputs[kRemembered + kStrip][kPerLane];
 #pragma unroll
   for (int tap = 0; tap < kDeltaTaps; ++tap) load_values(layer.convolution + tap * channels + channel, weights[tap]);
+  await_inputs();
 #pragma unroll
   for (int i = 0; i < kRemembered + kStrip; ++i) load_input(first + i - kRemembered, inputs[i]);
   if (first == 0) {
@@ -64,12 +65,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 __global__ void __launch_bounds__(kWarps* kWarp)
     steps_kernel(DeltaLayer layer, const Span* spans, Rows projected, Rows convolved, Rows out) {
   let_next_start();
-  await_inputs();
   const DeltaShape shape = layer.shape;
   const Span span = spans[blockIdx.z];
   const int head = blockIdx.y, first_value = (blockIdx.x * kWarps + warp_index()) * kStepRows;
   const int column = lane_index() * kPerLane;
   float* home = span.recurrent + layer.state_offset + shape.matrix_at(head) + first_value * kDeltaHead + column;
+  for (int r = 0; r < kStepRows; ++r) prefetch(home + r * kDeltaHead);
+  prefetch(layer.decay_rate + head), prefetch(layer.decay_bias + head);
+  await_inputs();
   float state[kStepRows][kPerLane];
 #pragma unroll
   for (int r = 0; r < kStepRows; ++r) load_values(home + r * kDeltaHead, state[r]);
@@ -103,15 +106,15 @@ constexpr int kGateValues = 8, kGateLanes = kDeltaHead / kGateValues, kGateThrea
 // Grid: rows x sets of heads.
 __global__ void __launch_bounds__(kGateThreads) gate_kernel(DeltaLayer layer, Rows projected, Rows out) {
   let_next_start();
-  await_inputs();
   const int column = (blockIdx.y * kGateThreads + threadIdx.x) * kGateValues;
   const bool inside = column < out.width;
   float values[kGateValues] = {}, gates[kGateValues] = {}, weights[kGateValues];
+  load_values(layer.norm + column % kDeltaHead, weights);
+  await_inputs();
   if (inside) {
     load_values(out.row<half>(blockIdx.x) + column, values);
     load_values(projected.row<half>(blockIdx.x) + layer.shape.gate_at(0) + column, gates);
   }
-  load_values(layer.norm + column % kDeltaHead, weights);
   const float mean_square = reduce_lanes<kGateLanes>(sum_of_squares(values), Sum{}) / kDeltaHead;
   const float scale = rsqrtf(mean_square + layer.epsilon * kDeltaHead);  // as if the queries had been scaled
 #pragma unroll

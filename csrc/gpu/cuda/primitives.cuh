@@ -43,7 +43,8 @@ __device__ inline void await_inputs() {
 #endif
 }
 
-__device__ inline void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+// Into the L2 cache, which is always safe.
+__device__ inline void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 template <class T>
 __device__ inline T from_lane_xor(T value, int mask) {
