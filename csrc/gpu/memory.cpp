@@ -21,7 +21,7 @@ size_t code_bytes(TensorType type, size_t values) {
 }
 
 // From here on, it is quicker to expand the weights for the library.
-constexpr int kLongPrefill = 513;
+constexpr int kLongPrefill = 449;
 
 // Small parts in a float type, such as a delta net's gates, go through gemv beside it.
 bool suits_quantised_product(const std::vector<DeviceTensor>& runs) {
