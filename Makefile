@@ -15,7 +15,7 @@ demo: $(VENV)/.pflash
 # Real weights need every core, and GPU tests the whole card, so those run one at a time.
 test: $(VENV)/.pflash $(VENV)/.test
 	$(VENV)/bin/ctest --test-dir build/venv --output-on-failure --no-tests=error
-	$(VENV)/bin/pytest -q -n 2 -m 'not (hub or gpu or long)'
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile -m 'not (hub or gpu or long)'
 	$(VENV)/bin/pytest -q -m '(hub or gpu) and not long'
 
 # The proxy is tested against other engines. Without micromamba, the tests of those that are not on PATH skip.

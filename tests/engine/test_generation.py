@@ -46,7 +46,7 @@ def test_samples_follow_the_distribution_that_transformers_gives(temperature, to
         warped = warper(None, warped)
     wanted = warped.softmax(-1)[0].numpy()
 
-    sampler, draws = Sampler(Sampling(temperature, top_p, top_k, seed=1)), 5000
+    sampler, draws = Sampler(Sampling(temperature, top_p, top_k, seed=1)), 40000
     shares = np.bincount([pick(sampler, logits) for _ in range(draws)], minlength=20) / draws
     assert (np.abs(shares - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / draws)).all()
 

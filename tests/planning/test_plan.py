@@ -108,7 +108,8 @@ def test_only_the_streams_that_can_guess_get_memory_for_undoing(plan_for):
 
 def test_the_workspace_grows_with_the_logits_of_many_streams(plan_for):
     few, many = (plan_for(80, parallel=count).devices["cuda:0"].lines["workspace"] for count in (16, 64))
-    assert many - few == pytest.approx(48 * 248320 * 4, rel=0.1)
+    logits, mask, changes = 248320 * 4, 248320 // 8, 1024 * 16
+    assert many - few == pytest.approx(48 * (logits + mask + changes), rel=0.1)
 
 
 def test_a_context_that_no_device_could_hold_is_refused(plan_for):
