@@ -100,6 +100,12 @@ class Use:
     cpu_seconds: float
     peak: int  # bytes, above what the server held before
 
+    @staticmethod
+    def median(runs: list["Use"]) -> "Use":
+        """With the worst status and the highest peak, since later runs reuse memory."""
+        times = (median(run.seconds for run in runs), median(run.cpu_seconds for run in runs))
+        return Use(max(run.status for run in runs), *times, max(run.peak for run in runs))
+
     def __str__(self) -> str:
         return f"status {self.status}, {self.seconds:.2f} s, {self.cpu_seconds:.2f} CPU s, {self.peak // MB} MB"
 
@@ -181,7 +187,8 @@ class Table:
 
     async def growth(self, server: Server, name: str, route: str, make: Make, size: int) -> None:
         await server.post(route, encoded(make(size)))  # the first of a kind loads code and sizes buffers
-        small, large = [await server.use_of(route, encoded(make(size * scale))) for scale in (1, 10)]
+        runs = [await server.use_of(route, encoded(make(size * scale))) for scale in (1, 10) * 3]
+        small, large = (Use.median(runs[first::2]) for first in (0, 1))
         in_time = large.seconds / max(small.seconds, _LEAST_SECONDS)
         in_memory = large.peak / max(small.peak, _LEAST_BYTES)
         in_cpu = large.cpu_seconds / max(small.cpu_seconds, _LEAST_SECONDS)

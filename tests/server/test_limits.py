@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from luce_server.protocols import bodies, fields
+from luce_server.protocols import bodies, fields, large_json
 from luce_server.protocols.history import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from support.prompts import conversation
 from support.servers import running_server
@@ -59,10 +59,9 @@ TEXTS = st.text('\\",[{a', max_size=9)
 def test_values_are_counted_outside_strings_wherever_a_block_ends(items, block_bytes):
     count = len(items) + sum(len(item) for item in items if isinstance(item, list))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bodies, "_BLOCK_BYTES", block_bytes)
+        patch.setattr(large_json, "_BLOCK_BYTES", 19 + block_bytes)
         for most in (count - 1, count):
-            patch.setattr(bodies, "MAX_VALUES", most)
-            assert bodies._has_too_many_values(bytearray(json.dumps(items).encode())) == (count > most)
+            assert large_json.has_more_values(bytearray(json.dumps(items).encode()), most) == (count > most)
 
 
 def test_too_many_messages_or_tools(scripted):

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import numpy as np
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from luce_server.failures import Failure
+from luce_server.protocols.large_json import has_more_values, parse_in_blocks
 from pflash.errors import ContextOverflowError, RequestError
-from pflash.prompt.chat import parse_json
 
 T = TypeVar("T")
 
@@ -20,7 +19,7 @@ MAX_BODY_BYTES = 64 << 20
 MAX_VALUES = 500_000  # each takes about a hundred bytes once it is parsed, and may take two in the body
 _BODY_SECONDS = 120  # or a stalled upload would hold its place in the queue
 _SMALL_BYTES = 16 << 10  # read in less time than a thread takes to hand it back
-_BLOCK_BYTES = 1 << 20
+_HUGE_BYTES = 2 << 20
 _readers = {is_huge: ThreadPoolExecutor(1, "reading") for is_huge in (False, True)}  # a usual one waits for no huge one
 
 
@@ -33,7 +32,7 @@ async def read_body(http: web.Request, interpret: Callable[[dict[str, Any]], T])
     data = await received(http)
     if len(data) <= _SMALL_BYTES:
         return interpret(_parsed(data))
-    reader = _readers[len(data) > 2 * _BLOCK_BYTES]
+    reader = _readers[len(data) > _HUGE_BYTES]
     return await asyncio.get_running_loop().run_in_executor(reader, _read_large, data, interpret)
 
 
@@ -70,12 +69,10 @@ def _parsed(data: bytearray) -> dict[str, Any]:
     """Empties `data`, which the parser would otherwise copy."""
     if data.startswith(b"\xef\xbb\xbf"):
         del data[:3]
-    if len(data) > MAX_VALUES and _has_too_many_values(data):
+    if has_more_values(data, MAX_VALUES):
         raise Failure(413, f"the request body is over the limit of {MAX_VALUES} JSON values")
-    text = bytes(data)
-    data.clear()
     try:
-        body = parse_json(text)
+        body = parse_in_blocks(data)
     except ValueError as error:
         raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
     if not isinstance(body, dict):
@@ -89,22 +86,5 @@ def refuse_too_many_values(arguments: list[str]) -> None:
         data = bytearray()
         for text in arguments:
             data += text.encode()
-        if _has_too_many_values(data):
+        if has_more_values(data, MAX_VALUES):
             raise ContextOverflowError(f"the calls' arguments are over the limit of {MAX_VALUES} JSON values")
-
-
-def _has_too_many_values(data: bytearray) -> bool:
-    """Counts commas and opening brackets outside strings."""
-    count, start, in_string = 0, 0, False
-    while start < len(data) and count <= MAX_VALUES:
-        block = data[start : start + _BLOCK_BYTES]
-        if b'"' in block or block.endswith(b"\\"):
-            block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        start += len(block) + block.endswith(b"\\")  # past the character that it escapes
-        if in_string and b'"' not in block:
-            continue
-        codes = np.frombuffer(block, np.uint8)
-        inside = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
-        count += int(np.count_nonzero(((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{"))) & ~inside))
-        in_string = bool(inside[-1])
-    return count > MAX_VALUES
