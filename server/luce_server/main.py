@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import signal
 import sys
@@ -46,6 +47,7 @@ def main() -> int:
 
 
 async def _serve_until_signalled(service: Service) -> None:
+    gc.freeze()  # or each full collection walks the vocabularies, while every request waits
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
