@@ -30,11 +30,11 @@ def has_more_values(data: bytearray, limit: int) -> bool:
 
 def parse_in_blocks(data: bytearray) -> Any:
     """As `parse_json`, but a block that lies within a string is read by itself. Empties `data`."""
-    marker, outline, pieces = secrets.token_hex(16), bytearray(), []
+    marker, outline, pieces = secrets.token_hex(16), bytearray(), list[str]()
     for block, masked, in_string in _blocks(data):
         if in_string and b'"' not in masked:
             outline += f"{marker}{len(pieces)}{marker}".encode()
-            pieces.append(parse_json(b'"%b"' % block))
+            pieces.append(parse_json(b'"' + block + b'"'))
         else:
             outline += block
     data.clear()
