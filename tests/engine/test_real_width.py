@@ -87,4 +87,4 @@ def test_eight_real_width_blocks_agree_with_transformers(gpu, tmp_path):
     decode_error = worst_row_error(decoded, wanted[PREFILLED:])
     print(f"worst relative error of a row of logits: prefill {max(errors):.4f}, decode {decode_error:.4f}")
     assert max(errors) < 1e-2
-    assert decode_error < 5e-2  # decode rounds activations to 8 bits
+    assert decode_error < 5e-2  # the portable kernels round activations to 8 bits
