@@ -1,6 +1,7 @@
 """Writes a model with a real shape and seeded random weights, for benchmarks and tests."""
 
 import argparse
+import math
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice, product
@@ -113,7 +114,7 @@ def synthesize(
     shape: ModelShape | EncoderShape, path: Path, kind: TensorType, seed: int = 0, vocabulary: Path | None = None
 ) -> None:
     """Those with the shapes of the default drafter and encoder pass for them, so that the bundled assets are used."""
-    fixed, lender = {}, GgufFile(vocabulary, tensors=False) if vocabulary else None
+    fixed, gains, lender = {}, {}, GgufFile(vocabulary, tensors=False) if vocabulary else None
     if lender and (size := len(lender.get("tokenizer.ggml.tokens", list))) > shape.vocabulary:
         raise lender.error(f"it has {size} tokens, and this preset has room for {shape.vocabulary}")
     if isinstance(shape, EncoderShape):
@@ -125,9 +126,12 @@ def synthesize(
         if shape == PRESETS["smollm2-135m"]:
             head = GgufFile(FOLDERS["llama:576:30:49152"] / HEAD.file_name)
             fixed[f"blk.{shape.blocks // 2}.attn_norm.weight"] = head.tensors[f"{HEAD.prefix}.fingerprint"].floats()
+        if isinstance(shape.layers[0].feed_forward, Experts) and not shape.tied:
+            # Random mixers add nearly the same to every token, which would send all tokens to the same few experts.
+            gains["token_embd.weight"] = math.sqrt(shape.width * shape.blocks) / 2
 
     def source(name: str, size: tuple[int, ...], stored_as: TensorType) -> NDArray[Any]:
-        return fixed[name] if name in fixed else random_tensor(seed, name, size, stored_as)
+        return fixed[name] if name in fixed else random_tensor(seed, name, size, stored_as, gains.get(name, 1))
 
     write_model(path, shape, {"general.name": "random weights"} | metadata, kind, source)
 
