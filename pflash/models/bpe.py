@@ -1,4 +1,4 @@
-"""The two kinds of vocabulary, each as the bytes of its tokens and a BPE that the `tokenizers` library runs."""
+"""The kinds of vocabulary, each as the bytes of its tokens and a BPE that the `tokenizers` library runs."""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +14,11 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
 _AFTER_LETTER = r"(?<=[A-Za-z])[ \n]"
 _AFTER_CHINESE = r"(?<=[\u4e00-\u9fa5])[\n\u3002\uff0c]"  # a line end, full stop or comma
+# Gemma 3 lists runs of white space and these HTML tags among its added tokens.
+_ORDINARY = re.compile(
+    rf"[\s{SPACE}]+|</?(?:table|caption|t(?:head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code|html"
+    r"|body|img|span|bbox|ul|li|div|iframe|footer)>"
+)
 _AFTER_NUMBER, _AFTER_DIGIT = r"(?<=[0-9])[\n -/:-~]", r"(?<=[0-9])[\n -~]"
 
 
@@ -27,7 +32,13 @@ class Bpe:
 
 def build_bpe(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
     """`plain` holds the tokens that text may become."""
-    return _sentencepiece(vocabulary, plain) if vocabulary.pre == SENTENCEPIECE else _byte_level(vocabulary, plain)
+    return (_byte_level if vocabulary.is_byte_level else _of_characters)(vocabulary, plain)
+
+
+def is_ordinary(vocabulary: Vocabulary, token: int) -> bool:
+    """Whether an added token is no markup. Such a token is taken whole wherever any text has it."""
+    is_added = vocabulary.types[token] == TokenType.USER_DEFINED and token not in vocabulary.roles.values()
+    return is_added and not vocabulary.is_byte_level and bool(_ORDINARY.fullmatch(vocabulary.tokens[token]))
 
 
 def plain_bytes(vocabulary: Vocabulary, token: int) -> bytes:
@@ -35,9 +46,9 @@ def plain_bytes(vocabulary: Vocabulary, token: int) -> bytes:
     text, kind = vocabulary.tokens[token], vocabulary.types[token]
     if kind == TokenType.BYTE and (match := BYTE_TOKEN.fullmatch(text)):
         return bytes.fromhex(match[1])
-    if kind != TokenType.NORMAL:
+    if kind != TokenType.NORMAL and not is_ordinary(vocabulary, token):
         return b""
-    if vocabulary.pre == SENTENCEPIECE:
+    if not vocabulary.is_byte_level:
         return text.replace(SPACE, " ").encode()
     return text.translate(_SPELLED_BYTES).encode("latin-1", errors="ignore")
 
@@ -58,14 +69,26 @@ def scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     return sorted(pairs, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
 
 
-def _sentencepiece(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
+def _listed_merges(vocabulary: Vocabulary, plain: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.merges)]
+    for left, right in merges:
+        if left not in plain or right not in plain or left + right not in plain:
+            raise ValueError(f"the merge of {left!r} and {right!r} uses a token that the vocabulary lacks")
+    return merges
+
+
+def _of_characters(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
     unknown = {
         vocabulary.tokens[token]: token for token, kind in enumerate(vocabulary.types) if kind == TokenType.UNKNOWN
     }
     options = {"unk_token": min(unknown), "fuse_unk": True} if unknown else {}
-    model = tokenizers.models.BPE(plain | unknown, scored_merges(vocabulary), byte_fallback=True, **options)
-    bpe = tokenizers.Tokenizer(model)
+    wholes = [text for text, token in plain.items() if vocabulary.types[token] == TokenType.USER_DEFINED]
+    wholes_by_text = {text.replace(" ", SPACE): plain[text] for text in wholes}
+    spelled = plain | wholes_by_text | unknown
+    merges = scored_merges(vocabulary) if vocabulary.pre == SENTENCEPIECE else _listed_merges(vocabulary, spelled)
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(spelled, merges, byte_fallback=True, **options))
     bpe.normalizer = tokenizers.normalizers.Replace(" ", SPACE)
+    bpe.add_tokens([tokenizers.AddedToken(text, normalized=True) for text in wholes_by_text])
     byte_counts = [len(plain_bytes(vocabulary, token)) for token in range(len(vocabulary.tokens))]
     joins_words = re.search(f"[A-Za-z][{SPACE}\n]", "\0".join(plain))
     return Bpe(bpe, byte_counts, re.compile("(?!)" if joins_words else _AFTER_LETTER))
@@ -73,10 +96,7 @@ def _sentencepiece(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
 
 def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
     rules = PRE_TOKENIZERS[vocabulary.pre]
-    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.merges)]
-    for left, right in merges:
-        if left not in plain or right not in plain or left + right not in plain:
-            raise ValueError(f"the merge of {left!r} and {right!r} uses a token that the vocabulary lacks")
+    merges = _listed_merges(vocabulary, plain)
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE(plain, merges, ignore_merges=rules.whole_words_first))
     steps: list[pre_tokenizers.PreTokenizer] = (
         [pre_tokenizers.Digits(individual_digits=True)] if rules.single_digits else []

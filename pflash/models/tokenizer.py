@@ -14,14 +14,18 @@ from gguf import TokenType
 from numpy.typing import NDArray
 
 from pflash.errors import ContextOverflowError
-from pflash.models.bpe import build_bpe, plain_bytes
+from pflash.models.bpe import build_bpe, is_ordinary, plain_bytes
 from pflash.models.vocabulary import Vocabulary
 from pflash.runtime.cancellation import Cancellation
 
 Tokens = NDArray[np.int32]
 Offsets = NDArray[np.int64]  # token i covers the bytes from offsets[i] to offsets[i + 1]
 
-_END_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_END_OF_TURN = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma 4 opens the result of its own call
+)
+_RESERVED_KINDS = {int(TokenType.CONTROL), int(TokenType.USER_DEFINED), int(TokenType.UNKNOWN)}
 
 # Text is encoded in pieces: the library needs hundreds of bytes for each character, and cannot be interrupted.
 _PIECE_CHARACTERS, _WINDOW_CHARACTERS = 4096, 16384  # the least and the most
@@ -67,7 +71,7 @@ class Tokenizer:
         plain: dict[str, int] = {}
         self.reserved: dict[str, int] = {}  # control tokens, and markup such as <think>
         for token, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN) and text:
+            if kind in _RESERVED_KINDS and text and not is_ordinary(vocabulary, token):
                 self.reserved[text] = token
             elif kind != TokenType.UNUSED:
                 plain[text] = token
@@ -75,7 +79,7 @@ class Tokenizer:
             text for text, token in self.reserved.items() if vocabulary.types[token] != TokenType.USER_DEFINED
         }
         self.stop_tokens = {token for role, token in vocabulary.roles.items() if role != "bos"}
-        self.stop_tokens |= {self.reserved[text] for text in _END_OF_TURN if text in self.reserved}
+        self.stop_tokens |= {known[text] for known in (plain, self.reserved) for text in _END_OF_TURN if text in known}
         self._encoder = build_bpe(vocabulary, plain)
         self._byte_counts = np.array(self._encoder.byte_counts, np.int64)
         # Every turn of a conversation brings the earlier ones again.
@@ -130,7 +134,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What a generated token adds to the reply. Control tokens and padding add nothing."""
         kind = self.vocabulary.types[token] if token < len(self.vocabulary.types) else TokenType.UNUSED
-        if kind == TokenType.USER_DEFINED:
+        if kind == TokenType.USER_DEFINED and not is_ordinary(self.vocabulary, token):
             return self.vocabulary.tokens[token].encode()
         return b"" if kind == TokenType.UNUSED else plain_bytes(self.vocabulary, token)
 

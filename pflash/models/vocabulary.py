@@ -39,8 +39,16 @@ BYTE_SPELLINGS = {byte: chr(byte) for byte in _PRINTABLE} | {
     byte: chr(256 + rank) for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
-SENTENCEPIECE = "sentencepiece"  # in place of a pre-tokenizer's name
+# These stand in place of a pre-tokenizer's name. Both join characters and fall back to bytes: the first by its tokens'
+# scores, the second by a list of merges.
+SENTENCEPIECE, GEMMA4 = "sentencepiece", "gemma4"
+# Its checkpoints call these special, but they are part of a reply.
+GEMMA4_MARKUP = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
 
+_MODELS = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "gemma4": "BPE on characters"}
 _KEY = "tokenizer.ggml."
 _ROLES = ("bos", "eos", "eot", "eom")
 # Tokens that only templates use: their names in `transformers`, and in GGUF, which misspells one.
@@ -61,11 +69,11 @@ class Vocabulary:
 
     @classmethod
     def read(cls, file: GgufFile) -> "Vocabulary":
-        if (model := file.get(_KEY + "model", str)) not in ("gpt2", "llama"):
-            raise file.unsupported(f"tokenizer {model!r}", ["gpt2 (byte-level BPE)", "llama (SentencePiece)"])
+        if (model := file.get(_KEY + "model", str)) not in _MODELS:
+            raise file.unsupported(f"tokenizer {model!r}", [f"{name} ({kind})" for name, kind in _MODELS.items()])
         is_scored = model == "llama"
-        pre = SENTENCEPIECE if is_scored else file.get(_KEY + "pre", str)
-        if not is_scored and pre not in PRE_TOKENIZERS:
+        pre = SENTENCEPIECE if is_scored else GEMMA4 if model == GEMMA4 else file.get(_KEY + "pre", str)
+        if model == "gpt2" and pre not in PRE_TOKENIZERS:
             raise file.unsupported(f"pre-tokenizer {pre!r}", PRE_TOKENIZERS)
         tokens, merges = file.get(_KEY + "tokens", list), file.get(_KEY + "merges", list, [])
         types = file.get(_KEY + "token_type", list, [int(TokenType.NORMAL)] * len(tokens))
@@ -77,7 +85,8 @@ class Vocabulary:
         scores = file.get(_KEY + "scores", list) if is_scored else []
         if is_scored and (len(scores) != len(tokens) or not all(isinstance(score, float) for score in scores)):
             raise file.error("the tokenizer is damaged: it must have a score for each token")
-        adds_bos = file.get(_KEY + "add_bos_token", bool, pre in (SENTENCEPIECE, "llama-bpe"))
+        # Gemma 4 needs it, though its first files say otherwise.
+        adds_bos = pre == GEMMA4 or file.get(_KEY + "add_bos_token", bool, pre in (SENTENCEPIECE, "llama-bpe"))
         adds_space = is_scored and file.get(_KEY + "add_space_prefix", bool, True)
         ids = {name: file.get(f"{_KEY}{key}_token_id", int, -1) for name, key in NAMED_TOKENS.items()}
         named = {name: token for name, token in ids.items() if 0 <= token < len(tokens)}
@@ -89,9 +98,15 @@ class Vocabulary:
         if self.pre == SENTENCEPIECE:
             keys = {"model": "llama", "pre": "default", **listed, "scores": self.scores}
             keys["add_space_prefix"] = self.adds_space
+        elif self.pre == GEMMA4:
+            keys = {"model": GEMMA4, **listed, "merges": self.merges, "add_space_prefix": False}
         roles = {f"{role}_token_id": token for role, token in self.roles.items()}
         roles |= {f"{NAMED_TOKENS[name]}_token_id": token for name, token in self.named.items()}
         return {_KEY + key: value for key, value in (keys | roles | {"add_bos_token": self.adds_bos}).items()}
+
+    @property
+    def is_byte_level(self) -> bool:
+        return self.pre in PRE_TOKENIZERS
 
     def text_of(self, role: str) -> str:
         return self.tokens[self.roles[role]] if role in self.roles else ""

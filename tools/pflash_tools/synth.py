@@ -25,6 +25,7 @@ from pflash.models.layers import DeltaNet, Experts, FeedForward
 from pflash.models.shape import ModelShape, Multipliers
 from pflash.models.tensor_types import TENSOR_TYPES, TYPE_NAMED, TensorType
 from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
+from pflash_tools.gemma_vocabularies import TEMPLATES, gemma_vocabulary
 from pflash_tools.random_weights import random_tensor
 
 
@@ -122,7 +123,7 @@ def synthesize(
         metadata |= {STANDS_IN_FOR: _DEFAULT_ENCODER} if shape == ENCODER_PRESETS["multilingual-minilm"] else {}
     else:
         words = _padded(Vocabulary.read(lender), shape.vocabulary) if lender else synthetic_vocabulary(shape)
-        metadata = {"tokenizer.chat_template": CHAT_TEMPLATE} | words.metadata()
+        metadata = {"tokenizer.chat_template": chat_template_for(words)} | words.metadata()
         if shape == PRESETS["smollm2-135m"]:
             head = GgufFile(FOLDERS["llama:576:30:49152"] / HEAD.file_name)
             fixed[f"blk.{shape.blocks // 2}.attn_norm.weight"] = head.tensors[f"{HEAD.prefix}.fingerprint"].floats()
@@ -134,6 +135,10 @@ def synthesize(
         return fixed[name] if name in fixed else random_tensor(seed, name, size, stored_as, gains.get(name, 1))
 
     write_model(path, shape, {"general.name": "random weights"} | metadata, kind, source)
+
+
+def chat_template_for(words: Vocabulary) -> str:
+    return next((template for opener, template in TEMPLATES.items() if opener in words.tokens), CHAT_TEMPLATE)
 
 
 def _padded(words: Vocabulary, size: int) -> Vocabulary:
@@ -164,12 +169,15 @@ def synthetic_unigrams(size: int) -> EncoderVocabulary:
 
 def synthetic_vocabulary(shape: ModelShape) -> Vocabulary:
     """All bytes, then runs of two, three and four letters until the vocabulary is full."""
-    space = BYTE_SPELLINGS[ord(" ")]
+    is_gemma = shape.architecture.startswith("gemma")
+    space = SPACE if is_gemma else BYTE_SPELLINGS[ord(" ")]
     openings = [first + second for first, second in product(space + ascii_letters, ascii_lowercase)]
     inner_pairs = [first + second for first, second in product(ascii_lowercase, repeat=2)]
     candidates = chain(
         (tuple(pair) for pair in openings), product(openings, ascii_lowercase), product(openings, inner_pairs)
     )
+    if is_gemma:
+        return gemma_vocabulary(shape.architecture, shape.vocabulary, candidates)
     merges = list(islice(candidates, shape.vocabulary - 256 - len(_CONTROLS) - len(_MARKUP)))
     plain = [BYTE_SPELLINGS[byte] for byte in range(256)] + ["".join(merge) for merge in merges]
     kinds = (

@@ -7,7 +7,7 @@ from gguf import TokenType
 
 from pflash.models.bpe import BYTE_TOKEN, SPACE, scored_merges
 from pflash.models.gguf_file import unsupported
-from pflash.models.vocabulary import NAMED_TOKENS, PRE_TOKENIZERS, SENTENCEPIECE, Vocabulary
+from pflash.models.vocabulary import GEMMA4, GEMMA4_MARKUP, NAMED_TOKENS, PRE_TOKENIZERS, SENTENCEPIECE, Vocabulary
 
 Json = dict[str, Any]
 
@@ -19,7 +19,10 @@ def read_vocabulary(spec: Json, options: Json, config: Json, size: int) -> Vocab
     entries = {token: (text, TokenType.NORMAL) for text, token in model["vocab"].items()}
     declared = [added | {"id": int(token)} for token, added in options.get("added_tokens_decoder", {}).items()]
     for added in declared + spec.get("added_tokens", []):
-        entries[added["id"]] = (added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
+        text = added["content"]
+        is_control = added["special"] and text not in GEMMA4_MARKUP
+        if added["id"] < size or text != "<image_soft_token>":  # those of Gemma 3 that read no images lack its row
+            entries[added["id"]] = (text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
     if max(entries) >= size:
         raise ValueError(f"the tokenizer has {max(entries) + 1} tokens, but the model only {size} embeddings")
     padded = [entries.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
@@ -36,6 +39,9 @@ def read_vocabulary(spec: Json, options: Json, config: Json, size: int) -> Vocab
     adds_bos = bool(options.get("add_bos_token", _opens_with_a_token(spec)))
     tokens, types = [text for text, _ in padded], [int(kind) for _, kind in padded]
     if model.get("byte_fallback"):
+        types = _with_fallbacks(tokens, types, model.get("unk_token") or "<unk>")
+        if "<|turn>" in ids and not _adds_space(spec):
+            return Vocabulary(GEMMA4, tokens, types, merges, roles, adds_bos=True, named=others)
         return _with_scores(Vocabulary(SENTENCEPIECE, tokens, types, merges, roles, adds_bos, named=others), spec)
     return Vocabulary(_pre_tokenizer_name(spec), tokens, types, merges, roles, adds_bos, named=others)
 
@@ -51,16 +57,22 @@ def _opens_with_a_token(spec: Json) -> bool:
     return template is not None and "SpecialToken" in template["single"][0]
 
 
+def _with_fallbacks(tokens: list[str], types: list[int], unknown: str) -> list[int]:
+    return [
+        int(TokenType.BYTE if BYTE_TOKEN.fullmatch(text) else TokenType.UNKNOWN if text == unknown else kind)
+        for text, kind in zip(tokens, types, strict=True)
+    ]
+
+
 def _with_scores(vocabulary: Vocabulary, spec: Json) -> Vocabulary:
     """The file lists SentencePiece's merges in the order of their tokens' scores, so ranks can stand in for those."""
     ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(vocabulary.merges)))}
-    unknown = spec["model"].get("unk_token") or "<unk>"
-    types = [
-        int(TokenType.BYTE if BYTE_TOKEN.fullmatch(text) else TokenType.UNKNOWN if text == unknown else kind)
+    tokens = [  # llama.cpp looks for added tokens before it has replaced spaces
+        text.replace(SPACE, " ") if kind == TokenType.USER_DEFINED and not text.strip(SPACE) else text
         for text, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
     ]
     scores = [-float(ranks.get(text, len(vocabulary.merges))) for text in vocabulary.tokens]
-    scored = replace(vocabulary, types=types, merges=[], scores=scores, adds_space=_adds_space(spec))
+    scored = replace(vocabulary, tokens=tokens, merges=[], scores=scores, adds_space=_adds_space(spec))
     if not set(map(" ".join, scored_merges(scored))) <= set(vocabulary.merges):
         raise ValueError(unsupported("tokenizer: it falls back to bytes, but its merges are not SentencePiece's"))
     return scored
@@ -68,6 +80,8 @@ def _with_scores(vocabulary: Vocabulary, spec: Json) -> Vocabulary:
 
 def _adds_space(spec: Json) -> bool:
     steps = steps_of(spec, "normalizer", "normalizers") | steps_of(spec, "pre_tokenizer", "pretokenizers")
+    if "Replace" in steps and steps.get("Split", {}).get("pattern") == {"String": " "}:
+        del steps["Split"]  # no space is left for it to find
     if others := steps.keys() - {"Prepend", "Replace", "Metaspace"}:
         raise ValueError(unsupported(f"step {min(others)!r} in a SentencePiece tokenizer"))
     if "Metaspace" in steps:
