@@ -44,9 +44,14 @@ def test_gemma_4s_merges_converted_as_gemma_3s_are():
     """Gemma 3's own files need a licence. It has scores in place of merges, and some more added tokens."""
     words, texts, _ = published("gemma-4")
     reference = reference_tokenizer(replace(words, tokens=[text.replace("<|turn>", "<t>") for text in words.tokens]))
-    reference.add_tokens(["<table>", "<td>", *(blank * count for blank in "\n\t" for count in range(1, 32))])
+    reference.add_tokens(["<table>", "<td>", "\n", "\t", *(it * count for it in "\n\t▁" for count in range(2, 32))])
     vocabulary = read_vocabulary(json.loads(reference.backend_tokenizer.to_str()), {}, {}, len(words.tokens))
     assert (vocabulary.pre, vocabulary.types[words.tokens.index("\n")]) == (SENTENCEPIECE, TokenType.USER_DEFINED)
     tokenizer = Tokenizer(vocabulary)
-    for text in [*texts, *SAMPLES.values(), "<table>\n\t<td> a" + "\n" * 40]:
+    for text in [
+        *texts,
+        *SAMPLES.values(),
+        "<table>\n\t<td> a" + "\n" * 40,
+        *(" " * count + "a" for count in range(99)),
+    ]:
         assert tokenizer.encode(text)[0].tolist() == reference.encode(text, add_special_tokens=False)

@@ -23,7 +23,8 @@ def reference_tokenizer(vocabulary):
     if merges:
         special, added = special + added, []
     else:
-        scores = dict(zip(ids, vocabulary.scores, strict=True))
+        # As in the published file, the longest runs of white space are joined first.
+        scores = dict(zip(ids, vocabulary.scores, strict=True)) | {text: len(text) for text in added}
         merges = transformers.tokenization_utils_base.generate_merges(ids, scores)
     options = {"mask_token": None, "add_bos_token": True, "chat_template": chat_template_for(vocabulary)}
     tokenizer = transformers.GemmaTokenizer(ids, merges, extra_special_tokens=special[4:], **options)
