@@ -44,6 +44,7 @@ add_library(pflash_engine STATIC
   csrc/model/decoder.cpp
   csrc/model/encoder.cpp
   csrc/model/feed_forward.cpp
+  csrc/model/insert.cpp
   csrc/model/logits.cpp
   csrc/model/pass.cpp
   csrc/model/sequence.cpp

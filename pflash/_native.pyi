@@ -103,6 +103,7 @@ class DecoderShape:
 class Sequence:
     length: int
     block_count: int
+    lags: dict[int, int]
     def fork(self) -> Sequence: ...
     def prefix(self, length: int, /) -> Sequence: ...
     def spill(self, pinned: bool = False, pages_too: bool = False) -> None: ...
@@ -137,8 +138,34 @@ class Phase(enum.Enum):
     PREFILL = 0
     DECODE = 1
 
+class Embeddings:
+    def __init__(self, backend: Backend, values: ArrayLike, /) -> None: ...
+    def read(self) -> NDArray[np.float32]: ...
+
+class Insert:
+    embeddings: Embeddings
+    position: int
+    rows: int
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        first_row: int,
+        rows: int,
+        position: int,
+        placeholder: int,
+        columns: int = 0,
+        is_two_way: bool = False,
+    ) -> None: ...
+
 class Feed:
-    def __init__(self, sequence: Sequence, tokens: ArrayLike, logit_rows: int = 0, tentative: bool = False) -> None: ...
+    def __init__(
+        self,
+        sequence: Sequence,
+        tokens: ArrayLike,
+        logit_rows: int = 0,
+        tentative: bool = False,
+        inserts: list[Insert] = ...,
+    ) -> None: ...
 
 NO_TOKEN: int
 

@@ -197,6 +197,7 @@ void bind_model(py::module_& module) {
              }
              return bytes;
            })
+      .def_property("lags", &Sequence::lags, &Sequence::restore_lags)
       .def("start_restoring", &Sequence::start_restoring)
       .def("write_block", [](Sequence& sequence, int block, const Array<uint8_t>& bytes) {
         require(static_cast<size_t>(bytes.size()) == sequence.block_bytes(block), "a block has the wrong size");
@@ -229,11 +230,30 @@ void bind_model(py::module_& module) {
       .def_property_readonly("state_bytes_in_use", &Decoder::state_bytes_in_use);
 
   py::enum_<Phase>(module, "Phase").value("PREFILL", Phase::Prefill).value("DECODE", Phase::Decode);
+  py::class_<Embeddings, std::shared_ptr<Embeddings>>(module, "Embeddings")
+      .def(py::init([](SharedBackend backend, const Array<float>& values) {
+        require(backend && values.ndim() == 2 && values.size() > 0, "embeddings must be a matrix on a back end");
+        auto made = std::make_shared<Embeddings>(backend, values.shape(0), values.shape(1));
+        backend->upload(made->rows().data, values.data(), values.nbytes());
+        return made;
+      }))
+      .def("read", [](const Embeddings& embeddings) {
+        Array<float> values({embeddings.rows().count, embeddings.rows().width});
+        embeddings.backend().download(values.mutable_data(), embeddings.rows().data, values.nbytes());
+        return values;
+      });
+  py::class_<Insert>(module, "Insert")
+      .def(py::init<std::shared_ptr<Embeddings>, int, int, int, int, int, bool>(), "embeddings"_a, "first_row"_a,
+           "rows"_a, "position"_a, "placeholder"_a, "columns"_a = 0, "is_two_way"_a = false)
+      .def_readonly("embeddings", &Insert::embeddings)
+      .def_readonly("position", &Insert::position)
+      .def_readonly("rows", &Insert::rows);
   py::class_<Feed>(module, "Feed")
-      .def(py::init([](std::shared_ptr<Sequence> sequence, const Array<int>& tokens, int logit_rows, bool tentative) {
-             return Feed{std::move(sequence), to_vector(tokens), logit_rows, tentative};
+      .def(py::init([](std::shared_ptr<Sequence> sequence, const Array<int>& tokens, int logit_rows, bool tentative,
+                       std::vector<Insert> inserts) {
+             return Feed{std::move(sequence), to_vector(tokens), logit_rows, tentative, std::move(inserts)};
            }),
-           "sequence"_a, "tokens"_a, "logit_rows"_a = 0, "tentative"_a = false);
+           "sequence"_a, "tokens"_a, "logit_rows"_a = 0, "tentative"_a = false, "inserts"_a = std::vector<Insert>());
   py::class_<Pass>(module, "Pass")
       .def(py::init<std::shared_ptr<Decoder>, std::vector<Feed>, Phase, const Pass*>(), "decoder"_a, "feeds"_a,
            "phase"_a, "leader"_a = py::none())

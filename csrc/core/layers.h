@@ -17,13 +17,20 @@ constexpr int kPageTokens = 256;
 // One sequence's share of a batch.
 struct Span {
   int first_row, rows;
-  int position;      // of the first row
-  int first_page;    // index into Batch::pages
-  float* recurrent;  // every delta-net layer's state
+  int position;             // of the first row
+  int first_page;           // index into Batch::pages
+  float* recurrent;         // every delta-net layer's state
+  bool sees_ahead = false;  // some row does
 };
 
 struct RowInfo {
   int token, position, span;
+  int ahead = 0;     // later rows of its span that it sees too, in prefill
+  int lags[3] = {};  // of RoPE's time, row and column behind `position`. Pairs take the three in turn
+
+  PFLASH_SHARED int rotary_position(int pair) const {
+    return position - (pair % 3 == 0 ? lags[0] : pair % 3 == 1 ? lags[1] : lags[2]);
+  }
 };
 
 // A recorded decode step is replayed with other contents, so its kernels must read these from the device.

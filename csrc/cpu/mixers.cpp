@@ -42,7 +42,7 @@ void store_token(TensorType type, const float* values, int count, uint8_t* out) 
 }
 
 // Adds the bias, normalises and rotates queries and keys in place, and appends keys and values to their page.
-void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, int position, float* row) {
+void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, const RowInfo& info, float* row) {
   const AttentionShape& shape = layer.shape;
   const int pairs = shape.rotary_size / 2;
   if (layer.bias) {
@@ -51,8 +51,9 @@ void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, i
   auto* cosines = static_cast<float*>(thread_scratch(2 * pairs * sizeof(float)));
   float* sines = cosines + pairs;
   for (int pair = 0; pair < pairs; ++pair) {
-    cosines[pair] = shape.rotary_gain * std::cos(position * layer.frequencies[pair]);
-    sines[pair] = shape.rotary_gain * std::sin(position * layer.frequencies[pair]);
+    const float angle = info.rotary_position(pair) * layer.frequencies[pair];
+    cosines[pair] = shape.rotary_gain * std::cos(angle);
+    sines[pair] = shape.rotary_gain * std::sin(angle);
   }
   const auto rotate = [&](float* head, const float* norm) {
     if (norm) rms_norm(head, norm, shape.head_size, layer.epsilon, head);
@@ -64,7 +65,7 @@ void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, i
     }
   };
   const auto store = [&](const KvPlane& plane, int head, const float* values) {
-    store_token(plane.type, values, shape.head_size, plane.at(pages, head, position));
+    store_token(plane.type, values, shape.head_size, plane.at(pages, head, info.position));
   };
   for (int head = 0; head < shape.heads; ++head) rotate(row + shape.query_at(head), layer.query_norm);
   for (int head = 0; head < shape.kv_heads; ++head) {
@@ -86,7 +87,7 @@ void CpuBackend::attention(const AttentionLayer& layer, const Batch& batch, Rows
   const int size = shape.head_size;
   pool_.run(projected.count, [&](int row) {
     const RowInfo& info = batch.tables.rows[row];
-    prepare_attention_row(layer, batch.tables.pages + batch.spans[info.span].first_page, info.position,
+    prepare_attention_row(layer, batch.tables.pages + batch.spans[info.span].first_page, info,
                           projected.row<float>(row));
   });
   if (out.count == 0) return;

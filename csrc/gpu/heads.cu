@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const RowInfo info = tables.rows[blockIdx.x];
   const int pairs = shape.rotary_size / 2;
   if (threadIdx.x < pairs)
-    sincosf(info.position * layer.frequencies[threadIdx.x], &sines[threadIdx.x], &cosines[threadIdx.x]);
+    sincosf(info.rotary_position(threadIdx.x) * layer.frequencies[threadIdx.x], &sines[threadIdx.x],
+            &cosines[threadIdx.x]);
   __syncthreads();
 
   const int index = blockIdx.y * kWarps + warp_index(), kv_index = index - shape.heads;

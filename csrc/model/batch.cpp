@@ -15,11 +15,18 @@ size_t append_bytes(std::vector<uint8_t>& bytes, const std::vector<T>& values) {
 }  // namespace
 
 void BatchBuilder::add(const std::vector<int>& tokens, int position, const std::vector<uint8_t*>& pages,
-                       void* recurrent) {
+                       void* recurrent, const Lags& lags, const std::vector<Insert>& inserts) {
   const int span = static_cast<int>(spans_.size());
   spans_.push_back({static_cast<int>(rows_.size()), static_cast<int>(tokens.size()), position,
                     static_cast<int>(pages_.size()), static_cast<float*>(recurrent)});
-  for (const int token : tokens) rows_.push_back({token, position++, span});
+  for (const int token : tokens) {
+    const int lag = lag_at(lags, position);
+    rows_.push_back({token, position++, span, 0, {lag, lag, lag}});
+  }
+  for (const Insert& insert : inserts) {
+    insert.describe(&rows_[spans_[span].first_row], spans_[span].rows);
+    spans_[span].sees_ahead |= insert.is_two_way;
+  }
   pages_.insert(pages_.end(), pages.begin(), pages.end());
 }
 

@@ -2,14 +2,15 @@
 
 #include <vector>
 
-#include "core/backend.h"
+#include "model/insert.h"
 
 namespace pflash {
 
 // Collects the spans of a batch on the host.
 class BatchBuilder {
  public:
-  void add(const std::vector<int>& tokens, int position, const std::vector<uint8_t*>& pages, void* recurrent);
+  void add(const std::vector<int>& tokens, int position, const std::vector<uint8_t*>& pages, void* recurrent,
+           const Lags& lags = {}, const std::vector<Insert>& inserts = {});
   // The batch is valid until `memory` is used again.
   Batch upload(Backend& backend, Scratch& memory, Phase phase) const;
 

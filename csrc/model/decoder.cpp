@@ -103,7 +103,8 @@ std::vector<int> Decoder::predict(Sequence& sequence, int token, int count) {
   sequence.require_settled();
   sequence.make_room(sequence.length_, count);
   const int last = static_cast<int>(stages_.size()) - 1;
-  return stages_[last]->predict(sequence.pages_on(last), sequence.state_[last], sequence.length_, token, count);
+  return stages_[last]->predict(sequence.pages_on(last), sequence.state_[last], sequence.length_, sequence.lags_, token,
+                                count);
 }
 
 }  // namespace pflash

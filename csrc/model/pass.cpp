@@ -14,6 +14,7 @@ constexpr int kFinished = INT_MAX;
 
 Pass::Pass(std::shared_ptr<Decoder> decoder, std::vector<Feed> feeds, Phase phase, const Pass* leader)
     : decoder_(std::move(decoder)), feeds_(std::move(feeds)), phase_(phase) {
+  for (Feed& feed : feeds_) take_inserts(feed);
   validate(leader);
   if (leader) leaders_block_ = leader->next_block_;
   for (const Feed& feed : feeds_) {
@@ -25,12 +26,48 @@ Pass::Pass(std::shared_ptr<Decoder> decoder, std::vector<Feed> feeds, Phase phas
   for (const Feed& feed : feeds_) feed.sequence->tokens_in_passes_ += static_cast<int>(feed.tokens.size());
 }
 
+void Pass::take_inserts(Feed& feed) const {
+  require(feed.sequence != nullptr, "a feed has no sequence");
+  const int begin = feed.sequence->length_ + feed.sequence->tokens_in_passes_;
+  const int end = begin + static_cast<int>(feed.tokens.size());
+  int reached = 0;
+  for (const Insert& insert : std::exchange(feed.inserts, {})) {
+    insert.validate(decoder_->shape_.vocabulary, decoder_->shape_.width);
+    require(std::exchange(reached, insert.end()) <= insert.position, "inserts overlap, or are out of order");
+    const int first = std::max(begin, insert.position), last = std::min(end, insert.end());
+    if (first >= last) continue;
+    require(phase_ == Phase::Prefill, "embeddings can only be prefilled");
+    require(!insert.is_two_way || last - first == insert.rows, "rows that see each other must share a feed");
+    std::fill_n(feed.tokens.begin() + (first - begin), last - first, insert.placeholder);
+    feed.inserts.push_back(insert);
+  }
+}
+
+void Pass::place_inserts() {
+  Backend& backend = *stage().backend();
+  for (size_t index = 0; index < feeds_.size(); ++index) {
+    const Span& span = batch_.spans[index];
+    for (const Insert& insert : feeds_[index].inserts) {
+      const int first = std::max(span.position, insert.position);
+      Rows from = insert.embeddings->rows(), to = residual_;
+      from.data = from.row<float>(insert.first_row + first - insert.position);
+      to.data = to.row<float>(span.first_row + first - span.position);
+      from.count = to.count = std::min(span.position + span.rows, insert.end()) - first;
+      if (&insert.embeddings->backend() == &backend) {
+        backend.copy(to.data, from.data, sizeof(float) * from.count * from.width);
+      } else {
+        decoder_->hand_over(insert.embeddings->backend(), from, backend, to);
+      }
+    }
+  }
+}
+
 void Pass::validate(const Pass* leader) const {
   decoder_->require_loaded();
   require(!feeds_.empty(), "a pass needs at least one sequence");
   std::set<const Sequence*> seen;
   for (const Feed& feed : feeds_) {
-    require(feed.sequence && feed.sequence->page_pool_ == decoder_->page_pool_, "the sequence is another model's");
+    require(feed.sequence->page_pool_ == decoder_->page_pool_, "the sequence is another model's");
     require(seen.insert(feed.sequence.get()).second, "a sequence appears twice in one pass");
     require(!feed.tokens.empty(), "every sequence of a pass needs at least one token");
     require(feed.logit_rows >= 0 && feed.logit_rows <= static_cast<int>(feed.tokens.size()),
@@ -60,7 +97,13 @@ void Pass::prepare(const Feed& feed, int position) {
     sequence.bring_back();
     sequence.undo_ = {sequence.length_, sequence.state_, sequence.state_ ? decoder_->undo_pool_->take() : nullptr};
   }
-  sequence.make_room(position, static_cast<int>(feed.tokens.size()));
+  const int count = static_cast<int>(feed.tokens.size());
+  sequence.make_room(position, count);
+  // A pass that failed to start may have left some.
+  sequence.lags_.erase(sequence.lags_.upper_bound(position), sequence.lags_.end());
+  for (const Insert& insert : feed.inserts) {
+    if (insert.columns > 0 && insert.end() <= position + count) add_lag(sequence.lags_, insert);
+  }
 }
 
 void Pass::enter(int index) {
@@ -73,7 +116,7 @@ void Pass::enter(int index) {
   for (size_t feed = 0; feed < feeds_.size(); ++feed) {
     const Sequence& sequence = *feeds_[feed].sequence;
     builder.add(feeds_[feed].tokens, positions_[feed], sequence.pages_on(index),
-                sequence.state_ ? sequence.state_[index] : nullptr);
+                sequence.state_ ? sequence.state_[index] : nullptr, sequence.lags_, feeds_[feed].inserts);
     if (sequence.undo_.state) {
       undo_rows = memory->undo_rows.reserve<uint8_t>(backend, std::max<size_t>(1, rows_ * next.undo_row_bytes()));
     }
@@ -109,6 +152,7 @@ Rows Pass::run_until(int block) {
   for (; next < block; ++next) {
     if (next < 0) {
       stage().embed(batch_, residual_);
+      place_inserts();
     } else {
       if (!is_mixed_) run_through_mixer(next);
       stage().run_ffn(next, batch_, residual_);

@@ -12,6 +12,8 @@ struct Feed {
   std::vector<int> tokens;
   int logit_rows;          // logits are returned for this many of the last tokens
   bool tentative = false;  // Decoder::rewind can take some of them back
+  // In prefill, and in order. They replace the tokens that they cover, and may begin or end outside the feed.
+  std::vector<Insert> inserts = {};
 };
 
 // One forward pass over a ragged batch. It can stop between blocks while other passes run. Its sequences can be used
@@ -35,6 +37,9 @@ class Pass {
 
  private:
   void validate(const Pass* leader) const;
+  // Drops those that lie outside the feed, and puts placeholders under the others.
+  void take_inserts(Feed& feed) const;
+  void place_inserts();
   void prepare(const Feed& feed, int position);
   Stage& stage() const { return *decoder_->stages_[stage_]; }
   // Takes the stage's memory in place of the one's before, and brings the residual along.

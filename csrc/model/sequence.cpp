@@ -40,6 +40,7 @@ Sequence Sequence::prefix(int length) const {
   require(!spilled_pages_, "the sequence's pages are on the host");
   Sequence shorter = fork();
   shorter.length_ = length;
+  shorter.lags_.erase(shorter.lags_.upper_bound(length), shorter.lags_.end());
   shorter.pages_.resize(ceil_div(length, kPageTokens));
   return shorter;
 }

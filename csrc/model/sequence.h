@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model/block_pool.h"
+#include "model/insert.h"
 
 namespace pflash {
 
@@ -26,6 +27,9 @@ class Sequence {
   int block_count() const;
   size_t block_bytes(int block) const;
   void read_block(int block, uint8_t* host) const;
+  // They are saved beside the blocks.
+  const Lags& lags() const { return lags_; }
+  void restore_lags(Lags lags) { lags_ = std::move(lags); }
   // Gives an empty sequence a length, and blocks that must then all be written.
   void start_restoring(int length);
   void write_block(int block, const uint8_t* host);
@@ -56,6 +60,7 @@ class Sequence {
   BlockPool::Block state_;
   std::shared_ptr<const uint8_t[]> spilled_state_, spilled_pages_;
   Undo undo_;
+  Lags lags_;
   int length_ = 0;
   int tokens_in_passes_ = 0;  // while there are any, the layers are at different positions
 };

@@ -62,8 +62,8 @@ void Stage::follow_trunk(const Batch& batch, Rows residual) {
 }
 
 // Its keys and values go past the sequence's end, where the next pass overwrites them.
-std::vector<int> Stage::predict(const std::vector<uint8_t*>& pages, const uint8_t* state, int position, int token,
-                                int count) {
+std::vector<int> Stage::predict(const std::vector<uint8_t*>& pages, const uint8_t* state, int position,
+                                const Lags& lags, int token, int count) {
   Backend& backend = *place_.backend;
   const Rows hidden = aside_.residual.floats(backend, 1, shape_.width);
   const Rows unused = aside_.last_rows.floats(backend, 1, shape_.width);
@@ -74,7 +74,7 @@ std::vector<int> Stage::predict(const std::vector<uint8_t*>& pages, const uint8_
   std::vector<int> guesses;
   for (int step = 0; step < count; ++step) {
     BatchBuilder builder;
-    builder.add({token}, position + step, pages, hidden.data);
+    builder.add({token}, position + step, pages, hidden.data, lags);
     const Batch batch = builder.upload(backend, aside_.tables, Phase::Decode);
     const Rows residual = join(batch, hidden);
     run_mixer(predictor_->block, batch, residual);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "model/feed_forward.h"
+#include "model/insert.h"
 #include "model/logits.h"
 #include "model/shape.h"
 #include "model/shuttle.h"
@@ -71,8 +72,8 @@ class Stage {
   // Takes `state` through the first `count` rows of a tentative feed that began at `position`.
   void redo(uint8_t* state, uint8_t* undo, int position, int count);
   // `pages` must have room for the guesses.
-  std::vector<int> predict(const std::vector<uint8_t*>& pages, const uint8_t* state, int position, int token,
-                           int count);
+  std::vector<int> predict(const std::vector<uint8_t*>& pages, const uint8_t* state, int position, const Lags& lags,
+                           int token, int count);
 
   void release_scratch();
   void park();

@@ -1,4 +1,5 @@
-"""Snapshots on disk. Each is a JSON list of block files, which are named by content, so turns share their KV pages."""
+"""Snapshots on disk. Each is a JSON list of block files, which are named by content, so turns share their KV pages.
+If images have moved its rotary positions, pairs of a position and a lag follow the blocks."""
 
 import hashlib
 import json
@@ -44,7 +45,9 @@ class SavedSnapshots:
             listing = self._lists.read(name := _name(tokens))
         if listing is None:
             return None
-        blocks = json.loads(bytes(listing))
+        entries = json.loads(bytes(listing))
+        blocks = [entry for entry in entries if isinstance(entry, str)]
+        sequence.lags = dict(entries[len(blocks) :])
         for index, block in zip(range(sequence.block_count), blocks, strict=True):
             with job.aside():
                 job.cancellation.check()
@@ -69,11 +72,17 @@ class SavedSnapshots:
                 return None if (snapshot := reference()) is None else use(snapshot)
 
         facts = with_snapshot(
-            lambda it: (it.tokens, it.saved_pages, it.sequence.block_count, _native.bytes_held([it.sequence]))
+            lambda it: (
+                it.tokens,
+                it.saved_pages,
+                it.sequence.block_count,
+                it.sequence.lags,
+                _native.bytes_held([it.sequence]),
+            )
         )
         if facts is None or facts[-1] > self._disk.budget_bytes:
             return
-        tokens, known, count, _ = facts
+        tokens, known, count, lags, _ = facts
         blocks = []
         for index in range(count):
             if self._disk.abandoned.is_set():
@@ -85,7 +94,7 @@ class SavedSnapshots:
             else:
                 return
         with_snapshot(lambda it: setattr(it, "saved_pages", blocks[: len(tokens) // _native.PAGE_TOKENS]))
-        self._touch(self._lists.write(json.dumps(blocks).encode(), _name(tokens)), blocks)
+        self._touch(self._lists.write(json.dumps([*blocks, *lags.items()]).encode(), _name(tokens)), blocks)
         self._lengths |= {len(tokens)}
 
     def _touch(self, name: str, blocks: list[str]) -> None:
