@@ -76,6 +76,12 @@ def unguided_fields(file: GgufFile) -> dict[str, Any]:
     return {} if any(key in file.metadata for key in keys) else fields
 
 
+def suppressing_bias(file: GgufFile, vocabulary: int) -> dict[int, float]:
+    """Against the tokens that the file says must never be drawn."""
+    tokens = file.get("tokenizer.ggml.suppress_tokens", list, [])
+    return {token: -1e9 for token in tokens if isinstance(token, int) and 0 <= token < vocabulary}
+
+
 class Sampler:
     """Says how each token of one reply is drawn. The noise depends only on the seed and the token's place."""
 

@@ -17,6 +17,7 @@ from pflash.errors import RequestError
 from pflash.models.tokenizer import UNBOUNDED, Bounds, Tokenizer
 from pflash.prompt.chat import Chat, Message
 from pflash.prompt.prompt import MessageSpan, Prompt, Rendering, Span
+from pflash.prompt.tags import CHANNEL, THINKING
 from pflash.prompt.template import ChatTemplate
 
 _MARKER_CODES = (range(0xFDD0, 0xFDF0), range(0xF0000, 0xFFFFE))  # noncharacters, then private use
@@ -97,9 +98,8 @@ class Renderer:
         fields = [message.for_template() for message in chat.messages]
         markers = _Markers.absent_from([fields, chat.tools, dict(chat.template_options)])
         tools, options = _shield([chat.tools, dict(chat.template_options)], self._reserved, markers)
-        # The model itself writes markup such as <think>, so in its own turns that stays a token.
         messages = [
-            _shield(item, self._controls if item["role"] == "assistant" else self._reserved, markers) for item in fields
+            _shield(item, self._controls if self._has_markup(item) else self._reserved, markers) for item in fields
         ]
 
         plain = self.template.render(messages, tools, options)
@@ -109,6 +109,12 @@ class Renderer:
         # If the brackets changed what the template does, no message is located, and so nothing can be dropped.
         rendering = self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
         return replace(rendering, starts=_turn_starts(rendering, self.template.generation_prompt(options).encode()))
+
+    def _has_markup(self, message: dict[str, Any]) -> bool:
+        """The model itself writes markup such as <think>, so in its own turns that stays a token. But Gemma 4's would
+        end a call's string, or make the template drop the rest of the text."""
+        is_raw = not self.template.dialect.thinks_in_channel or message["content"].startswith(CHANNEL.opening)
+        return bool(message["role"] == "assistant" and is_raw)
 
     def _refuse_far_too_long(self, chat: Chat, bounds: Bounds) -> None:
         """Before rendering, which copies every text several times."""
@@ -147,11 +153,13 @@ class Renderer:
 
 
 def _turn_starts(rendering: Rendering, generation_prompt: bytes) -> tuple[int, ...]:
-    """Turns open with the same reserved token as the reply does."""
+    """Turns open with the same reserved token as the reply does. After a result, Gemma 4's goes on within its turn."""
     text = rendering.text
-    reply = len(text.removesuffix(generation_prompt))
-    openers = [text[begin:end] for begin, end in rendering.reserved if begin == reply]
-    return (*(begin for begin, end in rendering.reserved if begin < reply and text[begin:end] in openers), reply)
+    thought = (CHANNEL.opening + CHANNEL.label).encode()
+    openings = (generation_prompt, thought, thought + CHANNEL.closing.encode())
+    reply = len(text) - max(len(it) * text.endswith(it) for it in openings)
+    opens_turn = (span for span in rendering.reserved if generation_prompt.startswith(text[span.begin : span.end]))
+    return (*(begin for begin, _ in opens_turn if begin < reply), reply)
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
@@ -181,7 +189,8 @@ def _shield(value: Any, reserved: re.Pattern[str], markers: _Markers) -> Any:
 
 def _content_range(role: str, text: str) -> slice:
     """The part of a message that templates pass through as it is: they trim it, and move or drop reasoning."""
-    tail = text.rpartition("</think>")[2] if role == "assistant" else text
+    tags = CHANNEL if text.startswith(CHANNEL.opening) else THINKING
+    tail = text.rpartition(tags.closing)[2] if role == "assistant" else text
     begin = len(text) - len(tail.lstrip())
     return slice(begin, begin + len(tail.strip()))
 

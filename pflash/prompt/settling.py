@@ -28,6 +28,8 @@ def settle(messages: list[Fields], tools: list[Any] | None, dialect: Dialect) ->
         instructions += [_TOOLS_NOTE.format("\n".join(map(as_json, tools)))] if tools else []
     elif not dialect.parallel_calls:
         rest = list(_one_call_a_turn(rest))
+    if not dialect.shows_lone_results:
+        rest = list(_lone_results_as_text(rest))
     system = [(leading[0] if leading else {"role": "system"}) | {"content": "\n\n".join(instructions)}]
     if not instructions:
         system = []
@@ -90,6 +92,13 @@ def _one_call_a_turn(messages: list[Fields]) -> Iterator[Fields]:
             yield waiting.popleft()
         yield message
     yield from waiting
+
+
+def _lone_results_as_text(messages: list[Fields]) -> Iterator[Fields]:
+    follows_calls = False
+    for message in messages:
+        follows_calls = follows_calls if message["role"] == "tool" else "tool_calls" in message
+        yield _call_as_text(message) if message["role"] == "tool" and not follows_calls else message
 
 
 def _call_as_text(message: Fields) -> Fields:

@@ -17,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pflash.errors import ModelError, RequestError
 from pflash.models.gguf_file import GgufFile
 from pflash.models.vocabulary import Vocabulary
+from pflash.prompt import gemma_turns
 from pflash.prompt.chat import as_object, text_part
 from pflash.prompt.dialect import EFFORTS, Dialect
 from pflash.prompt.settling import settle
@@ -84,6 +85,9 @@ class ChatTemplate:
         if (effort := options.get("reasoning_effort")) in EFFORTS:
             options = options | {"reasoning_effort": self.dialect.nearest_effort(effort) or effort}
         settled = [self._with_thinking(message) for message in settle(messages, tools, self.dialect)]
+        if self.dialect.call_format == "gemma4":
+            settled = gemma_turns.settled(settled, self.dialect.takes_results_as_field)
+            return gemma_turns.mended(self._run(settled, tools, options, opens_reply))
         text = self._run(settled, tools, options, opens_reply)
         is_forced = options.get("enable_thinking") is False and text[-64:].rstrip().endswith("<think>")
         return text + "</think>" if is_forced else text  # the template has no switch, and opens the reasoning anyway

@@ -34,9 +34,9 @@ def json_rule(schema: Schema, lenient: bool) -> str:
 
 def call_rules(form: CallFormat, tools: Mapping[str, Schema | None]) -> list[str]:
     """The rule `body` is what stands inside a call's tags. A tool without a schema takes any arguments."""
-    rules, options = _Rules(), []
+    rules, options = Rules(), []
     for name, schema in tools.items():
-        arguments = rules.arguments(name, _ANY_ARGUMENTS if schema is None else schema, in_xml=form == "xml")
+        arguments = rules.arguments(name, schema, in_xml=form == "xml")
         if form == "xml":
             options.append(f"{quoted(f'{FUNCTION}{name}>')} NEWLINE {arguments}")
         else:
@@ -54,7 +54,11 @@ def call_rules(form: CallFormat, tools: Mapping[str, Schema | None]) -> list[str
     ]
 
 
-class _Rules:
+class Rules:
+    """For values in JSON, or for the outermost ones `in_xml`."""
+
+    _comma = '", " '
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._walk, self._names, self._unwritten = Walk(), dict[object, str](), deque[Callable[[], None]]()
@@ -64,13 +68,13 @@ class _Rules:
         while self._unwritten:
             self._unwritten.popleft()()
 
-    def arguments(self, tool: str, root: Schema, in_xml: bool) -> str:
-        options = []
+    def arguments(self, tool: str, schema: Schema | None, in_xml: bool) -> str:
+        root, options = _ANY_ARGUMENTS if schema is None else schema, []
         for each in self._walk.alternatives(root, [root]):
             if not each.allows("object"):
                 continue
             is_open = any(each.stated("additionalProperties") + each.stated("patternProperties"))
-            if in_xml or not _needs_the_library(each):
+            if in_xml or not self._needs_the_library(each):
                 options.append(self._object(root, each, in_xml, is_open))
             else:
                 options.append(self._leaf(root, each, {"object"}))
@@ -80,17 +84,12 @@ class _Rules:
 
     def _object(self, root: Schema, shape: Alternative, in_xml: bool, is_open: bool) -> str:
         """Each key comes once, in any order. Past the tracked ones, required keys come last, and others may repeat."""
-
-        def heading(key: str) -> str:
-            return quoted(f"{PARAMETER}{key}>" if in_xml else f"{as_json(key)}: ")
-
-        members = [f"{heading(key)} {self._value(root, own, in_xml)}" for key, own in shape.members.items()]
-        required, comma = len(shape.required), "" if in_xml else '", " '
+        members = [
+            f"{self._heading(key, in_xml)} {self._value(root, own, in_xml)}" for key, own in shape.members.items()
+        ]
+        required, comma = len(shape.required), "" if in_xml else self._comma
         last, loose = members[_TRACKED:required], members[max(_TRACKED, required) :]
-        if is_open and False not in (others := shape.stated("additionalProperties")):
-            any_key = r"/<parameter=[^<>\n]+>/" if in_xml else r'/"[^"\\\x00-\x1f]*": /'
-            unlisted = f"{any_key} & ~({' | '.join(map(heading, shape.members))})" if members else any_key
-            loose.append(f"{self._terminal(unlisted)} {self._value(root, others, in_xml)}")
+        loose += self._unlisted(root, shape, in_xml) if is_open else []
         name = f"object{len(self.lines)}"
         tracked = members[:_TRACKED]
         steps = [f"{member} {name}_next::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(tracked)]
@@ -108,6 +107,18 @@ class _Rules:
         ]
         return name
 
+    def _heading(self, key: str, in_xml: bool) -> str:
+        return quoted(f"{PARAMETER}{key}>" if in_xml else f"{as_json(key)}: ")
+
+    def _unlisted(self, root: Schema, shape: Alternative, in_xml: bool) -> list[str]:
+        """Members whose keys the schema does not name."""
+        if False in (others := shape.stated("additionalProperties")):
+            return []
+        key = r"/<parameter=[^<>\n]+>/" if in_xml else r'/"[^"\\\x00-\x1f]*": /'
+        if shape.members:
+            key += f" & ~({' | '.join(self._heading(name, in_xml) for name in shape.members)})"
+        return [f"{self._terminal(key)} {self._value(root, others, in_xml)}"]
+
     def _value(self, root: Schema, schemas: list[object], in_xml: bool) -> str:
         self._walk.count(1)
         key = (id(root), in_xml, *map(id, schemas))
@@ -115,7 +126,7 @@ class _Rules:
             name = self._names[key] = f"value{len(self._names)}"
 
             def write() -> None:
-                spell = self._xml_options if in_xml else self._json_options
+                spell = self._xml_options if in_xml else self._options
                 options = [option for each in self._walk.alternatives(root, schemas) for option in spell(root, each)]
                 if not options:
                     raise unenforceable(f"no value fits {as_json(schemas)[:120]}")
@@ -127,26 +138,21 @@ class _Rules:
     def _xml_options(self, root: Schema, shape: Alternative) -> Iterable[str]:
         if shape.listed:
             spelled = (value if isinstance(value, str) else as_json(value) for value in shape.listed)
-            return [self._terminal(_either(f"\n{text}{_END_OF_VALUE}" for text in spelled))]
+            return [self._terminal(either(f"\n{text}{_END_OF_VALUE}" for text in spelled))]
         if not shape.allows("string"):
-            return [f"NEWLINE {option} {quoted(_END_OF_VALUE)}" for option in self._json_options(root, shape)]
-        shortest, longest = shape.bounds("minLength", "maxLength")
-        limits = [
-            f"/(?s:.){{{shortest},{'' if longest is None else longest}}}/",
-            *map(_search, shape.stated("pattern")),
-        ]
-        text = self._terminal(" & ".join(filter(None, limits)))
+            return [f"NEWLINE {option} {quoted(_END_OF_VALUE)}" for option in self._options(root, shape)]
+        text, shortest = self._text(shape), shape.bounds("minLength", "maxLength")[0]
         may_be_bare = "?" * (not shortest and not shape.stated("pattern"))  # an empty value, on no line of its own
         options = [self._rule(f'("\\n" {text}){may_be_bare} {quoted(_END_OF_VALUE)}', "[lazy]")]
         if shape.types and "null" in shape.types and not may_be_bare:
             options.append(quoted(f"\nnull{_END_OF_VALUE}"))
         return options
 
-    def _json_options(self, root: Schema, shape: Alternative) -> Iterable[str]:
+    def _options(self, root: Schema, shape: Alternative) -> Iterable[str]:
         if shape.listed:
-            return [self._terminal(_either(map(as_json, shape.listed)))]
+            return [self._terminal(either(map(as_json, shape.listed)))]
         kinds, options = set(shape.types or ()), []
-        if shape.members and shape.allows("object") and not _needs_the_library(shape):
+        if shape.members and shape.allows("object") and not self._needs_the_library(shape):
             options.append(self._object(root, shape, in_xml=False, is_open=True))
             kinds.discard("object")
         items = shape.stated("items")
@@ -154,17 +160,27 @@ class _Rules:
             items
             and "array" in kinds
             and all(isinstance(item, dict) for item in items)
-            and not _needs_the_library(shape)
+            and not self._needs_the_library(shape)
         ):
             options.append(self._array(self._value(root, items, in_xml=False), *shape.bounds("minItems", "maxItems")))
             kinds.discard("array")
         return [*options, self._leaf(root, shape, kinds)] if kinds or not options else options
 
+    def _text(self, shape: Alternative) -> str:
+        """A string without escapes."""
+        shortest, longest = shape.bounds("minLength", "maxLength")
+        length = f"/(?s:.){{{shortest},{'' if longest is None else longest}}}/"
+        return self._terminal(" & ".join(filter(None, [length, *map(search, shape.stated("pattern"))])))
+
     def _array(self, item: str, least: int, most: int | None) -> str:
         if most is not None and most < max(1, least):
             return self._rule('"[]"')
-        further = f'(", " {item}){{{max(0, least - 1)},{"" if most is None else most - 1}}}' if most != 1 else ""
+        counts = f"{max(0, least - 1)},{'' if most is None else most - 1}"
+        further = f"({self._comma}{item}){{{counts}}}" if most != 1 else ""
         return self._rule(f'"[" ({item} {further}){"" if least else "?"} "]"')
+
+    def _needs_the_library(self, shape: Alternative) -> bool:
+        return any(map(shape.stated, _LEFT_TO_THE_LIBRARY))
 
     def _leaf(self, root: Schema, shape: Alternative, kinds: set[str]) -> str:
         """Agents' tools use keywords that llguidance lacks, and must still be callable."""
@@ -184,15 +200,11 @@ class _Rules:
         return self._names[key]
 
 
-def _needs_the_library(shape: Alternative) -> bool:
-    return any(map(shape.stated, _LEFT_TO_THE_LIBRARY))
-
-
-def _either(texts: Iterable[str]) -> str:
+def either(texts: Iterable[str]) -> str:
     return " | ".join(map(quoted, texts))
 
 
-def _search(pattern: Any) -> str | None:
+def search(pattern: Any) -> str | None:
     """Any text in which a schema's pattern is found. None if it looks around, or has anchors other than at its ends."""
     if (
         not isinstance(pattern, str)

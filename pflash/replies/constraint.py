@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from pflash.errors import PflashError, RequestError
 from pflash.models.tokenizer import Tokenizer
-from pflash.replies.tags import TAGS
+from pflash.prompt.dialect import Dialect
+from pflash.prompt.tags import STRING_MARK
 
 MEGABYTES, COMPILING_SECONDS = 400, 1.5
 # All replies wait for a mask, and an ambiguous grammar gets slower with each token. Unused time is saved up.
@@ -48,7 +49,10 @@ class Constraint:
 
     def fits(self, text: str, restart: bool = False) -> bool:
         """Whether the grammar can begin with this text. If so, and asked to `restart`, it goes on from there."""
-        self._order("restart" if restart else "try", self._tokenizer.encode(text)[0].tolist())
+        parts: list[str | int] = [text]
+        if (mark := self._tokenizer.reserved.get(STRING_MARK)) is not None:
+            parts = [mark if part == STRING_MARK else part for part in re.split(f"({re.escape(STRING_MARK)})", text)]
+        self._order("restart" if restart else "try", self._tokenizer.encode_parts(parts, continues=True)[0].tolist())
         self._await()
         return self._fits
 
@@ -84,8 +88,8 @@ class Constraint:
 class Matchers:
     """Starts matcher_program.py when it is first needed, and again if it has ended."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self._tokenizer, self._size, self._lock = tokenizer, size, threading.Lock()
+    def __init__(self, tokenizer: Tokenizer, dialect: Dialect, size: int) -> None:
+        self._tokenizer, self._tags, self._size, self._lock = tokenizer, dialect.tags, size, threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def constraint(self, grammar: str, what: str, is_for_calls: bool = False) -> Constraint:
@@ -105,7 +109,8 @@ class Matchers:
         if not (stops := sorted(tokenizer.stop_tokens)):
             raise _refusal(what, "the model has no end-of-turn token")
         # A file that the model writes may mention tags, and it has only ever spelled those with their own tokens.
-        own = {tokenizer.reserved[tag]: tag.encode() for tag in TAGS if tag in tokenizer.reserved}
+        own = {tokenizer.reserved[tag]: tag.encode() for tag in self._tags if tag in tokenizer.reserved}
+        own |= {token: b"" for token, tag in own.items() if tag == STRING_MARK.encode()}  # it is never part of a string
         own |= dict.fromkeys(stops, b"")
         spelled = [own.get(token, tokenizer.token_bytes(token)) for token in range(self._size)]
         vocabulary = {

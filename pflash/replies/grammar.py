@@ -10,11 +10,12 @@ import llguidance
 from pflash.errors import RequestError
 from pflash.models.tokenizer import Tokenizer
 from pflash.prompt.dialect import Dialect
+from pflash.prompt.tags import CALL_LABEL, STRING_MARK
 from pflash.replies import gbnf
 from pflash.replies.call_rules import call_rules, json_rule, quoted
 from pflash.replies.constraint import Constraint, Matchers
+from pflash.replies.gemma_rules import gemma_rules
 from pflash.replies.schemas import Schema as Schema
-from pflash.replies.tags import CALL, END_CALL
 
 PatternKind = Literal["grammar", "regex", "choice", "schema"]
 
@@ -50,7 +51,8 @@ class ReplyShape:
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, dialect: Dialect, size: int) -> None:
         """`size` is the number of logits."""
-        self._tokenizer, self._form, self._matchers = tokenizer, dialect.call_format, Matchers(tokenizer, size)
+        self._tokenizer, self._form, self._tags = tokenizer, dialect.call_format, dialect.call_tags
+        self._matchers = Matchers(tokenizer, dialect, size)
 
     def constraint(self, shape: ReplyShape, tools: Mapping[str, Schema]) -> Constraint | None:
         """`tools` are those that may be called. None if the reply is free. It may wait, but without the GIL."""
@@ -66,26 +68,34 @@ class Grammars:
         if not (self._form and shape.strict & tools.keys()):
             return None
         held = {name: schema if name in shape.strict else None for name, schema in tools.items()}
-        ending = "" if self._form == "bare_json" else f' "\\n" {self._literal(END_CALL)}'
-        return self._matchers.constraint(
-            "\n".join([f"start: body{ending}", *call_rules(self._form, held)]), "schema", True
-        )
+        return self._matchers.constraint("\n".join(["start: body closing", *self._call_rules(held)]), "schema", True)
+
+    def _call_rules(self, tools: Mapping[str, Schema | None]) -> list[str]:
+        """A call is `opening body closing`."""
+        opening, closing = map(self._literal, self._tags)
+        if self._form is None:
+            raise RequestError("tool_choice cannot be enforced: the chat template's call format is not supported")
+        if self._form == "bare_json":
+            return ['opening: ""', 'closing: ""', *call_rules(self._form, tools)]
+        if self._form != "gemma4":
+            return [f'opening: {opening} "\\n"', f'closing: "\\n" {closing}', *call_rules(self._form, tools)]
+        if STRING_MARK not in self._tokenizer.reserved:
+            raise RequestError(f"a call cannot be enforced: the chat template needs a token {STRING_MARK}")
+        rules = gemma_rules(tools, self._literal(STRING_MARK))
+        return [f"opening: {opening} {quoted(CALL_LABEL)}", f"closing: {closing}", *rules]
 
     def _whole_reply(self, shape: ReplyShape, schema: Schema | None, tools: Mapping[str, Schema]) -> str:
         rules, options = [], []
         if tools:
-            if self._form is None:
-                raise RequestError("tool_choice cannot be enforced: the chat template's call format is not supported")
-            is_bare = self._form == "bare_json"
-            options.append('call ("\\n" call)*' if shape.parallel and not is_bare else "call")
-            tagged = f'{self._literal(CALL)} "\\n" body "\\n" {self._literal(END_CALL)}'
-            rules += [f"call: {'body' if is_bare else tagged}", *call_rules(self._form, tools)]
+            several = {"bare_json": "call", "gemma4": "call+"}.get(self._form or "", 'call ("\\n" call)*')
+            options.append(several if shape.parallel else "call")
+            rules += ["call: opening body closing", *self._call_rules(tools)]
         if shape.calls != "required" and schema is not None:
             options.append("reply")
             rules.append(f"reply: {json_rule(schema, lenient=False)}")
         elif shape.calls != "required":
             options.append("PROSE")
-            rules.append(rf"PROSE: /[^{{<\n](?s:.*)/ & ~/(?s:.*){CALL}(?s:.*)/")
+            rules.append(rf"PROSE: /[^{{<\n](?s:.*)/ & ~/(?s:.*){re.escape(self._tags.opening)}(?s:.*)/")
         return "\n".join([f"start: /\\n{{1,2}}/? ({' | '.join(options)})", *rules])
 
     def _literal(self, tag: str) -> str:

@@ -6,17 +6,22 @@ from typing import Literal
 
 from pflash.prompt.dialect import CallFormat, Dialect
 from pflash.replies.formats.bare_json_calls import BareJsonCalls
+from pflash.replies.formats.gemma_calls import GemmaCalls
 from pflash.replies.formats.json_calls import JsonCalls
 from pflash.replies.formats.reader import CallReader
 from pflash.replies.formats.xml_calls import XmlCalls
 from pflash.replies.quotes import Quote, Quotes
 from pflash.replies.scanner import Scanner, Step
 from pflash.replies.schemas import Parameters, Schema
-from pflash.replies.tags import END_THINK, THINK
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
-_READERS: dict[CallFormat | None, type[CallReader]] = {"json": JsonCalls, "xml": XmlCalls, "bare_json": BareJsonCalls}
+_READERS: dict[CallFormat | None, type[CallReader]] = {
+    "json": JsonCalls,
+    "xml": XmlCalls,
+    "bare_json": BareJsonCalls,
+    "gemma4": GemmaCalls,
+}
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,12 @@ class ReplyParser:
         steering can refuse."""
         self.is_thinking, self.is_past_reasoning, self.finished_calls = opens_thinking, False, 0
         self.doubtful_calls: list[str] = []  # in a quote that is still open: they count if the reply ends now
-        self._thinks, self._reserved, self._is_formatted = dialect.thinks, reserved, is_formatted
-        self._is_strict = is_strict
+        self._thinks, self._thinking = dialect.thinks, dialect.thinking_tags
+        self._is_formatted, self._is_strict = is_formatted, is_strict
+        # Gemma 4 may open its channel again after some text, or close it once too often.
+        self.may_think_again = dialect.thinks and dialect.thinks_in_channel and not is_formatted
         self._tools = {name: Parameters(schema) for name, schema in tools.items()}
-        self._scanner, self._reserved_ends = Scanner(), set[int]()
+        self._scanner = Scanner(reserved)
         self._reader = _READERS.get(dialect.call_format, BareJsonCalls)(self._scanner, self._tools, self._add_call)
         self._reads_calls = bool(tools and dialect.call_format)
         self._openers = self._reader.openers if self._reads_calls else ()
@@ -55,9 +62,7 @@ class ReplyParser:
         self._steps = self._reply(begun)
 
     def feed(self, text: str, is_reserved: bool = False) -> list[Piece]:
-        self._scanner.data += text.encode()
-        if is_reserved:
-            self._reserved_ends.add(len(self._scanner.data))
+        self._scanner.extend(text, is_reserved)
         next(self._steps, None)
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -73,21 +78,30 @@ class ReplyParser:
         return (body, self._reader.begun()) if body is not None and body > place else None
 
     def _reply(self, begun: str) -> Step[None]:
-        scanner = self._scanner
+        scanner, tags = self._scanner, self._thinking
         if self._thinks and not self.is_thinking:
-            self.is_thinking = bool((yield from scanner.accept(THINK))) and self._is_real(THINK)
+            self.is_thinking = bool((yield from scanner.accept(tags.opening))) and scanner.is_real(tags.opening)
             scanner.position *= self.is_thinking
+            if self.is_thinking and tags.label:
+                yield from scanner.take(tags.label.strip())
         if self.is_thinking:
-            yield from scanner.skip_space()
-            yield from self._prose("reasoning")
-            self.is_thinking, self._space = False, []
-            yield from scanner.take("\n\n", "\n") if self._is_formatted else scanner.skip_space()
+            yield from self._reasoning()
+            if not self._is_formatted:
+                yield from scanner.skip_space()
+            elif tags.gap:
+                yield from scanner.take(tags.gap, tags.gap[0])
         self.is_past_reasoning = True
         if self._reads_calls and (self._is_formatted or not self._openers):
             yield from self._leading_calls()
             self._openers = ()
         yield from self._prose("text", begun)
         self._add("text", "".join(self._space))
+
+    def _reasoning(self) -> Step[None]:
+        self.is_thinking, held, self._space = True, self._space, []
+        yield from self._scanner.skip_space()
+        yield from self._prose("reasoning")
+        self.is_thinking, self._space = False, held
 
     def _leading_calls(self) -> Step[None]:
         while True:
@@ -98,15 +112,20 @@ class ReplyParser:
 
     def _prose(self, kind: Kind, begun: str = "") -> Step[None]:
         scanner, quotes, start = self._scanner, Quotes(), self._scanner.position
-        markers = (*self._openers, END_THINK) if kind == "reasoning" else self._openers
-        while marker := (yield from scanner.until(markers, lambda text: self._write(kind, text))):
-            if marker == END_THINK:
-                if self._is_real(marker):
+        opening, closing = self._thinking.opening, self._thinking.closing
+        tags = (closing,) if kind == "reasoning" else (opening, closing) * self.may_think_again
+        while marker := (yield from scanner.until((*self._openers, *tags), lambda text: self._write(kind, text))):
+            if marker == closing and kind == "reasoning":
+                if scanner.is_real(marker):
                     return
                 self._write(kind, marker)
                 continue
             quote, begun = quotes.after(begun + scanner.since(start)[: -len(marker)]), ""
-            if not self._is_real(marker):
+            if marker in tags:
+                yield from self._late_tag(marker, is_shown=bool(quote) or not scanner.is_real(marker))
+                start = scanner.position
+                continue
+            if not scanner.is_real(marker):
                 quote = Quote(is_certain=True)
             elif kind == "reasoning" and not (quote and quote.is_certain):
                 quote = Quote()
@@ -116,6 +135,14 @@ class ReplyParser:
             elif not quote:
                 self._write(kind, marker)
             start = scanner.position
+
+    def _late_tag(self, tag: str, is_shown: bool) -> Step[None]:
+        if not is_shown and tag == self._thinking.closing:
+            return
+        if not is_shown and (yield from self._scanner.take(self._thinking.label.strip())):
+            yield from self._reasoning()
+        else:
+            self._write("text", tag)
 
     def _call(self, opener: str) -> Step[bool]:
         scanner, start = self._scanner, self._scanner.position
@@ -138,7 +165,7 @@ class ReplyParser:
             if not pieces or quote.is_certain:
                 break
             opener = (yield from scanner.accept(*self._openers)) or ""
-            if not (opener and self._is_real(opener)):
+            if not (opener and scanner.is_real(opener)):
                 break
         scanner.position = end
         are_real = bool(calls) and not quote.is_certain and (yield from self._is_left_open(quote))
@@ -158,10 +185,10 @@ class ReplyParser:
         if not (yield from reader.begins(opener)):
             return []
         begun, pieces = scanner.position, list[Piece]()
-        marker = yield from scanner.until((*reader.closers, *reader.openers, END_THINK))
+        marker = yield from scanner.until((*reader.closers, *reader.openers, self._thinking.closing))
         if marker not in reader.closers:
             scanner.position -= len(marker or "")
-        alone = Scanner(scanner.since(start))
+        alone = scanner.alone_since(start)
         alone.position = len(opener)
         trial = type(reader)(alone, self._tools, lambda kind, text: pieces.append(Piece(kind, text)))
         if (yield from trial.read(opener)) != "whole":
@@ -185,10 +212,6 @@ class ReplyParser:
                 self._looked_ahead[quote.closer] = scanner.position, is_open
         scanner.position = start
         return is_open
-
-    def _is_real(self, tag: str) -> bool:
-        """Of the tag that was just passed."""
-        return tag not in self._reserved or self._scanner.position in self._reserved_ends
 
     def _write(self, kind: Kind, text: str) -> None:
         visible = text.rstrip() if self._openers or kind == "reasoning" else text

@@ -2,7 +2,7 @@
 result never depends on where the pieces were cut."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from functools import cache
 from typing import TypeVar
 
@@ -18,9 +18,26 @@ _LONGEST_TAG = 512
 class Scanner:
     """Positions count bytes, because a string would be copied each time it grew."""
 
-    def __init__(self, whole: str | None = None) -> None:
-        self.data, self.position = bytearray((whole or "").encode()), 0
-        self.ended, self.truncated = whole is not None, False
+    def __init__(self, reserved: Collection[str]) -> None:
+        """The `reserved` tags count only as tokens of their own."""
+        self.data, self.position, self.ended, self.truncated = bytearray(), 0, False, False
+        self._reserved, self._reserved_ends, self._origin = reserved, set[int](), 0
+
+    def extend(self, text: str, is_reserved: bool) -> None:
+        self.data += text.encode()
+        if is_reserved:
+            self._reserved_ends.add(len(self.data))
+
+    def is_real(self, tag: str) -> bool:
+        """Of the tag that was just passed."""
+        return tag not in self._reserved or self._origin + self.position in self._reserved_ends
+
+    def alone_since(self, start: int) -> "Scanner":
+        """For that part, as if it were the whole text."""
+        part = Scanner(self._reserved)
+        part.data, part.ended = self.data[start : self.position], True
+        part._reserved_ends, part._origin = self._reserved_ends, start
+        return part
 
     def since(self, start: int) -> str:
         return self.data[start : self.position].decode()

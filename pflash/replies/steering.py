@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash.replies.constraint import Constraint
-from pflash.replies.tags import CALL, END_THINK, THINK
 from pflash.replies.tokens import Outset, TokenParser
 
 
@@ -26,21 +25,24 @@ class Steering:
         self._for_calls = constraint if constraint and constraint.is_for_calls else None
         self._constraint, self._call_place = None if self._for_calls else constraint, -1
         self._judged: tuple[int, bool] = (0, True)  # how many doubtful calls, and whether they all fit
-        self._opening = reserved.get(THINK) if may_open_thinking else None
-        closing, _ = tokenizer.encode_parts(["\n", reserved.get(END_THINK, END_THINK)], continues=True)
+        tags, call = outset.dialect.thinking_tags, outset.dialect.call_tags.opening
+        self._opening = reserved.get(tags.opening) if may_open_thinking else None
+        self._label: list[int] = tokenizer.encode(tags.label)[0].tolist()
+        closing, _ = tokenizer.encode_parts(["\n", reserved.get(tags.closing, tags.closing)], continues=True)
         self._closing: list[int] = closing.tolist()
+        self._is_closing = False
         # A client's own grammar has no place for the blank line after the reasoning.
-        self._gap: list[int] = tokenizer.encode("\n\n")[0].tolist() if outset.shape.pattern else []
+        self._gap: list[int] = tokenizer.encode(tags.gap)[0].tolist() if outset.shape.pattern else []
         self._forced: list[int] = []
-        self._never = [reserved[CALL]] if forbids_calls and CALL in reserved else []
+        self._never = [reserved[call]] if forbids_calls and call in reserved else []
         self._stops = sorted(tokenizer.stop_tokens)
         self._endings = () if ignores_stop_tokens else tokenizer.stop_tokens
 
     def allowed(self, vocabulary: int) -> NDArray[np.bool_] | None:
         """The tokens that may come next; None for all."""
         is_thinking = self._parser.is_thinking
-        if is_thinking and not self.was_cut and self.reasoning_tokens >= self._budget:
-            self.was_cut, self._forced = True, self._closing.copy()
+        if is_thinking and not (self._is_closing or self._forced) and self.reasoning_tokens >= self._budget:
+            self.was_cut, self._is_closing, self._forced = True, True, self._closing.copy()
         may_end = self._doubtful_calls_fit()
         if may_end and not (self._forced or self._constraint or self._never):
             return None
@@ -64,12 +66,12 @@ class Steering:
             self.reasoning_tokens += 1
         elif self._constraint and not self._forced:
             self._constraint.accept(token)
+        self._forced = self._label.copy() if token == self._opening else self._forced[1:]
         self._opening = None
-        del self._forced[:1]
-        if self._for_calls or not parser.is_past_reasoning:
+        if self._for_calls or parser.may_think_again or not parser.is_past_reasoning:
             parser.add(token)
         if was_thinking and not parser.is_thinking:
-            self._forced = self._gap.copy()
+            self._is_closing, self._forced = False, self._gap.copy()
         if self._for_calls:
             self._follow_calls(self._for_calls)
         return token not in self._endings

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from pflash.models.tokenizer import Tokenizer
 from pflash.prompt.dialect import Dialect
+from pflash.prompt.tags import CALL
 from pflash.replies.grammar import ReplyShape
 from pflash.replies.parser import Piece, ReplyParser
 from pflash.replies.schemas import Schema
-from pflash.replies.tags import CALL, TAGS
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Outset:
 class TokenParser(ReplyParser):
     def __init__(self, outset: Outset) -> None:
         self._tokenizer, dialect = outset.tokenizer, outset.dialect
-        self._tags = {self._tokenizer.reserved[tag]: tag for tag in TAGS if tag in self._tokenizer.reserved}
+        self._tags = {self._tokenizer.reserved[tag]: tag for tag in dialect.tags if tag in self._tokenizer.reserved}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.characters = 0
         # Our own note on tools spells its tags out, and the model may follow it.

@@ -17,7 +17,6 @@ from pflash.replies.constraint import Constraint
 from pflash.replies.parser import Piece
 from pflash.replies.steering import Steering
 from pflash.replies.stops import LineLimits, Stops
-from pflash.replies.tags import END_THINK, THINK
 from pflash.replies.tokens import Outset, TokenParser
 
 
@@ -43,14 +42,15 @@ class LocalReply:
         }
         is_plain = request.verbatim or request.continued is not None or not request.opens_reply
         dialect = replace(dialect, thinks=dialect.thinks and not is_plain)
-        opened = dialect.thinks and prompt[-64:].rstrip().endswith(THINK.encode())
+        tags = dialect.thinking_tags
+        opened = dialect.thinks and prompt[-64:].rstrip().endswith((tags.opening + tags.label).rstrip().encode())
         outset = Outset(tokenizer, dialect, request.shape, request.tools, opened, request.reply_start)
         self._parser = TokenParser(outset)
 
         budget, asked = request.thinking.most_tokens(settings), request.thinking.answer_tokens
         kept = min(settings.answer_tokens, limit // 2 if asked is None else asked)
         budget = min(sys.maxsize if budget is None else budget, limit - kept if kept else sys.maxsize)
-        may_open = dialect.thinks and not opened and END_THINK.encode() not in prompt[-16:]
+        may_open = dialect.thinks and not opened and tags.closing.encode() not in prompt[-16:]
         forbids_calls = bool(request.chat.tools) and not request.tools
         self.steering = Steering(outset, constraint, budget, may_open, forbids_calls, request.ignore_eos)
         self._logits = deque[Logits]()

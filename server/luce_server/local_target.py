@@ -20,14 +20,13 @@ from luce_server.workers import Workers
 from pflash.compression.pipeline import Prepared
 from pflash.compression.views.room import Room
 from pflash.engine.engine import Engine
-from pflash.engine.sampling import Sampling, unguided_fields
+from pflash.engine.sampling import Sampling, suppressing_bias, unguided_fields
 from pflash.errors import RequestError, SettingsError
 from pflash.models.tokenizer import Bounds, Tokens
 from pflash.prompt.chat import Chat
 from pflash.prompt.renderer import Renderer
 from pflash.replies.constraint import Constraint
 from pflash.replies.grammar import Grammars
-from pflash.replies.tags import CALL
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 
@@ -40,7 +39,10 @@ class LocalTarget:
         self._settings, self._tokenizer, self._dialect = settings, renderer.tokenizer, renderer.template.dialect
         self._renderer = renderer
         self._recommended, self._vocabulary_size = Sampling.recommended_by(model.file), model.shape.vocabulary
-        self._unguided = unguided_fields(model.file)
+        self._unguided, self._suppressing = (
+            unguided_fields(model.file),
+            suppressing_bias(model.file, self._vocabulary_size),
+        )
         self.recommended = asdict(self._recommended) | self._unguided
         self._grammars = Grammars(self._tokenizer, self._dialect, self._vocabulary_size)
         self._compilers = ThreadPoolExecutor(4, "grammar")  # their own, so that no free reply waits behind them
@@ -74,7 +76,7 @@ class LocalTarget:
         if not (request.opens_reply or request.continued):
             options["add_generation_prompt"] = False
         # Tools stay in the prompt, and so in the cache, wherever a call can be prevented by other means.
-        hides_tools = request.shape.calls == "none" and CALL not in self._tokenizer.reserved
+        hides_tools = request.shape.calls == "none" and self._dialect.call_tags.opening not in self._tokenizer.reserved
         return replace(
             chat, tools=None if hides_tools else chat.tools, template_options=options | dict(chat.template_options)
         )
@@ -128,6 +130,7 @@ class LocalTarget:
         )
         unguided = self._unguided if self._unguided.keys().isdisjoint(request.sampling) else {}
         sampling = replace(self._recommended, **unguided, **request.sampling)
+        sampling = replace(sampling, logit_bias={**sampling.logit_bias, **self._suppressing})
 
         if prepared.abandoned is not None:
             self.engine.drop_branch(prepared.abandoned, tokens)

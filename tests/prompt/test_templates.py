@@ -64,12 +64,18 @@ def test_a_published_template(name):
     assert text_of(talk) == reference(source, form(talk))
 
     loop = SYSTEM + TALK + step("a")
-    if dialect.shows_tools:
+    if dialect.takes_results_as_field:
+        call = loop[-2] | {"tool_responses": [{"name": "read", "response": loop[-1]["content"]}]}
+        assert text_of(loop, TOOLS) == reference(source, [*loop[:-2], call], TOOLS)
+    elif dialect.shows_tools:
         assert text_of(loop, TOOLS) == reference(source, loop, TOOLS)
     else:
         assert "Reads <a> file é" in text_of(loop, TOOLS)
     if family.startswith(("qwen3_5", "qwen3_6", "qwen3_8", "qwen3_coder", "nemotron")):
         assert (dialect.shows_tools, dialect.call_format) == (True, "xml")
+    elif family.startswith(("gemma4", "diffusion_gemma")):
+        assert (dialect.call_format, dialect.thinks_in_channel) == ("gemma4", True)
+        assert dialect.takes_results_as_field == (family in ("gemma4_v2", "gemma4_v6"))
     elif family.startswith("qwen") or not dialect.shows_tools:
         assert dialect.call_format == "json"
     else:

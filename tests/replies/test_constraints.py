@@ -9,7 +9,20 @@ import pytest
 from pflash.errors import RequestError
 from pflash.replies import constraint as limits
 from pflash.replies.grammar import Pattern, ReplyShape
-from support.replies import FORMS, INTEGER, STRING, TOOLS, generated, grammars, joined, object_of, outcome, written
+from support.replies import (
+    FORMS,
+    INTEGER,
+    STRING,
+    TAGGED_FORMS,
+    TOOLS,
+    generated,
+    grammars,
+    joined,
+    object_of,
+    outcome,
+    with_tags_of,
+    written,
+)
 
 FORCED, STRICT = ReplyShape("required", parallel=False), ReplyShape(strict=frozenset({"read"}))
 PLACE = {
@@ -95,19 +108,21 @@ def test_strict_holds_a_call_once_it_opens_and_nothing_else(form):
         jsonschema.validate(calls[-1][1], TOOLS["read"])
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 @pytest.mark.parametrize("opening", ["```\n", "<think>Hm."])
 def test_strict_lets_no_bad_call_end_the_reply_from_within_an_open_quote(form, opening):
+    opening = with_tags_of(form, opening)
     assert outcome(generated(opening + written(form, "read", path="a"), form, STRICT)[0])[1] == [
         ("read", {"path": "a"})
     ]
     assert outcome(generated(opening + written(form, "read", limit=1), form, STRICT)[0])[1] == []
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 @pytest.mark.parametrize("shape", [ReplyShape("required"), ReplyShape(strict=frozenset({"write"}))])
 def test_a_held_call_may_write_tags_with_their_own_tokens(form, shape):
-    arguments = {"path": "a.py", "content": "'<think>' '</think>' '<tool_call>' '</tool_call>' <tool_response>"}
+    content = with_tags_of(form, "'<think>' '</think>' '<tool_call>' '</tool_call>' <tool_response>")
+    arguments = {"path": "a.py", "content": content}
     pieces, kept_to_it = generated(written(form, "write", **arguments), form, shape)
     assert kept_to_it and outcome(pieces) == ("", [("write", arguments)])
 
@@ -127,7 +142,7 @@ def test_text_opens_no_call_to_a_tool_that_is_not_allowed():
     assert outcome(generated(script, "xml", ReplyShape(only=("read",)), only)[0])[1] == []
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 @pytest.mark.parametrize("opening", ["A ` is left open.\n", "<pre>\n", "<!-- ", 'I say "'])
 def test_nor_does_one_count_when_the_quote_is_given_up(form, opening):
     good, bad = written(form, "read", path="a"), written(form, "read", limit=1)

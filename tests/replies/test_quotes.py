@@ -5,9 +5,19 @@ import pytest
 from pflash.prompt.dialect import Dialect
 from pflash.replies.grammar import ReplyShape
 from pflash.replies.parser import ReplyParser
-from support.replies import FORMS, TOOLS, generated, joined, outcome, read, tokens_of, written
+from support.replies import (
+    FORMS,
+    TAGGED_FORMS,
+    TOOLS,
+    generated,
+    joined,
+    outcome,
+    read,
+    tokens_of,
+    with_tags_of,
+    written,
+)
 
-TAGGED = ["xml", "json"]
 LISTING = ("bash", {"command": "ls"})
 QUOTES = [
     "```\n{}\n```\nI have not run it.",
@@ -65,30 +75,31 @@ def test_a_quoted_call_is_text(form, quote):
     assert read(text, form) == (text, [])
 
 
-@pytest.mark.parametrize("form", TAGGED)
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 @pytest.mark.parametrize("quote", QUOTES)
 def test_a_real_call_after_a_quoted_one_is_made(form, quote):
     text = quote.format(written(form, "write", path="a.md", content="```\n\n`"))
     assert read(f"{text}\n\nNow:\n{written(form, 'bash', command='ls')}", form) == (f"{text}\n\nNow:", [LISTING])
 
 
-@pytest.mark.parametrize("form", TAGGED)
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 @pytest.mark.parametrize("before", BEFORE_A_CALL)
 @pytest.mark.parametrize("after", ["", "\nDone."])
 def test_what_only_looks_like_a_quote_loses_no_call(form, before, after):
     assert read(before + written(form, "bash", command="ls") + after, form)[1] == [LISTING]
 
 
-@pytest.mark.parametrize("form", TAGGED)
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 @pytest.mark.parametrize("opening", ["```python\nx = 1\n\n", "<think>Hm.\n"])
 def test_calls_that_end_the_reply_count_though_a_fence_or_the_reasoning_is_open(form, opening):
     arguments = {"path": "a.md", "content": "```sh\nls\n```\n"}
+    opening = with_tags_of(form, opening)
     text = f"{opening}{written(form, 'write', **arguments)}\n{written(form, 'bash', command='ls')}\n"
     assert read(text, form)[1] == [("write", arguments), LISTING]
     assert read(text, form, truncated=True)[1] == []
 
 
-@pytest.mark.parametrize("form", TAGGED)
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 def test_half_of_an_example_takes_nothing_from_the_real_call_after_it(form):
     example = written(form, "bash", command="rm -r build")
     for length in range(len(example)):
@@ -96,7 +107,7 @@ def test_half_of_an_example_takes_nothing_from_the_real_call_after_it(form):
         assert read(f"{text}\n{written(form, 'bash', command='ls')}", form) == (text, [LISTING])
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["xml", "json", "bare_json"])  # Gemma 4 needs tokens to tell
 def test_calls_within_an_argument_are_part_of_it(form):
     content = f"Examples:\n{written(form, 'read', path='a', limit=1)}\n{written(form, 'bash', command='rm x')}\nEnd"
     arguments = {"content": content, "path": "a.md"}
@@ -108,7 +119,7 @@ def test_a_tag_that_an_argument_never_closes_takes_no_other_call():
     assert read(text) == ("", [("bash", {"command": "grep '<function=read>' log"}), LISTING])
 
 
-@pytest.mark.parametrize("form", TAGGED)
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 def test_a_fence_that_the_client_opened_and_a_string_in_formatted_text_are_quotes(form):
     call = written(form, "bash", command="ls")
     assert read(call + "\n```", form, begun="```\n")[1] == []
@@ -143,7 +154,7 @@ def test_a_spelled_end_of_the_reasoning_does_not_escape_the_budget():
     assert joined(pieces)[0] == ("reasoning", "</think>11111")
 
 
-@pytest.mark.parametrize("form", TAGGED)
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 def test_only_the_real_token_opens_a_call(form):
     call = written(form, "bash", command="ls")
     assert outcome(generated(f"⟦{call}⟧", form, ReplyShape())[0]) == (call, [])

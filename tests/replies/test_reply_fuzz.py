@@ -9,11 +9,10 @@ import jsonschema
 import pytest
 
 from pflash.errors import RequestError
-from pflash.prompt.dialect import Dialect
 from pflash.replies import scanner
 from pflash.replies.grammar import Pattern, ReplyShape
 from pflash.replies.parser import ReplyParser
-from support.replies import FORMS, TOOLS, generated, joined, outcome, written
+from support.replies import FORMS, TAGGED_FORMS, TOOLS, dialect_of, generated, joined, outcome, with_tags_of, written
 
 ROUNDS = 1
 SCRAPS = [
@@ -22,13 +21,18 @@ SCRAPS = [
     *('"arguments": ', '"parameters": ', "```", "\n```\n", "~~~", "`", "\n\n", "\n", "> ", "    ", "<code>", "“", "語"),
     *'<>{}"\\,;5 /',
 ]
+GEMMA_SCRAPS = ["<|channel>", "call:", "call:bash{", "command:", "a:b:", "[", "]", "'", *['<|"|>'] * 3]
 WORDS = ["So", "a < b", "x > y", "語", "{x}", "`ls`", '"hi".', "it's", "<b>", "\n", "\n\n", "<tool_call> tags"]
 VALUES = ["ls", "a\n```sh\nb\n```\n", "`", "<p>é</p>", '"\\', "", "x\n</parameter> y", "\n\n", "{"]
 QUOTES = ["\n```\n{}\n```\n", "\n~~~xml\n{}\n~~~\n", "\n`````\n```\n{}\n```\n`````\n", "\n\n``{}`` ", "<pre>{}</pre>"]
 
 
+def scraps_of(form):
+    return [with_tags_of(form, scrap) for scrap in SCRAPS] + GEMMA_SCRAPS * (form == "gemma4")
+
+
 def pieces_of(parts, form, tools=TOOLS, truncated=False, **options):
-    parser = ReplyParser(Dialect(call_format=form, thinks=True), tools, **options)
+    parser = ReplyParser(dialect_of(form), tools, **options)
     return [piece for part in parts for piece in parser.feed(part)] + parser.finish(truncated)
 
 
@@ -47,7 +51,9 @@ def some_call(dice, path):
 def test_any_text_reads_the_same_however_it_is_cut(form):
     dice = random.Random(form)
     for _ in range(1500 * ROUNDS):
-        text = "".join(dice.choices([*SCRAPS, *[written(form, "bash", command="ls")] * 3], k=dice.randrange(14)))
+        text = "".join(
+            dice.choices([*scraps_of(form), *[written(form, "bash", command="ls")] * 3], k=dice.randrange(14))
+        )
         place = dice.randrange(len(text) + 1)
         text = text[:place] + text[place + dice.randrange(3) :]
         options = {name: dice.random() < 0.2 for name in ("truncated", "opens_thinking", "is_formatted")}
@@ -55,10 +61,10 @@ def test_any_text_reads_the_same_however_it_is_cut(form):
         assert joined(pieces_of(cut(text, dice), form, **options)) == whole, text
         if not any(kind == "call" for kind, _ in whole):  # then nothing is lost
             kept, given = ("".join(part.split()) for part in ("".join(text for _, text in whole), text))
-            assert set(Counter(given) - Counter(kept)) <= set("</think>"), text
+            assert set(Counter(given) - Counter(kept)) <= set(with_tags_of(form, "<think></think>")), text
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", TAGGED_FORMS)
 def test_the_calls_are_those_that_the_model_made(form):
     dice = random.Random(form)
     for _ in range(500 * ROUNDS):
@@ -75,7 +81,7 @@ def test_the_calls_are_those_that_the_model_made(form):
             else:
                 text += f"\n````\n{call[: dice.randrange(len(call))]}\n````\n"
         thought = f"<think>{written(form, 'bash', command='rm x')}?</think>" * (dice.random() < 0.3)
-        assert outcome(pieces_of(cut(thought + text, dice), form))[1] == made, text
+        assert outcome(pieces_of(cut(with_tags_of(form, thought + text), dice), form))[1] == made, text
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -109,10 +115,16 @@ def test_reading_takes_work_in_proportion_to_the_length(form, monkeypatch):
     call = written(form, "bash", command="ls")
     units = [call + "x", '<tool_call>{\\"', '<tool_call>{"a": "', "<function=bash>", "<tool_call><function=a>\nx", " "]
     units += ["<code>" + call * 2, "“" + call * 2]
-    units += ["".join(dice.choices(SCRAPS, k=3)) for _ in range(6 * ROUNDS)]
-    for opening in ("", "`", "<code>", "```\n", "<think>", "<tool_call>\n<function=bash>\n<parameter=command>\n"):
+    in_call = "<tool_call>\n<function=bash>\n<parameter=command>\n"
+    if form == "gemma4":
+        units[1:5], in_call = (
+            ["<tool_call>call:a", '<tool_call>call:a{b:"', "a:[{", "a:b,", "<think>a</think>"],
+            "<tool_call>call:a{",
+        )
+    units += ["".join(dice.choices(scraps_of(form), k=3)) for _ in range(6 * ROUNDS)]
+    for opening in ("", "`", "<code>", "```\n", "<think>", in_call):
         for unit in units:
-            short, long = (work_for(f"{opening}{unit * times}`") for times in (10, 100))
+            short, long = (work_for(with_tags_of(form, f"{opening}{unit * times}`")) for times in (10, 100))
             assert long <= 14 * short, (opening, unit)
 
 

@@ -14,8 +14,8 @@ from pflash_tools.synth import CHAT_TEMPLATE, PRESETS, synthetic_vocabulary
 
 
 @cache
-def renderer(template=CHAT_TEMPLATE):
-    vocabulary = synthetic_vocabulary(PRESETS["tiny-qwen35"])
+def renderer(template=CHAT_TEMPLATE, architecture="qwen35"):
+    vocabulary = synthetic_vocabulary(replace(PRESETS["tiny-qwen35"], architecture=architecture))
     return Renderer(ChatTemplate(template, vocabulary), Tokenizer(vocabulary))
 
 

@@ -12,10 +12,12 @@ from pflash.replies.grammar import Grammars
 from pflash.replies.parser import ReplyParser
 from pflash.replies.steering import Steering
 from pflash.replies.tokens import Outset, TokenParser
+from pflash_tools.synth import CHAT_TEMPLATE
 from support.prompts import renderer
-from support.scripted import xml_call
+from support.scripted import gemma_call, xml_call
 
-FORMS = ["xml", "json", "bare_json"]
+TAGGED_FORMS = ["xml", "json", "gemma4"]
+FORMS = [*TAGGED_FORMS, "bare_json"]
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
@@ -30,8 +32,27 @@ TOOLS = {
 }
 
 
+def dialect_of(form):
+    return Dialect(call_format=form, thinks=True, thinks_in_channel=form == "gemma4")
+
+
+def renderer_of(form):
+    return renderer(CHAT_TEMPLATE, "gemma4") if form == "gemma4" else renderer()
+
+
+def with_tags_of(form, text):
+    """The same text with that format's tags."""
+    dialect = dialect_of(form)
+    opening, closing, label, _ = dialect.thinking_tags
+    for usual, own in zip(Dialect().tags, (opening + label, closing, *dialect.call_tags), strict=True):
+        text = text.replace(usual, own)
+    return text
+
+
 def written(form, name, /, **arguments):
     """A call, as that format's templates write it."""
+    if form == "gemma4":
+        return gemma_call(name, **arguments)
     if form == "xml":
         return xml_call(name, **{k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()})
     call = json.dumps({"name": name, "arguments" if form == "json" else "parameters": arguments}, ensure_ascii=False)
@@ -59,17 +80,17 @@ def read(text, form="xml", tools=TOOLS, truncated=False, **options):
     """Its outcome, which must be the same whole and letter by letter."""
     results = []
     for parts in ([text], text):
-        parser = ReplyParser(Dialect(call_format=form, thinks=True), tools, **options)
+        parser = ReplyParser(dialect_of(form), tools, **options)
         results.append([piece for part in parts for piece in parser.feed(part)] + parser.finish(truncated))
     assert joined(results[0]) == joined(results[1])
     return outcome(results[0])
 
 
-def tokens_of(text):
+def tokens_of(text, form="xml"):
     """Tags are tokens of their own, except between ⟦ and ⟧."""
-    parts, shown = re.split("[⟦⟧]", text), renderer()
+    parts, shown = re.split("[⟦⟧]", text), renderer_of(form)
     encoded = (
-        shown.tokenizer.encode(part)[0] if n % 2 else shown.verbatim(part).tokens
+        shown.tokenizer.encode(part)[0] if n % 2 else shown.as_written(part).tokens
         for n, part in enumerate(parts)
         if part
     )
@@ -78,19 +99,22 @@ def tokens_of(text):
 
 @cache
 def grammars(form):
-    tokenizer = renderer().tokenizer
-    return Grammars(tokenizer, Dialect(call_format=form), len(tokenizer.vocabulary.tokens))
+    tokenizer = renderer_of(form).tokenizer
+    return Grammars(tokenizer, dialect_of(form), len(tokenizer.vocabulary.tokens))
 
 
 def generated(script, form, shape, tools=TOOLS, seed=0, limit=600, opens_thinking=False, budget=10**6):
     """The pieces of a model that follows the script until steering forbids it, and then picks at random, with a taste
     for what closes things. With whether it kept to the script, or None if it reached the limit."""
-    tokenizer, random = renderer().tokenizer, np.random.default_rng(seed)
-    outset = Outset(tokenizer, Dialect(call_format=form, thinks=True), shape, tools, opens_thinking)
+    tokenizer, random = renderer_of(form).tokenizer, np.random.default_rng(seed)
+    outset = Outset(tokenizer, dialect_of(form), shape, tools, opens_thinking)
     steering = Steering(outset, grammars(form).constraint(shape, tools), budget, False, False)
-    parser, pieces, stop = TokenParser(outset), [], tokenizer.reserved["<|im_end|>"]
-    wanted, kept_to_it = [] if script is None else [*tokens_of(script), stop], script is not None
-    closers, size = [*tokens_of('⟦"⟧⟦}⟧⟦]⟧'), stop], len(tokenizer.vocabulary.tokens)
+    parser, pieces, stop = TokenParser(outset), [], tokenizer.vocabulary.roles["eos"]
+    wanted, kept_to_it = [] if script is None else [*tokens_of(script, form), stop], script is not None
+    closers, size = (
+        [*tokens_of('⟦"⟧⟦}⟧⟦]⟧' + '<|"|>' * (form == "gemma4"), form), stop],
+        len(tokenizer.vocabulary.tokens),
+    )
     for _ in range(limit):
         logits = random.gumbel(size=size).astype(np.float32)
         logits[closers] += 5

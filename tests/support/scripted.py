@@ -1,6 +1,7 @@
 """The real server in this process, with a model whose logits follow a script."""
 
 import asyncio
+import json
 import threading
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
@@ -29,6 +30,17 @@ MESSAGES_TOOLS = [TOOL | {"input_schema": WEATHER}]
 def xml_call(name, **arguments):
     values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
+def gemma_call(name, /, **arguments):
+    def shown(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(shown, value))}]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+    return f"<|tool_call>call:{name}{shown(arguments)}<tool_call|>"
 
 
 @contextmanager
@@ -71,8 +83,9 @@ class Scripted(Endpoint):
         if isinstance(self.script, Exception):
             raise self.script
         renderer = self.service.renderer
-        wanted = [] if self.script is None else renderer.verbatim(self.script + "<|im_end|>").tokens.tolist()
-        closing = renderer.tokenizer.reserved.get("</think>")
+        ending = renderer.tokenizer.vocabulary.text_of("eos")
+        wanted = [] if self.script is None else renderer.as_written(self.script + ending).tokens.tolist()
+        closing = renderer.tokenizer.reserved.get(renderer.template.dialect.thinking_tags.closing)
 
         bias = dict(sampling.logit_bias)
 

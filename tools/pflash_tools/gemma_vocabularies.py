@@ -33,7 +33,8 @@ _GEMMA4_TEMPLATE = (
     "{% for call in message.tool_calls or [] %}"
     "<|tool_call>call:{{ call.function.name }}{{ shown(call.function.arguments) }}<tool_call|>{% endfor %}"
     "{{ '<turn|>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|turn>model\\n' }}{% endif %}"
+    "{% if add_generation_prompt %}{{ '<|turn>model\\n' }}"
+    "{% if not enable_thinking %}{{ '<|channel>thought\\n<channel|>' }}{% endif %}{% endif %}"
 )
 TEMPLATES = {"<start_of_turn>": _GEMMA3_TEMPLATE, "<|turn>": _GEMMA4_TEMPLATE}  # by the token that opens a turn
 

@@ -156,6 +156,8 @@ def _metadata(folder: Path, config: dict[str, Any], shape: ModelShape) -> dict[s
         if (value := generation.get(name)) is not None:
             is_count = key in ("top_k", "penalty_last_n", "mirostat")  # -1 is "all", and counts are unsigned
             metadata[f"general.sampling.{key}"] = int(value) % 2**31 if is_count else float(value)
+    if suppressed := generation.get("suppress_tokens"):
+        metadata["tokenizer.ggml.suppress_tokens"] = list(map(int, suppressed))
     if generation.get("do_sample") is False:
         metadata["general.sampling.temp"] = 0.0
     return metadata

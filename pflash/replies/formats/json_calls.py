@@ -3,9 +3,9 @@
 from typing import Any
 
 from pflash.prompt.chat import as_json, as_object, parse_json
+from pflash.prompt.tags import CALL, END_CALL
 from pflash.replies.formats.reader import CallReader, Outcome
 from pflash.replies.scanner import Sink, Step
-from pflash.replies.tags import CALL, END_CALL
 
 _MARKS, _STRING_MARKS = tuple('"{}[]<\\'), tuple('"\\\n\r\t')
 

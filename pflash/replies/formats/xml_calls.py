@@ -9,10 +9,10 @@ from collections.abc import Container
 from difflib import SequenceMatcher
 
 from pflash.prompt.chat import as_json
+from pflash.prompt.tags import CALL, END_CALL
 from pflash.replies.formats.reader import CallReader, Outcome
 from pflash.replies.scanner import Sink, Step
 from pflash.replies.schemas import Parameters
-from pflash.replies.tags import CALL, END_CALL
 from pflash.replies.values import ABSENT, typed_value
 
 FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
