@@ -35,6 +35,7 @@ add_library(pflash_engine STATIC
   csrc/cpu/kernels.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/mixers.cpp
+  csrc/cpu/row_steps.cpp
   csrc/cpu/sampling.cpp
   csrc/cpu/scoring.cpp
   csrc/cpu/thread_pool.cpp
@@ -45,6 +46,7 @@ add_library(pflash_engine STATIC
   csrc/model/encoder.cpp
   csrc/model/feed_forward.cpp
   csrc/model/insert.cpp
+  csrc/model/layer_inputs.cpp
   csrc/model/logits.cpp
   csrc/model/pass.cpp
   csrc/model/sequence.cpp
@@ -52,6 +54,7 @@ add_library(pflash_engine STATIC
   csrc/model/speculation.cpp
   csrc/model/stage.cpp
   csrc/model/weights.cpp
+  csrc/model/windows.cpp
   csrc/score/budget_walk.cpp
   csrc/score/head.cpp
   csrc/score/reading.cpp
@@ -60,6 +63,7 @@ add_library(pflash_engine STATIC
   csrc/self_test/matmul_cases.cpp
   csrc/self_test/mixer_cases.cpp
   csrc/self_test/product_trial.cpp
+  csrc/self_test/row_step_cases.cpp
   csrc/self_test/sampling_cases.cpp
   csrc/self_test/scoring_cases.cpp
   csrc/self_test/self_test.cpp)

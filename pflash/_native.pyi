@@ -51,6 +51,11 @@ class FileGuard:
 class Tensor:
     def __init__(self, data: NDArray[np.uint8], type: int, rows: int, columns: int, scale: float = 1) -> None: ...
 
+class Projects(enum.Enum):
+    KEYS_AND_VALUES = 0
+    KEYS = 1
+    NEITHER = 2
+
 class AttentionShape:
     def __init__(
         self,
@@ -60,7 +65,11 @@ class AttentionShape:
         rotary_size: int,
         adjacent_pairs: bool,
         gated: bool,
-        rotary_gain: float = 1,
+        rotary_gain: float,
+        window: int,
+        projects: Projects,
+        norms_values: bool,
+        sees_ahead: bool,
     ) -> None: ...
 
 class DeltaShape:
@@ -83,8 +92,13 @@ class Fp8Switches:
 class ExpertShape:
     def __init__(self, count: int, chosen: int, hidden: int, shared_hidden: int) -> None: ...
 
+class NormedNetworkShape:
+    def __init__(self, hidden: int, experts: ExpertShape | None) -> None: ...
+
 class LayerShape:
-    def __init__(self, mixer: AttentionShape | DeltaShape, feed_forward: int | ExpertShape) -> None: ...
+    def __init__(
+        self, mixer: AttentionShape | DeltaShape, feed_forward: int | ExpertShape | NormedNetworkShape
+    ) -> None: ...
 
 class DecoderShape:
     def __init__(
@@ -98,6 +112,8 @@ class DecoderShape:
         key_type: KvType,
         value_type: KvType,
         fp8: Fp8Switches,
+        logit_cap: float,
+        input_width: int,
     ) -> None: ...
 
 class Sequence:

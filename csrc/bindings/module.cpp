@@ -154,9 +154,14 @@ void bind_model(py::module_& module) {
       .def_static("require_unchanged", [](const Array<uint8_t>& data) { FileGuard::require_unchanged(data.data()); });
   py::class_<OwnedTensor>(module, "Tensor")
       .def(py::init<Array<uint8_t>, int, int, int, float>(), "data"_a, "type"_a, "rows"_a, "columns"_a, "scale"_a = 1);
+  py::enum_<Projects>(module, "Projects")
+      .value("KEYS_AND_VALUES", Projects::KeysAndValues)
+      .value("KEYS", Projects::Keys)
+      .value("NEITHER", Projects::Neither);
   py::class_<AttentionShape>(module, "AttentionShape")
-      .def(py::init<int, int, int, int, bool, bool, float>(), "heads"_a, "kv_heads"_a, "head_size"_a, "rotary_size"_a,
-           "adjacent_pairs"_a, "gated"_a, "rotary_gain"_a = 1);
+      .def(py::init<int, int, int, int, bool, bool, float, int, Projects, bool, bool>(), "heads"_a, "kv_heads"_a,
+           "head_size"_a, "rotary_size"_a, "adjacent_pairs"_a, "gated"_a, "rotary_gain"_a, "window"_a, "projects"_a,
+           "norms_values"_a, "sees_ahead"_a);
   py::class_<DeltaShape>(module, "DeltaShape")
       .def(py::init<int, int, int, int, int>(), "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a);
   py::enum_<TensorType>(module, "KvType")
@@ -173,13 +178,15 @@ void bind_model(py::module_& module) {
            "rule"_a);
   py::class_<ExpertShape>(module, "ExpertShape")
       .def(py::init<int, int, int, int>(), "count"_a, "chosen"_a, "hidden"_a, "shared_hidden"_a);
+  py::class_<NormedNetworkShape>(module, "NormedNetworkShape")
+      .def(py::init<int, std::optional<ExpertShape>>(), "hidden"_a, "experts"_a);
   py::class_<LayerShape>(module, "LayerShape")
       .def(py::init<std::variant<AttentionShape, DeltaShape>, FeedForwardShape>(), "mixer"_a, "feed_forward"_a);
   py::class_<DecoderShape>(module, "DecoderShape")
       .def(py::init<int, int, float, std::vector<LayerShape>, int, std::optional<LayerShape>, TensorType, TensorType,
-                    Fp8Switches>(),
+                    Fp8Switches, float, int>(),
            "vocabulary"_a, "width"_a, "epsilon"_a, "layers"_a, "loaded_layers"_a, "predictor"_a, "key_type"_a,
-           "value_type"_a, "fp8"_a);
+           "value_type"_a, "fp8"_a, "logit_cap"_a, "input_width"_a);
 
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def_property_readonly("length", &Sequence::length)

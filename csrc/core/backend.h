@@ -13,6 +13,7 @@
 #include "core/experts.h"
 #include "core/fp8.h"
 #include "core/layers.h"
+#include "core/row_steps.h"
 #include "core/sampling.h"
 
 namespace pflash {
@@ -63,8 +64,6 @@ struct Operand {
   static Operand swiglu(Rows gate_then_up) { return {gate_then_up, Step::SwiGlu, nullptr, 0}; }
 };
 
-enum class Write { Replace, Add };
-
 // Holds device memory that it does not need, and can be asked for it.
 class Reclaimable {
  public:
@@ -113,11 +112,12 @@ class Backend {
   virtual void check(const AttentionShape&) const {}
   virtual void check(const DeltaShape&) const {}
   virtual void check(const ExpertShape&) const {}
+  virtual void check_normed_rows(int /*width*/, int /*gated_width*/) const {}
   virtual void check_both_ways(const AttentionShape&) const {}
 
   virtual void embed(const Matrix& table, const Batch& batch, Rows out) = 0;
   virtual void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) = 0;
-  // Adds what the experts make of `in`, which is the residual with its norm.
+  // Adds what the experts make of `in`, which is a residual with its norm.
   virtual void add_experts(const ExpertLayer& layer, const Operand& in, Rows residual, Phase phase) = 0;
   // Attention may overwrite `projected`. With no rows in `out`, it only stores the keys and values.
   virtual void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
@@ -127,6 +127,15 @@ class Backend {
   virtual void add_attention_mass(const MassTask& task) = 0;
   virtual void run_probe(const ProbeTask& task, Rows features) = 0;
   virtual void draw_tokens(const DrawTask& task) = 0;
+
+  virtual void add_normed(const NormedSum& sum, Rows in, Rows out) = 0;
+  // out = tanh-GELU(gates) x factors, up to a factor for each row: see `kLargestGated`. The inputs are both F32 or both
+  // activations. It may overwrite `gates`, which may be `out`.
+  virtual void gate_by_gelu(Rows gates, Rows factors, Rows out) = 0;
+  // Turns a product of the normed rows of `source` into that of the rows themselves. Both are F32.
+  virtual void undo_norm(Rows source, float epsilon, Rows product) = 0;
+  // value = cap x tanh(value / cap), in F32.
+  virtual void cap_softly(float cap, Rows rows) = 0;
 
   // An encoder's. `activate` adds the bias first, and works in place. In attention, each row sees all of its span.
   virtual void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) = 0;

@@ -47,6 +47,10 @@ class CountingBackend final : public Backend {
   void add_attention_mass(const MassTask& task) override { memory_.attention_mass(task); }
   void run_probe(const ProbeTask&, Rows) override {}
   void draw_tokens(const DrawTask&) override {}
+  void add_normed(const NormedSum&, Rows, Rows) override {}
+  void gate_by_gelu(Rows, Rows, Rows) override {}
+  void undo_norm(Rows, float, Rows) override {}
+  void cap_softly(float, Rows) override {}
   void layer_norm(const LayerNorm&, Rows, Rows) override {}
   void activate(Activation, const float*, Rows) override {}
   void attend_both_ways(const AttentionShape&, const Batch&, Rows, Rows) override {}

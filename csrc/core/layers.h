@@ -19,7 +19,7 @@ struct Span {
   int first_row, rows;
   int position;             // of the first row
   int first_page;           // index into Batch::pages
-  float* recurrent;         // every delta-net layer's state
+  float* recurrent;         // every delta-net layer's state, and every window's keys and values
   bool sees_ahead = false;  // some row does
 };
 
@@ -77,6 +77,23 @@ struct KvRounding {
   PFLASH_SHARED int code(float value) const { return static_cast<int>(fminf(rintf(value * inverse), highest)); }
 };
 
+// The keys that consecutive rows of a sequence see. Neither bound falls from one row to the next.
+struct Sight {
+  int position;                   // of the first row
+  int window = 0;                 // 0 if there is none
+  const RowInfo* rows = nullptr;  // only if some see ahead
+
+  PFLASH_SHARED int first_key(int row) const {
+    return window > 0 && position + row >= window ? position + row + 1 - window : 0;
+  }
+  PFLASH_SHARED int last_key(int row) const { return position + row + (rows ? rows[row].ahead : 0); }
+  PFLASH_SHARED Sight from(int row) const { return {position + row, window, rows ? rows + row : nullptr}; }
+};
+
+// What a layer projects besides its queries. Without values, the keys before their norm serve as those too. With
+// neither, it borrows both from an earlier layer.
+enum class Projects { KeysAndValues, Keys, Neither };
+
 // A projected row is [heads x (query, then its output gate if gated) | keys | values].
 struct AttentionShape {
   int heads, kv_heads, head_size;
@@ -84,13 +101,22 @@ struct AttentionShape {
   bool adjacent_pairs;  // RoPE turns (2i, 2i + 1), not (i, i + rotary_size / 2)
   bool gated;
   float rotary_gain = 1;  // on RoPE's sine and cosine
+  int window = 0;         // if not 0, a token sees only so many of those up to itself
+  Projects projects = Projects::KeysAndValues;
+  bool norms_values = false;  // with no weights
+  bool sees_ahead = false;    // where a row asks for it
 
   PFLASH_SHARED int group() const { return heads / kv_heads; }
   PFLASH_SHARED int query_at(int head) const { return head * head_size * (gated ? 2 : 1); }
   PFLASH_SHARED int key_at(int head) const { return query_at(heads) + head * head_size; }
-  PFLASH_SHARED int value_at(int head) const { return key_at(kv_heads + head); }
-  PFLASH_SHARED int projected_width() const { return value_at(kv_heads); }
+  PFLASH_SHARED int value_at(int head) const { return key_at(projects == Projects::Keys ? head : kv_heads + head); }
+  PFLASH_SHARED bool stores() const { return projects != Projects::Neither; }
+  PFLASH_SHARED int projected_width() const { return stores() ? value_at(kv_heads) : query_at(heads); }
   PFLASH_SHARED int mixed_width() const { return heads * head_size; }
+
+  Sight sight(const Span& span, const RowInfo* rows) const {
+    return {span.position, window, sees_ahead && span.sees_ahead ? rows + span.first_row : nullptr};
+  }
 };
 
 struct AttentionLayer {

@@ -31,4 +31,8 @@ struct Rows {
   }
 };
 
+inline Rows columns_of(Rows rows, int first, int width) {
+  return {static_cast<uint8_t*>(rows.data) + row_bytes(rows.type, first), rows.type, rows.count, width, rows.stride};
+}
+
 }  // namespace pflash

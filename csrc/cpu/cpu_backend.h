@@ -36,6 +36,10 @@ class CpuBackend final : public Backend {
   void add_attention_mass(const MassTask& task) override;
   void run_probe(const ProbeTask& task, Rows features) override;
   void draw_tokens(const DrawTask& task) override;
+  void add_normed(const NormedSum& sum, Rows in, Rows out) override;
+  void gate_by_gelu(Rows gates, Rows factors, Rows out) override;
+  void undo_norm(Rows source, float epsilon, Rows product) override;
+  void cap_softly(float cap, Rows rows) override;
   void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) override;
   void activate(Activation activation, const float* bias, Rows rows) override;
   void attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out) override;
@@ -46,6 +50,7 @@ class CpuBackend final : public Backend {
   void release(uint8_t* data) noexcept override;
 
   void multiply(const Matrix& weights, MatmulTask whole);
+  void gate_row_by_gelu(float* gates, const float* factors, int count, float* out) const;
   void convolve(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved);
 
   const Kernels& kernels_;

@@ -14,7 +14,8 @@ struct Choice {
   int row;  // among the sorted ones
 };
 
-void choose(const ExpertShape& shape, const float* ratings, Choice* slots) {
+void choose(const ExpertLayer& layer, const float* ratings, Choice* slots) {
+  const ExpertShape& shape = layer.shape;
   std::vector<int> order(shape.count);
   std::iota(order.begin(), order.end(), 0);
   std::partial_sort(order.begin(), order.begin() + shape.chosen, order.end(), [&](int a, int b) {
@@ -25,7 +26,9 @@ void choose(const ExpertShape& shape, const float* ratings, Choice* slots) {
     slots[slot] = {order[slot], std::exp(ratings[order[slot]] - ratings[order[0]]), 0};
     total += slots[slot].weight;
   }
-  for (int slot = 0; slot < shape.chosen; ++slot) slots[slot].weight /= total;
+  for (int slot = 0; slot < shape.chosen; ++slot) {
+    slots[slot].weight = slots[slot].weight / total * (layer.scales ? layer.scales[order[slot]] : 1);
+  }
   if (shape.shared_hidden) slots[shape.chosen] = {shape.count, 1 / (1 + std::exp(-ratings[shape.count])), 0};
 }
 
@@ -44,10 +47,11 @@ void CpuBackend::add_experts(const ExpertLayer& layer, const Operand& in, Rows r
   const ExpertShape& shape = layer.shape;
   const int width = residual.width, slots = shape.slots(), widest = shape.widest();
   const Memory::Experts memory = memory_.experts(layer, in, phase);
-  matmul(*layer.router, in, memory.ratings, Write::Replace, phase);
+  matmul(*layer.router, Operand::normed(in.rows, layer.router_norm ? layer.router_norm : in.weight, in.epsilon),
+         memory.ratings, Write::Replace, phase);
   std::vector<Choice> choices(residual.count * slots);
   pool_.run(residual.count,
-            [&](int token) { choose(shape, memory.ratings.row<float>(token), &choices[token * slots]); });
+            [&](int token) { choose(layer, memory.ratings.row<float>(token), &choices[token * slots]); });
   const std::vector<int> starts = sort_by_expert(choices, shape.ratings());
 
   // An expert's quantised rows lie end to end, however narrow they are.
@@ -92,8 +96,10 @@ void CpuBackend::add_experts(const ExpertLayer& layer, const Operand& in, Rows r
   pool_.run(static_cast<int>(choices.size()), [&](int index) {
     const Choice& choice = choices[index];
     float* gates = memory.hidden.row<float>(choice.row);
-    kernels_.silu(gates, gates + widest, layer.bank_of(choice.expert).hidden, gates);
-    quantize(choice, memory.hidden, layer.bank_of(choice.expert).hidden);
+    const int hidden = layer.bank_of(choice.expert).hidden;
+    shape.gelu ? gate_row_by_gelu(gates, gates + widest, hidden, gates)
+               : kernels_.silu(gates, gates + widest, hidden, gates);
+    quantize(choice, memory.hidden, hidden);
   });
   run_experts([&](int expert, const ExpertBank& bank) {
     add_tasks(expert, bank.down, memory.hidden, memory.sorted, 0, width);

@@ -33,18 +33,18 @@ void Kernels::attend(const AttendTask& task) const {
     dequantize_row({plane.at(task.pages, task.kv_head, position), plane.type, 1, size}, 0, stored.data());
   };
   for (int row = 0; row < task.queries.count; ++row) {
-    const int length = task.position + row + 1;
+    const int first = task.sight.first_key(row), length = task.sight.last_key(row) + 1 - first;
     weights.resize(length);
-    for (int position = 0; position < length; ++position) {
-      load(task.keys, position);
-      weights[position] = std::inner_product(stored.begin(), stored.end(), task.queries.row<float>(row), 0.0f);
+    for (int key = 0; key < length; ++key) {
+      load(task.keys, first + key);
+      weights[key] = std::inner_product(stored.begin(), stored.end(), task.queries.row<float>(row), 0.0f);
     }
     softmax(weights.data(), length, 1 / std::sqrt(static_cast<float>(size)));
     float* out = task.out.row<float>(row);
     std::fill_n(out, size, 0.0f);
-    for (int position = 0; position < length; ++position) {
-      load(task.values, position);
-      for (int i = 0; i < size; ++i) out[i] += weights[position] * stored[i];
+    for (int key = 0; key < length; ++key) {
+      load(task.values, first + key);
+      for (int i = 0; i < size; ++i) out[i] += weights[key] * stored[i];
     }
   }
 }
@@ -100,7 +100,11 @@ void Kernels::layer_norm(const LayerNorm& norm, const float* in, int count, floa
 }
 
 void Kernels::activate(Activation activation, const float* bias, int count, float* values) const {
-  for (int i = 0; i < count; ++i) values[i] = activated(activation, values[i] + bias[i]);
+  for (int i = 0; i < count; ++i) values[i] = activated(activation, values[i] + (bias ? bias[i] : 0));
+}
+
+void Kernels::cap_softly(float cap, int count, float* values) const {
+  for (int i = 0; i < count; ++i) values[i] = cap * std::tanh(values[i] / cap);
 }
 
 void Kernels::softmax(float* values, int count, float scale) const {

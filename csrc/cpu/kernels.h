@@ -27,10 +27,10 @@ struct MatmulTask {
   Phase phase;
 };
 
-// Causal attention of one head, for consecutive rows of one sequence.
+// Attention of one head, for consecutive rows of one sequence.
 struct AttendTask {
   Rows queries, out;
-  int position;  // of the first row
+  Sight sight;
   uint8_t* const* pages;
   KvPlane keys, values;
   int kv_head;
@@ -64,8 +64,9 @@ class Kernels {
   virtual void silu(const float* in, const float* factor, int count, float* out) const;
   // Of a row that has its offsets.
   virtual void layer_norm(const LayerNorm& norm, const float* in, int count, float* out) const;
-  // values = activation(values + bias)
+  // values = activation(values + bias), where the bias may be null
   virtual void activate(Activation activation, const float* bias, int count, float* values) const;
+  virtual void cap_softly(float cap, int count, float* values) const;
   // values = softmax(scale * values); -infinity gives 0
   virtual void softmax(float* values, int count, float scale) const;
 };

@@ -48,8 +48,8 @@ void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, c
   if (layer.bias) {
     for (int i = 0; i < shape.projected_width(); ++i) row[i] += layer.bias[i];
   }
-  auto* cosines = static_cast<float*>(thread_scratch(2 * pairs * sizeof(float)));
-  float* sines = cosines + pairs;
+  auto* cosines = static_cast<float*>(thread_scratch((2 * pairs + shape.head_size) * sizeof(float)));
+  float *sines = cosines + pairs, *values = sines + pairs;
   for (int pair = 0; pair < pairs; ++pair) {
     const float angle = info.rotary_position(pair) * layer.frequencies[pair];
     cosines[pair] = shape.rotary_gain * std::cos(angle);
@@ -64,14 +64,19 @@ void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, c
       head[pair * step + partner] = x * sines[pair] + y * cosines[pair];
     }
   };
-  const auto store = [&](const KvPlane& plane, int head, const float* values) {
-    store_token(plane.type, values, shape.head_size, plane.at(pages, head, info.position));
+  const auto store = [&](const KvPlane& plane, int head, const float* vector) {
+    store_token(plane.type, vector, shape.head_size, plane.at(pages, head, info.position));
   };
   for (int head = 0; head < shape.heads; ++head) rotate(row + shape.query_at(head), layer.query_norm);
-  for (int head = 0; head < shape.kv_heads; ++head) {
+  for (int head = 0; shape.stores() && head < shape.kv_heads; ++head) {
+    std::copy_n(row + shape.value_at(head), shape.head_size, values);  // first, for they may be the keys
+    if (shape.norms_values) {
+      const float scale = 1 / std::sqrt(sum_of_squares(values, shape.head_size) / shape.head_size + layer.epsilon);
+      for (int i = 0; i < shape.head_size; ++i) values[i] *= scale;
+    }
     rotate(row + shape.key_at(head), layer.key_norm);
     store(layer.keys, head, row + shape.key_at(head));
-    store(layer.values, head, row + shape.value_at(head));
+    store(layer.values, head, values);
   }
 }
 
@@ -99,8 +104,9 @@ void CpuBackend::attention(const AttentionLayer& layer, const Batch& batch, Rows
       const int first_row = span.first_row + offset, count = std::min(kAttendRows, span.rows - offset);
       const Rows queries = slice(projected, first_row, count, shape.query_at(head), size);
       const Rows mixed = slice(out, first_row, count, head * size, size);
-      kernels_.attend({queries, mixed, span.position + offset, batch.tables.pages + span.first_page, layer.keys,
-                       layer.values, head / shape.group(), batch.phase});
+      kernels_.attend({queries, mixed, shape.sight(span, batch.tables.rows).from(offset),
+                       batch.tables.pages + span.first_page, layer.keys, layer.values, head / shape.group(),
+                       batch.phase});
       for (int row = 0; shape.gated && row < count; ++row) {
         for (int i = 0; i < size; ++i) mixed.row<float>(row)[i] *= sigmoid(queries.row<float>(row)[size + i]);
       }

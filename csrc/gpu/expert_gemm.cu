@@ -1,7 +1,6 @@
 // Experts in prefill. A block multiplies a tile of one expert's pairs, and unpacks that expert's weights as it goes.
 #include "gpu/block_product.cuh"
 #include "gpu/experts.h"
-#include "gpu/slabs.h"
 #include "gpu/unpack.cuh"
 
 namespace pflash::gpu {
@@ -84,7 +83,11 @@ void prefill_experts(const ExpertTask& task, Stream stream) {
     project(bank, weights.gate, memory.staged, columns_of(memory.gate_then_up, 0, weights.hidden));
     project(bank, weights.up, memory.staged, columns_of(memory.gate_then_up, shape.widest(), weights.hidden));
   }
-  stage(Operand::swiglu(memory.gate_then_up), memory.hidden, {}, {}, Phase::Prefill, stream);
+  if (shape.gelu) {
+    gate_experts_by_gelu(task, stream);
+  } else {
+    stage(Operand::swiglu(memory.gate_then_up), memory.hidden, {}, {}, Phase::Prefill, stream);
+  }
   for (int bank = 0; bank < banks; ++bank) project(bank, task.banks[bank].down, memory.hidden, memory.results);
   add_slots(task, stream);
 }

@@ -62,7 +62,13 @@ __global__ void __launch_bounds__(kRiseThreads) rise_kernel(const ExpertTask tas
   const float own = reduce_lanes<kRiseLanes>(
       dot(weights.tensor, weights.row_at(expert, row), in, lane_index() % kRiseLanes, kRiseLanes), Sum{});
   const float up = from_lane_xor(own, kRiseLanes);
-  if (lane_index() == 0) task.memory.hidden.row<half>(pair)[row] = __float2half(saturate_half(silu(own) * up));
+  if (lane_index() != 0) return;
+  if (task.shape.gelu) {
+    half* gate = task.memory.gate_then_up.row<half>(pair) + row;
+    gate[0] = __float2half(saturate_half(own)), gate[bank.hidden] = __float2half(saturate_half(up));
+  } else {
+    task.memory.hidden.row<half>(pair)[row] = __float2half(saturate_half(silu(own) * up));
+  }
 }
 
 // Grid: sets of outputs x tokens. A warp takes a slot.
@@ -91,6 +97,7 @@ __global__ void __launch_bounds__(kMostExpertSlots* kWarp) fall_kernel(const Exp
 void decode_experts(const ExpertTask& task, Stream stream) {
   launch<Start::Early>(rise_kernel, dim3(task.shape.widest() / kRiseRows, task.memory.hidden.count), kRiseThreads, 0,
                        stream, task);
+  if (task.shape.gelu) gate_experts_by_gelu(task, stream);
   launch<Start::Early>(fall_kernel, dim3(task.residual.width / kFallRows, task.residual.count),
                        task.shape.slots() * kWarp, 0, stream, task);
 }

@@ -28,7 +28,16 @@ struct ExpertTask {
   DeviceBank banks[2];  // the routed experts', and the shared one's
   ExpertMemory memory;
   Rows residual;
+  const float* scales;  // of the routed experts' weights, or null
 };
+
+// From `gate_then_up` to `hidden`.
+inline void gate_experts_by_gelu(const ExpertTask& task, Stream stream) {
+  const ExpertMemory& memory = task.memory;
+  const int width = memory.hidden.width;
+  gate_by_gelu(columns_of(memory.gate_then_up, 0, width), columns_of(memory.gate_then_up, width, width), memory.hidden,
+               memory.weights, stream);
+}
 
 // routing.cu
 void choose_experts(const ExpertTask& task, Stream stream);

@@ -96,8 +96,8 @@ class GpuBackend final : public Backend {
   }
 
   void check(const AttentionShape& shape) const override {
-    require(shape.head_size == 64 || shape.head_size == 128 || shape.head_size == 256,
-            "on a GPU, the attention head size must be 64, 128 or 256");
+    require(shape.head_size == 64 || shape.head_size == 128 || shape.head_size == 256 || shape.head_size == 512,
+            "on a GPU, the attention head size must be 64, 128, 256 or 512");
     require(shape.group() <= kMaxGroup, "on a GPU, at most 64 query heads can share a KV head");
   }
 
@@ -109,6 +109,11 @@ class GpuBackend final : public Backend {
   void check(const ExpertShape& shape) const override {
     require(shape.count <= kMostExperts && shape.slots() <= kMostExpertSlots,
             "on a GPU, a token can pass at most 16 of at most 1,024 experts");
+  }
+
+  void check_normed_rows(int width, int gated_width) const override {
+    require(width <= kWidestNormedRow && gated_width <= kWidestGatedRow,
+            "on a GPU, a block that norms its results can be 8,192 wide, with a network of 32,768");
   }
 
   void check_both_ways(const AttentionShape& shape) const override {
@@ -139,10 +144,17 @@ class GpuBackend final : public Backend {
   }
 
   void add_experts(const ExpertLayer& layer, const Operand& in, Rows residual, Phase phase) override {
-    const ExpertTask task{
-        layer.shape, {on_device(layer.routed), on_device(layer.shared)}, memory_.experts(layer, in, phase), residual};
-    stage(in, task.memory.staged, {}, {}, phase, device_.stream());
+    const ExpertTask task{layer.shape,
+                          {on_device(layer.routed), on_device(layer.shared)},
+                          memory_.experts(layer, in, phase),
+                          residual,
+                          layer.scales};
+    const auto stage_with = [&](const float* norm) {
+      stage(Operand::normed(in.rows, norm, in.epsilon), task.memory.staged, {}, {}, phase, device_.stream());
+    };
+    stage_with(layer.router_norm ? layer.router_norm : in.weight);
     matmul(*layer.router, Operand::plain(task.memory.staged), task.memory.ratings, Write::Replace, phase);
+    if (layer.router_norm) stage_with(in.weight);
     choose_experts(task, device_.stream());
     (phase == Phase::Decode ? decode_experts : prefill_experts)(task, device_.stream());
   }
@@ -193,6 +205,18 @@ class GpuBackend final : public Backend {
   void run_probe(const ProbeTask& task, Rows features) override { gpu::run_probe(task, features, device_.stream()); }
 
   void draw_tokens(const DrawTask& task) override { gpu::draw_tokens(task, device_.stream()); }
+
+  void add_normed(const NormedSum& sum, Rows in, Rows out) override { gpu::add_normed(sum, in, out, device_.stream()); }
+
+  void gate_by_gelu(Rows gates, Rows factors, Rows out) override {
+    gpu::gate_by_gelu(gates, factors, out, nullptr, device_.stream());
+  }
+
+  void undo_norm(Rows source, float epsilon, Rows product) override {
+    gpu::undo_norm(source, epsilon, product, device_.stream());
+  }
+
+  void cap_softly(float cap, Rows rows) override { gpu::cap_softly(cap, rows, device_.stream()); }
 
   void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) override {
     gpu::layer_norm(norm, residual, normed, device_.stream());
@@ -250,9 +274,10 @@ class GpuBackend final : public Backend {
   void attend_widened(const AttentionLayer& layer, Span span, BatchTables tables, Rows projected, uint8_t* memory,
                       Rows out) {
     const AttentionShape& whole = layer.shape;
-    const int length = span.position + span.rows;
-    uint8_t* const* pages = tables.pages + std::exchange(span.first_page, 0);
-    const AttentionShape part = Memory::widened_part(whole, length);
+    const int unseen_pages = whole.sight(span, tables.rows).first_key(0) / kPageTokens;
+    const int length = span.position + span.rows - unseen_pages * kPageTokens;
+    uint8_t* const* pages = tables.pages + std::exchange(span.first_page, -unseen_pages) + unseen_pages;
+    const AttentionShape part = Memory::widened_part(whole, most_widened_tokens(whole, span));
     tables.pages = reinterpret_cast<uint8_t**>(memory);
     for (int head = 0; head < whole.heads; head += part.heads) {
       const AttentionLayer wide =

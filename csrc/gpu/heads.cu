@@ -4,19 +4,19 @@
 namespace pflash::gpu {
 namespace {
 
-constexpr int kWarps = 8, kMaxHead = 256;
+constexpr int kWarps = 8;
 
-// Leaves the biased and normed head in `out`, which is shared by the warp.
-__device__ void load_head(const half* row, int column, int size, const float* bias, const float* norm, float epsilon,
-                          float* out) {
+// Leaves the biased and normed head in `out`, which is shared by the warp. A norm may have no weights.
+__device__ void load_head(const half* row, int column, int size, const float* bias, bool is_normed, const float* norm,
+                          float epsilon, float* out) {
   float squares = 0;
   for (int i = lane_index(); i < size; i += kWarp) {
     out[i] = __half2float(row[column + i]) + (bias ? bias[column + i] : 0);
     squares = fmaf(out[i], out[i], squares);
   }
-  if (norm) {
+  if (is_normed) {
     const float scale = rsqrtf(reduce_lanes(squares, Sum{}) / size + epsilon);
-    for (int i = lane_index(); i < size; i += kWarp) out[i] *= scale * norm[i];
+    for (int i = lane_index(); i < size; i += kWarp) out[i] *= scale * (norm ? norm[i] : 1);
   }
   sync_warp();
 }
@@ -28,28 +28,34 @@ __device__ void turn_pair(float* head, int pair, int pairs, bool adjacent, float
   head[second] = x * sine + y * cosine;
 }
 
+PFLASH_SHARED int stored_heads(const AttentionShape& shape) { return shape.stores() ? 2 * shape.kv_heads : 0; }
+
 // Grid: rows x sets of heads, counting query heads, then key heads, then value heads. Queries are rewritten in place.
 __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_attention_kernel(AttentionLayer layer, BatchTables tables, Rows projected) {
-  __shared__ float heads[kWarps][kMaxHead], sines[kMaxHead / 2], cosines[kMaxHead / 2];
+  extern __shared__ float heads[];  // one for each warp, then the sines and the cosines
   let_next_start();
   await_inputs();
   const AttentionShape shape = layer.shape;
   const RowInfo info = tables.rows[blockIdx.x];
   const int pairs = shape.rotary_size / 2;
+  float *sines = heads + kWarps * shape.head_size, *cosines = sines + pairs;
   if (threadIdx.x < pairs)
     sincosf(info.rotary_position(threadIdx.x) * layer.frequencies[threadIdx.x], &sines[threadIdx.x],
             &cosines[threadIdx.x]);
   __syncthreads();
 
   const int index = blockIdx.y * kWarps + warp_index(), kv_index = index - shape.heads;
-  if (kv_index >= 2 * shape.kv_heads) return;
+  if (kv_index >= stored_heads(shape)) return;
   const bool is_query = kv_index < 0, is_value = kv_index >= shape.kv_heads;
   half* row = projected.row<half>(blockIdx.x);
-  const int column = is_query ? shape.query_at(index) : shape.key_at(kv_index);
+  const int column = is_query   ? shape.query_at(index)
+                     : is_value ? shape.value_at(kv_index - shape.kv_heads)
+                                : shape.key_at(kv_index);
   const float* norm = is_query ? layer.query_norm : is_value ? nullptr : layer.key_norm;
-  float* head = heads[warp_index()];
-  load_head(row, column, shape.head_size, layer.bias, norm, layer.epsilon, head);
+  float* head = heads + warp_index() * shape.head_size;
+  load_head(row, column, shape.head_size, layer.bias, is_value ? shape.norms_values : norm != nullptr, norm,
+            layer.epsilon, head);
 
   for (int pair = lane_index(); !is_value && pair < pairs; pair += kWarp) {
     turn_pair(head, pair, pairs, shape.adjacent_pairs, shape.rotary_gain, sines[pair], cosines[pair]);
@@ -75,8 +81,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) store_heads_kernel(HeadStore st
   if (slot < 0) return;
   for (int head = warp_index(); head < store.heads; head += kWarps) {
     float* out = store.vectors + (size_t{1} * head * store.capacity + slot) * size;
-    load_head(projected.row<half>(blockIdx.x), store.first_column + head * size, size, store.bias, store.norm,
-              store.epsilon, out);
+    load_head(projected.row<half>(blockIdx.x), store.first_column + head * size, size, store.bias,
+              store.norm != nullptr, store.norm, store.epsilon, out);
     const Rotary rotary = store.rotary;
     for (int pair = lane_index(); pair < rotary.size / 2; pair += kWarp) {
       float sine, cosine;
@@ -124,8 +130,9 @@ AttentionLayer widen_pages(const AttentionLayer& layer, uint8_t* const* pages, i
 }
 
 void prepare_attention(const AttentionLayer& layer, BatchTables tables, Rows projected, Stream stream) {
-  const dim3 grid(projected.count, ceil_div(layer.shape.heads + 2 * layer.shape.kv_heads, kWarps));
-  launch<Start::Early>(prepare_attention_kernel, grid, kWarps * kWarp, 0, stream, layer, tables, projected);
+  const dim3 grid(projected.count, ceil_div(layer.shape.heads + stored_heads(layer.shape), kWarps));
+  const size_t bytes = sizeof(float) * (kWarps + 1) * layer.shape.head_size;
+  launch<Start::Early>(prepare_attention_kernel, grid, kWarps * kWarp, bytes, stream, layer, tables, projected);
 }
 
 void store_heads(const HeadStore& store, Rows projected, Stream stream) {

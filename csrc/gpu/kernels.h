@@ -25,6 +25,13 @@ void embed(const DeviceTensor& table, const RowInfo* rows, Rows out, Stream stre
 void stage(const Operand& in, Rows halves, Rows interleaved, QuantRows quantised, Phase phase, Stream stream);
 void shift_rows(const RowShift& shift, BatchTables tables, Rows in, Rows out, Stream stream);
 
+// row_steps.cu. Widths are multiples of 8. `row_weights`, unless null, are divided by what their rows were scaled by.
+constexpr int kWidestNormedRow = 8192, kWidestGatedRow = 32768;
+void add_normed(const NormedSum& sum, Rows in, Rows out, Stream stream);
+void gate_by_gelu(Rows gates, Rows factors, Rows out, float* row_weights, Stream stream);
+void undo_norm(Rows source, float epsilon, Rows product, Stream stream);
+void cap_softly(float cap, Rows rows, Stream stream);
+
 // gemv.cu
 void gemv(const DeviceTensor& weights, Rows halves, QuantRows quantised, Rows out, Write write, Stream stream);
 

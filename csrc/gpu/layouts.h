@@ -55,8 +55,9 @@ struct ExpertMemory {
   int* experts;          // per pair, as are the rest
   float* weights;
   Rows hidden;
+  Rows gate_then_up;  // in decode, only for GELU
   // Only in prefill:
-  Rows gate_then_up, results;
+  Rows results;
   int* sorted;
   ExpertTile* tiles;
 };
@@ -65,6 +66,11 @@ constexpr int kSplits = 64;  // decode cuts a sequence into this many runs at mo
 
 inline size_t decode_attention_floats(const AttentionShape& shape, int rows) {
   return size_t{1} * rows * shape.heads * kSplits * (shape.head_size + 2);
+}
+
+// Of the pages that the span sees, wherever in one its window starts.
+inline int most_widened_tokens(const AttentionShape& shape, const Span& span) {
+  return span.rows + (shape.window ? std::min(span.position, shape.window + kPageTokens) : span.position);
 }
 
 // A page table, then F16 pages of `shape.kv_heads` heads.

@@ -158,6 +158,8 @@ ExpertMemory Memory::experts(const ExpertLayer& layer, const Operand& in, Phase 
       // The one is dead before the other is written.
       memory.gate_then_up = memory.results = rows(kActivationType, pairs, std::max(width, 2 * shape.widest()));
       memory.gate_then_up.width = 2 * shape.widest(), memory.results.width = width;
+    } else if (shape.gelu) {
+      memory.gate_then_up = rows(kActivationType, pairs, 2 * shape.widest());
     }
     return next;
   };
@@ -179,7 +181,7 @@ uint8_t* Memory::attention(const AttentionLayer& layer, const Batch& batch, Rows
     bytes = sizeof(float) * decode_attention_floats(layer.shape, out.count);
   } else if (out.count > 0 && !layer.has_halves()) {
     for (const Span& span : batch.spans) {
-      const int length = span.position + span.rows;
+      const int length = most_widened_tokens(layer.shape, span);
       bytes = std::max({bytes, widened_bytes(widened_part(layer.shape, length), length),
                         std::min(kWidenedBytes, widened_bytes(layer.shape, length))});
     }

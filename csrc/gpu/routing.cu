@@ -10,7 +10,7 @@ constexpr int kThreads = 256, kSortThreads = 512, kAddValues = 8;
 // A warp takes a token, and finds the best expert that is left, again and again. Among equals the first wins. Each lane
 // rates every 32nd expert, and ends up with one slot.
 template <int PerLane>
-__global__ void __launch_bounds__(kThreads) choose_kernel(ExpertShape shape, ExpertMemory memory) {
+__global__ void __launch_bounds__(kThreads) choose_kernel(ExpertShape shape, ExpertMemory memory, const float* scales) {
   let_next_start();
   await_inputs();
   const int token = blockIdx.x * (kThreads / kWarp) + warp_index(), lane = lane_index();
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(ExpertShape shape, Exp
   if (lane >= shape.slots()) return;
   memory.experts[token * shape.slots() + lane] = own_expert;
   memory.weights[token * shape.slots() + lane] =
-      lane < shape.chosen ? own_share / total : sigmoid(ratings[shape.count]);
+      lane < shape.chosen ? own_share / total * (scales ? scales[own_expert] : 1) : sigmoid(ratings[shape.count]);
 }
 
 // Grid: experts. Each block finds its expert's place by counting the pairs of those before it, so none waits for
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) add_kernel(ExpertMemory memory, int 
 void choose_experts(const ExpertTask& task, Stream stream) {
   const auto kernel = task.shape.count <= 8 * kWarp ? choose_kernel<8> : choose_kernel<kMostExperts / kWarp>;
   launch<Start::Early>(kernel, ceil_div(task.residual.count, kThreads / kWarp), kThreads, 0, stream, task.shape,
-                       task.memory);
+                       task.memory, task.scales);
 }
 
 void sort_pairs(const ExpertTask& task, Stream stream) {

@@ -1,4 +1,4 @@
-// Parts of a matrix's rows, and the columns of the result that they give.
+// Parts of a matrix's rows.
 #pragma once
 
 #include <algorithm>
@@ -16,10 +16,6 @@ void for_rows_of(const std::vector<DeviceTensor>& runs, int begin, int end, Visi
     if (from < to) visit(run, from - run_begin, to - from, from - begin);
     run_begin += run.rows;
   }
-}
-
-inline Rows columns_of(Rows rows, int first, int width) {
-  return {static_cast<uint8_t*>(rows.data) + row_bytes(rows.type, first), rows.type, rows.count, width, rows.stride};
 }
 
 }  // namespace pflash::gpu

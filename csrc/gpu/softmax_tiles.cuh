@@ -9,24 +9,44 @@ namespace pflash::gpu {
 constexpr int kKeyFragments = kTileRows / kFragment;
 static_assert(kPageTokens % kTileRows == 0, "a tile of keys must lie in one page");
 
+// Registers hold the sums of this many columns. A wider head is cut into slices, and the block that mixes one of them
+// works out the logits for itself.
+template <int HeadSize>
+constexpr int kSliceWidth = HeadSize < 256 ? HeadSize : 256;
+template <int HeadSize>
+constexpr int kSlices = HeadSize / kSliceWidth<HeadSize>;
+
 template <int HeadSize>
 struct RunningSoftmax {
-  static constexpr int kFragments = HeadSize / kFragment;
+  static constexpr int kFragments = kSliceWidth<HeadSize> / kFragment;
+  static constexpr float kNoPeak = -1e30f;  // finite, for a row may see nothing of its first tile
   Accumulator mixed[kFragments] = {};
-  float peaks[2] = {-INFINITY, -INFINITY};  // of the scaled logits, in base 2, per side of an accumulator
-  float totals[2] = {};                     // this lane's share
+  float peaks[2] = {kNoPeak, kNoPeak};  // of the scaled logits, in base 2, per side of an accumulator
+  float totals[2] = {};                 // this lane's share
 
-  // Hides the keys of a tile past `last_key(row)`, counted from the tile's start.
-  template <class LastKey>
-  __device__ static void mask(Accumulator (&logits)[kKeyFragments], LastKey last_key) {
+  // Hides the keys of a tile past `bound(row)`, or those before it. It is counted from the tile's start.
+  template <bool Before = false, class Bound>
+  __device__ static void mask(Accumulator (&logits)[kKeyFragments], Bound bound) {
     // Counted from the lane's first column, the keys are constants.
     const int first = Accumulator::column(0);
-    const int last_visible[2] = {last_key(Accumulator::side_row(0)) - first,
-                                 last_key(Accumulator::side_row(1)) - first};
+    const int bounds[2] = {bound(Accumulator::side_row(0)) - first, bound(Accumulator::side_row(1)) - first};
 #pragma unroll
     for (int i = 0; i < kKeyFragments * 8; ++i) {
       const int key = i / 8 * kFragment + Accumulator::column_step(i % 8);
-      if (key > last_visible[Accumulator::side(i % 8)]) logits[i / 8][i % 8] = -INFINITY;
+      const int edge = bounds[Accumulator::side(i % 8)];
+      if (Before ? key < edge : key > edge) logits[i / 8][i % 8] = -INFINITY;
+    }
+  }
+
+  // Hides what the wave's queries do not see of the tile at `start`. `row_of(query)` is at most `last_row`.
+  template <class RowOf>
+  __device__ static void mask_unseen(Accumulator (&logits)[kKeyFragments], Sight sight, int last_row, int start,
+                                     RowOf row_of) {
+    if (start + kTileRows - 1 > sight.position) {
+      mask(logits, [&](int query) { return sight.last_key(row_of(query)) - start; });
+    }
+    if (start < sight.first_key(last_row)) {
+      mask<true>(logits, [&](int query) { return sight.first_key(row_of(query)) - start; });
     }
   }
 
@@ -61,11 +81,14 @@ struct RunningSoftmax {
   __device__ float total(int side) const { return Accumulator::reduce_row(totals[side], Sum{}); }
 
   // Normalises, gates and writes the rows from `first_row` that lie before `end_row`.
-  __device__ void write(const AttentionShape& shape, int head, Rows projected, Rows out, int first_row, int end_row) {
+  __device__ void write(const AttentionShape& shape, int head, Rows projected, Rows out, int first_row, int end_row,
+                        int slice = 0) {
+    const int first_column = slice * kSliceWidth<HeadSize>;
     const float inverses[2] = {1 / total(0), 1 / total(Accumulator::kSides - 1)};
 #pragma unroll
     for (int i = 0; i < kFragments * 8; i += 2) {
-      const int row = first_row + Accumulator::row(i % 8), column = i / 8 * kFragment + Accumulator::column(i % 8);
+      const int row = first_row + Accumulator::row(i % 8),
+                column = first_column + i / 8 * kFragment + Accumulator::column(i % 8);
       if (row >= end_row) continue;
       const float inverse = inverses[Accumulator::side(i % 8)];
       float values[2] = {mixed[i / 8][i % 8] * inverse, mixed[i / 8][i % 8 + 1] * inverse};
@@ -84,7 +107,8 @@ template <class Visitor>
 void with_head_size(int size, Visitor visit) {
   if (size == 64) return visit(std::integral_constant<int, 64>{});
   if (size == 128) return visit(std::integral_constant<int, 128>{});
-  return visit(std::integral_constant<int, 256>{});
+  if (size == 256) return visit(std::integral_constant<int, 256>{});
+  return visit(std::integral_constant<int, 512>{});
 }
 
 }  // namespace pflash::gpu

@@ -1,5 +1,6 @@
 #include "model/decoder.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace pflash {
@@ -9,6 +10,10 @@ Decoder::Decoder(const Placement& placement, DecoderShape shape, const TensorMap
           "the model has fewer layers than are to be loaded");
   require(placement.backends.size() == placement.starts.size() + 1, "every stage needs a back end");
   require(placement.host_blocks == 0 || placement.host, "blocks on the host need a back end there");
+  require(placement.starts.empty() || !shape_.is_indivisible(),
+          "a model whose layers share keys and values, or have inputs of their own, cannot be split over devices");
+  require(std::is_partitioned(shape_.layers.begin(), shape_.layers.end(), [](auto& layer) { return !layer.borrows(); }),
+          "only the last layers can borrow keys and values");
   int first = 0;
   for (size_t index = 0; index < placement.backends.size(); ++index) {
     const int end = index < placement.starts.size() ? placement.starts[index] : block_count();
@@ -37,6 +42,10 @@ std::vector<int> Decoder::stage_ends() const {
 size_t Decoder::state_bytes_in_use() const {
   return page_pool_->blocks_in_use() * page_pool_->block_bytes() +
          state_pool_->blocks_in_use() * state_pool_->block_bytes();
+}
+
+bool Decoder::rewinds_by_redoing() const {
+  return predicts() || std::any_of(stages_.begin(), stages_.end(), [](auto& stage) { return stage->undo_row_bytes(); });
 }
 
 std::shared_ptr<Buffer> Decoder::lend_host_logits(int rows) {

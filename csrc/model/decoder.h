@@ -50,6 +50,8 @@ class Decoder {
   friend class Pass;
 
   void require_loaded() const { require(!parked_, "the model is parked"); }
+  // Otherwise the state, if there is one, has only windows, and those have room for what is taken back.
+  bool rewinds_by_redoing() const;
   // Through the host, which works between any two devices. It costs little beside the work of a stage.
   void hand_over(Backend& source, Rows from, Backend& destination, Rows to);
 

@@ -33,7 +33,50 @@ ExpertLayer FeedForward::load(const TensorMap& tensors, ExpertShape shape) {
           shape.shared_hidden ? load_bank(spec_.prefix + "shared_", 1, shape.shared_hidden, true) : ExpertBank{}};
 }
 
+FeedForward::NormedNetwork FeedForward::load(const TensorMap& tensors, NormedNetworkShape shape) {
+  backend_->check_normed_rows(spec_.width, std::max(shape.hidden, shape.experts ? shape.experts->hidden : 0));
+  const auto norm = [&](const char* name) { return weights_.vector(tensors, spec_.prefix + name, spec_.width); };
+  NormedNetwork it{load(tensors, shape.hidden), norm("ffn_out_norm"),
+                   weights_.optional_vector(tensors, spec_.prefix + "ffn_gain", 1)};
+  if (!shape.experts) return it;
+  require(shape.experts->shared_hidden == 0, "experts beside a network have no shared one");
+  shape.experts->gelu = true;
+  it.experts = load(tensors, *shape.experts);
+  it.experts->router_norm = norm("router_norm");
+  it.experts->scales = weights_.vector(tensors, spec_.prefix + "experts_scales", shape.experts->count);
+  it.experts_norm = norm("experts_norm");
+  it.experts_out_norm = norm("experts_out_norm");
+  it.network_out_norm = norm("network_out_norm");
+  return it;
+}
+
+// The results are F32, for they can be far larger than F16 holds.
+void FeedForward::add_to(Rows residual, const NormedNetwork& it, Phase phase, Scratch& scratch) const {
+  Backend& backend = *backend_;
+  const TensorType type = backend.activation_type();
+  const int count = residual.count, hidden = it.network.out->columns(), stride = round_up(2 * hidden, 64);
+  const size_t sums_bytes = round_up<size_t>(sizeof(float) * count * spec_.width, 256);
+  uint8_t* memory = scratch.reserve<uint8_t>(
+      backend, sums_bytes + std::max(count * row_bytes(type, stride), it.experts ? sums_bytes : 0));
+  const auto sums_at = [&](uint8_t* data) { return Rows{data, TensorType::F32, count, spec_.width, spec_.width}; };
+  const Rows sums = sums_at(memory), gate_then_up{memory + sums_bytes, type, count, 2 * hidden, stride};
+  const Rows gates = columns_of(gate_then_up, 0, hidden);
+
+  backend.matmul(*it.network.in, Operand::normed(residual, norm_, spec_.epsilon), gate_then_up, Write::Replace, phase);
+  backend.gate_by_gelu(gates, columns_of(gate_then_up, hidden, hidden), gates);
+  backend.matmul(*it.network.out, Operand::plain(gates), sums, Write::Replace, phase);
+  if (it.experts) {
+    const Rows mixed = sums_at(memory + sums_bytes);
+    backend.add_normed({it.network_out_norm, spec_.epsilon, Write::Replace}, sums, sums);
+    backend.zero(mixed.data, sums_bytes);
+    backend.add_experts(*it.experts, Operand::normed(residual, it.experts_norm, spec_.epsilon), mixed, phase);
+    backend.add_normed({it.experts_out_norm, spec_.epsilon, Write::Add}, mixed, sums);
+  }
+  backend.add_normed({it.out_norm, spec_.epsilon, Write::Add, it.gain}, sums, residual);
+}
+
 void FeedForward::add_to(Rows residual, Phase phase, Scratch& scratch) const {
+  if (const auto* it = std::get_if<NormedNetwork>(&network_)) return add_to(residual, *it, phase, scratch);
   const Operand normed = Operand::normed(residual, norm_, spec_.epsilon);
   if (const auto* experts = std::get_if<ExpertLayer>(&network_)) {
     return backend_->add_experts(*experts, normed, residual, phase);
@@ -46,6 +89,7 @@ void FeedForward::add_to(Rows residual, Phase phase, Scratch& scratch) const {
 
 int FeedForward::rows_per_weight(int rows) const {
   const auto* experts = std::get_if<ExpertShape>(&spec_.shape);
+  if (const auto* it = std::get_if<NormedNetworkShape>(&spec_.shape); it && it->experts) experts = &*it->experts;
   return experts ? rows * experts->slots() / experts->ratings() : rows;
 }
 

@@ -1,4 +1,4 @@
-// The second half of a block: a norm, and a SwiGLU network or a mixture of them.
+// The second half of a block: a norm, and a gated network, a mixture of them, or both.
 #pragma once
 
 #include "model/shape.h"
@@ -10,6 +10,8 @@ namespace pflash {
 //   a plain network: ffn_in (gate, then up), ffn_out
 //   experts, one after another: router, experts_down, and either experts_gate and experts_up, or experts_gate_up
 //   a shared expert: shared_gate, shared_up, shared_down, and one more row in router
+//   a normed network: a plain one's, ffn_out_norm and an optional ffn_gain. If it has experts, also theirs, and
+//   router_norm, experts_norm, experts_scales, experts_out_norm and network_out_norm
 class FeedForward {
  public:
   struct Spec {
@@ -39,14 +41,23 @@ class FeedForward {
     const Matrix *in, *out;
   };
 
+  struct NormedNetwork {
+    Network network;
+    const float *out_norm, *gain;
+    std::optional<ExpertLayer> experts = {};
+    const float *experts_norm = nullptr, *experts_out_norm = nullptr, *network_out_norm = nullptr;
+  };
+
   Network load(const TensorMap& tensors, int hidden);
   ExpertLayer load(const TensorMap& tensors, ExpertShape shape);
+  NormedNetwork load(const TensorMap& tensors, NormedNetworkShape shape);
+  void add_to(Rows residual, const NormedNetwork& it, Phase phase, Scratch& scratch) const;
 
   std::shared_ptr<Backend> backend_;
   Spec spec_;
   Weights weights_;
   const float* norm_;
-  std::variant<Network, ExpertLayer> network_;
+  std::variant<Network, ExpertLayer, NormedNetwork> network_;
 };
 
 }  // namespace pflash

@@ -82,6 +82,7 @@ void Pass::validate(const Pass* leader) const {
     if (!leader) feed.sequence->require_settled();
   }
   if (!leader) return;
+  require(!decoder_->shape_.is_indivisible(), "this model takes a sequence's passes one at a time");
   const Sequence& sequence = *feeds_[0].sequence;
   require(phase_ == Phase::Prefill && feeds_.size() == 1 && leader->feeds_.size() == 1 &&
               leader->feeds_[0].sequence.get() == &sequence &&
@@ -93,9 +94,10 @@ void Pass::validate(const Pass* leader) const {
 void Pass::prepare(const Feed& feed, int position) {
   Sequence& sequence = *feed.sequence;
   sequence.undo_ = {};
-  if (feed.tentative) {
+  if (feed.tentative) sequence.undo_.length = sequence.length_;
+  if (feed.tentative && decoder_->rewinds_by_redoing()) {
     sequence.bring_back();
-    sequence.undo_ = {sequence.length_, sequence.state_, sequence.state_ ? decoder_->undo_pool_->take() : nullptr};
+    sequence.undo_ = {sequence.length_, sequence.state_, decoder_->undo_pool_->take()};
   }
   const int count = static_cast<int>(feed.tokens.size());
   sequence.make_room(position, count);
@@ -113,15 +115,18 @@ void Pass::enter(int index) {
   const Rows residual = memory->residual.floats(backend, rows_, decoder_->shape_.width);
   BatchBuilder builder;
   uint8_t* undo_rows = nullptr;
+  size_t pages = 0;
   for (size_t feed = 0; feed < feeds_.size(); ++feed) {
     const Sequence& sequence = *feeds_[feed].sequence;
     builder.add(feeds_[feed].tokens, positions_[feed], sequence.pages_on(index),
                 sequence.state_ ? sequence.state_[index] : nullptr, sequence.lags_, feeds_[feed].inserts);
+    pages += sequence.pages_.size();
     if (sequence.undo_.state) {
       undo_rows = memory->undo_rows.reserve<uint8_t>(backend, std::max<size_t>(1, rows_ * next.undo_row_bytes()));
     }
   }
   Batch batch = builder.upload(backend, memory->tables, phase_);
+  if (next.ring().window) memory->windows.open(backend, next.ring(), batch, pages);
   if (index > 0) {
     leave();
     decoder_->hand_over(*stage().backend(), residual_, backend, residual);
@@ -153,9 +158,9 @@ Rows Pass::run_until(int block) {
     if (next < 0) {
       stage().embed(batch_, residual_);
       place_inserts();
-    } else {
+    } else if (logit_rows_ > 0 || is_mixed_ || !decoder_->shape_.layers[next].borrows()) {
       if (!is_mixed_) run_through_mixer(next);
-      stage().run_ffn(next, batch_, residual_);
+      stage().run_ffn(next, batch_, residual_, *memory_);
       is_mixed_ = false;
     }
   }
@@ -167,7 +172,7 @@ void Pass::run_through_mixer(int block) {
   require(!leaders_block_ || block < *leaders_block_, "a pass cannot overtake its leader");
   run_until(block);
   if (block == stage().end_block()) enter(stage_ + 1);
-  stage().run_mixer(block, batch_, residual_, undo_rows_);
+  stage().run_mixer(block, batch_, residual_, *memory_, undo_rows_);
   is_mixed_ = true;
 }
 
@@ -184,7 +189,7 @@ void Pass::gather_logit_rows(Rows last_rows) {
 
 // `work` is all that the present stage does.
 void Pass::replay(const std::function<void()>& work) {
-  if (stage().waits_for_host()) return work();
+  if (stage().waits_for_host() || !memory_->windows.are_in_place()) return work();
   std::vector<uintptr_t> key{reinterpret_cast<uintptr_t>(memory_.get()), undo_rows_ != nullptr};
   for (const Feed& feed : feeds_) key.insert(key.end(), {feed.tokens.size(), static_cast<size_t>(feed.logit_rows)});
   stage().backend()->replay(key, work);

@@ -24,7 +24,8 @@ class Pass {
   // leader, and so can have one stage while the leader has another.
   Pass(std::shared_ptr<Decoder> decoder, std::vector<Feed> feeds, Phase phase, const Pass* leader = nullptr);
 
-  // Starts the blocks before `block` that have not run yet, and returns their output.
+  // Starts the blocks before `block` that have not run yet, and returns their output. Blocks that borrow their keys
+  // and values run only if logits were asked for.
   Rows run_until(int block);
   // The same, and then the first half of `block`.
   void run_through_mixer(int block);

@@ -8,7 +8,8 @@
 
 namespace pflash {
 
-// Everything a decoder remembers about the tokens so far: KV pages and recurrent state.
+// Everything a decoder remembers about the tokens so far: KV pages, and recurrent state, which includes the keys and
+// values of the layers that have a window.
 class Sequence {
  public:
   Sequence(std::shared_ptr<BlockPool> pages, std::shared_ptr<BlockPool> states)

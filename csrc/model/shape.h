@@ -11,11 +11,24 @@
 
 namespace pflash {
 
-using FeedForwardShape = std::variant<int, ExpertShape>;  // a plain network is given by its hidden width
+// A GELU-gated network whose result is normed. Experts may work beside it.
+struct NormedNetworkShape {
+  int hidden;
+  std::optional<ExpertShape> experts;
+};
+
+// A plain network is given by its hidden width.
+using FeedForwardShape = std::variant<int, ExpertShape, NormedNetworkShape>;
 
 struct LayerShape {
   std::variant<AttentionShape, DeltaShape> mixer;
   FeedForwardShape feed_forward;
+
+  // Then so do all later layers, and none of them leaves anything for later tokens.
+  bool borrows() const {
+    const auto* attention = std::get_if<AttentionShape>(&mixer);
+    return attention && !attention->stores();
+  }
 };
 
 struct DecoderShape {
@@ -26,13 +39,19 @@ struct DecoderShape {
   std::optional<LayerShape> predictor;  // the multi-token-prediction block, if it is to be loaded
   TensorType key_type = TensorType::F16, value_type = TensorType::F16;
   Fp8Switches fp8 = {};
+  float logit_cap = 0;  // 0 if there is none
+  int input_width = 0;  // of each layer's own input, if they have any
+
+  // Its later layers read what a pass keeps from the earlier ones.
+  bool is_indivisible() const { return input_width > 0 || (!layers.empty() && layers.back().borrows()); }
 
   // What a scoring head's queries and keys are like.
   const AttentionShape& first_attention() const {
     for (const LayerShape& layer : layers) {
-      if (const auto* attention = std::get_if<AttentionShape>(&layer.mixer)) return *attention;
+      const auto* attention = std::get_if<AttentionShape>(&layer.mixer);
+      if (attention && !attention->window) return *attention;
     }
-    throw Error("the model has no attention layer");
+    throw Error("the model has no layer that attends to all tokens");
   }
 };
 

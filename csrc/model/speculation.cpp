@@ -32,8 +32,9 @@ void Stage::redo(uint8_t* state, uint8_t* undo, int position, int count) {
 }
 
 Stage::Predictor Stage::load_predictor(const TensorMap& tensors) {
-  require(output_ && std::holds_alternative<AttentionShape>(shape_.predictor->mixer),
-          "a prediction block needs attention, and the output head");
+  const auto* attention = std::get_if<AttentionShape>(&shape_.predictor->mixer);
+  require(output_ && attention && !attention->window,
+          "a prediction block needs attention to all tokens, and the output head");
   const int width = shape_.width;
   return {load_block(tensors, "next.", *shape_.predictor, false),
           weights_.vector(tensors, "next.token_norm", width),

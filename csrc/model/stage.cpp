@@ -24,6 +24,7 @@ Stage::Stage(Place place, const DecoderShape& shape, const TensorMap& tensors)
     blocks_.push_back(
         load_block(tensors, std::to_string(index) + ".", shape_.layers[index], index < place_.hosted_end));
   }
+  if (shape_.input_width) layer_inputs_.emplace(*backend(), weights_, shape_, tensors);
   if (has_predictor) predictor_ = load_predictor(tensors);
 }
 
@@ -39,6 +40,8 @@ Stage::Block Stage::load_block(const TensorMap& tensors, const std::string& pref
   block.undo_offset = undo_row_bytes_;
   if (recurrent) undo_row_bytes_ += row_bytes(backend()->activation_type(), round_up(projected_width, 64));
   block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
+  block.mixer_out_norm = weights_.optional_vector(tensors, prefix + "mixer_out_norm", width);
+  if (block.mixer_out_norm) backend()->check_normed_rows(width, 0);
   block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width, mixer);
   block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width, mixer);
   const FeedForward::Spec spec{prefix, layer.feed_forward, width, shape_.epsilon, shape_.fp8};
@@ -49,24 +52,55 @@ Stage::Block Stage::load_block(const TensorMap& tensors, const std::string& pref
 
 AttentionLayer Stage::load_mixer(const TensorMap& tensors, const std::string& prefix, AttentionShape shape) {
   backend()->check(shape);
-  require(Weights::size_of(tensors, "frequencies") == shape.rotary_size / 2, "wrong size: frequencies");
-  const auto add_plane = [&](TensorType type) {
+  const std::string frequencies = shape.window ? "window_frequencies" : "frequencies";
+  if (Weights::size_of(tensors, frequencies) != shape.rotary_size / 2) throw Error("wrong size: " + frequencies);
+  if (shape.window && !window_frequencies_) {
+    window_frequencies_ = weights_.vector(tensors, frequencies, shape.rotary_size / 2);
+  }
+  const auto plane_of = [&](TensorType type) {
     require(type == TensorType::F16 || type == TensorType::BF16 || type == TensorType::Q8_0 || type == TensorType::Q4_0,
             "the KV cache cannot have that type");
     require(!is_quantised(type) || shape.head_size % kGroup == 0,
             "a quantised KV cache needs a head size that is a multiple of 32");
-    const KvPlane plane{type, page_bytes_, row_bytes(type, shape.head_size)};
-    page_bytes_ += plane.token_bytes * shape.kv_heads * kPageTokens;
-    return plane;
+    return KvPlane{type, 0, row_bytes(type, shape.head_size)};
   };
-  return {shape,
-          weights_.optional_vector(tensors, prefix + "bias", shape.projected_width()),
-          weights_.optional_vector(tensors, prefix + "query_norm", shape.head_size),
-          weights_.optional_vector(tensors, prefix + "key_norm", shape.head_size),
-          frequencies_,
-          shape_.epsilon,
-          add_plane(shape_.key_type),
-          add_plane(shape_.value_type)};
+  AttentionLayer layer{shape,
+                       weights_.optional_vector(tensors, prefix + "bias", shape.projected_width()),
+                       weights_.optional_vector(tensors, prefix + "query_norm", shape.head_size),
+                       weights_.optional_vector(tensors, prefix + "key_norm", shape.head_size),
+                       shape.window ? window_frequencies_ : frequencies_,
+                       shape_.epsilon,
+                       plane_of(shape_.key_type),
+                       plane_of(shape_.value_type)};
+  place_planes(layer);
+  return layer;
+}
+
+void Stage::place_planes(AttentionLayer& layer) {
+  const AttentionShape& shape = layer.shape;
+  if (!shape.stores()) {
+    for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
+      const auto* lender = std::get_if<AttentionLayer>(&block->mixer);
+      if (!lender || lender->shape.window != shape.window) continue;
+      require(lender->shape.kv_heads == shape.kv_heads && lender->shape.head_size == shape.head_size,
+              "a layer borrows keys and values of another shape");
+      layer.keys = lender->keys, layer.values = lender->values;
+      return;
+    }
+    throw Error("a layer borrows keys and values that no layer before it has");
+  }
+  const size_t tokens = size_t{1} * shape.kv_heads * kPageTokens;
+  const size_t bytes = (layer.keys.token_bytes + layer.values.token_bytes) * tokens;
+  layer.keys.offset = shape.window ? state_bytes() : page_bytes_;
+  layer.values.offset = layer.keys.offset + layer.keys.token_bytes * tokens;
+  if (!shape.window) {
+    page_bytes_ += bytes;
+    return;
+  }
+  require(shape.window > 0 && (!ring_.window || (ring_.window == shape.window && ring_.page_bytes == bytes)),
+          "the layers that have a window must be alike");
+  ring_ = {shape.window, bytes};
+  state_floats_ += ring_.pages() * bytes / sizeof(float);
 }
 
 DeltaLayer Stage::load_mixer(const TensorMap& tensors, const std::string& prefix, DeltaShape shape) {
@@ -88,28 +122,44 @@ Rows Stage::project(const Matrix& weights, const float* norm, Rows residual, Pha
   return out;
 }
 
-void Stage::run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept) {
+void Stage::run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept, const Windows* windows) {
   Backend& backend = *place_.backend;
   const Rows projected = project(*block.mixer_in, block.mixer_norm, residual, batch.phase, kept);
   const Rows mixed = mixed_.activations(backend, residual.count, block.mixer_out->columns());
   if (const auto* attention = std::get_if<AttentionLayer>(&block.mixer)) {
-    backend.attention(*attention, batch, projected, mixed);
+    attention->shape.window ? windows->attend(backend, *attention, projected, mixed)
+                            : backend.attention(*attention, batch, projected, mixed);
   } else {
     backend.delta_net(std::get<DeltaLayer>(block.mixer), batch, projected, mixed);
   }
-  backend.matmul(*block.mixer_out, Operand::plain(mixed), residual, Write::Add, batch.phase);
+  if (!block.mixer_out_norm)
+    return backend.matmul(*block.mixer_out, Operand::plain(mixed), residual, Write::Add, batch.phase);
+  const Rows sums = projected_.floats(backend, residual.count, residual.width);
+  backend.matmul(*block.mixer_out, Operand::plain(mixed), sums, Write::Replace, batch.phase);
+  backend.add_normed({block.mixer_out_norm, shape_.epsilon, Write::Add}, sums, residual);
 }
 
-void Stage::run_mixer(int index, const Batch& batch, Rows residual, uint8_t* undo_rows) {
+void Stage::run_mixer(int index, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* undo_rows) {
+  if (layer_inputs_ && index == 0)
+    memory.layer_inputs = layer_inputs_->make(batch, residual, memory.inputs, projected_);
   const Block& block = blocks_[index - place_.first_block];
-  run_mixer(block, batch, residual, kept_projection(block, undo_rows, residual.count));
+  run_mixer(block, batch, residual, kept_projection(block, undo_rows, residual.count), &memory.windows);
 }
 
-void Stage::run_ffn(int index, const Batch& batch, Rows residual) {
+void Stage::run_ffn(int index, const Batch& batch, Rows residual, const PassMemory& memory) {
   const auto network = [&](int block) { return blocks_[block - place_.first_block].feed_forward.get(); };
-  if (index >= place_.hosted_end) return network(index)->add_to(residual, batch.phase, projected_);
-  const FeedForward* next = index + 1 < place_.hosted_end ? network(index + 1) : nullptr;
-  shuttle_.add(*network(index), next, residual, batch.phase, projected_);
+  if (index >= place_.hosted_end) {
+    network(index)->add_to(residual, batch.phase, projected_);
+  } else {
+    const FeedForward* next = index + 1 < place_.hosted_end ? network(index + 1) : nullptr;
+    shuttle_.add(*network(index), next, residual, batch.phase, projected_);
+  }
+  if (layer_inputs_) layer_inputs_->add(index, memory.layer_inputs, residual, batch.phase, projected_, mixed_);
+}
+
+void Stage::compute_logits(Rows last_rows, Rows logits, Phase phase) {
+  project(*output_, output_norm_, last_rows, phase, logits);
+  if (shape_.logit_cap > 0) backend()->cap_softly(shape_.logit_cap, logits);
 }
 
 std::shared_ptr<Stage::PassMemory> Stage::lend_memory(Phase phase, int rows) {

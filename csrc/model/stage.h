@@ -9,17 +9,20 @@
 
 #include "model/feed_forward.h"
 #include "model/insert.h"
+#include "model/layer_inputs.h"
 #include "model/logits.h"
 #include "model/shape.h"
 #include "model/shuttle.h"
+#include "model/windows.h"
 
 namespace pflash {
 
 constexpr int kMostTentativeTokens = 32;
 
 // Weight names:
-//   embedding, frequencies; output_norm and output (a drafter has neither; tied models have no `output`)
-//   N.mixer_norm, N.mixer_in, N.mixer_out, and those in feed_forward.h
+//   embedding, frequencies, and window_frequencies if some layers have a window
+//   output_norm and output (a drafter has neither; tied models have no `output`)
+//   N.mixer_norm, N.mixer_in, N.mixer_out, an optional N.mixer_out_norm, and those in feed_forward.h and layer_inputs.h
 //   attention: N.bias, N.query_norm, N.key_norm, all optional
 //   delta net: N.convolution, N.decay_rate, N.decay_bias, N.state_norm
 //   an optional multi-token-prediction block: an attention block with N = next, and next.token_norm, next.token_in,
@@ -36,7 +39,9 @@ class Stage {
 
   // What a pass must keep while another one runs.
   struct PassMemory {
-    Scratch residual, tables, last_rows, undo_rows;
+    Scratch residual, tables, last_rows, undo_rows, inputs;
+    Windows windows;
+    Rows layer_inputs{};  // in `inputs`
     DeviceLogits::Memory logits;
   };
 
@@ -48,6 +53,7 @@ class Stage {
   const float* frequencies() const { return frequencies_; }
   bool has_output() const { return output_; }
   bool predicts() const { return predictor_.has_value(); }
+  const RingShape& ring() const { return ring_; }
   bool waits_for_host() const { return place_.first_block < place_.hosted_end; }
 
   // Its shares of a KV page, of a recurrent state, and of what a tentative feed keeps. To rewind, each row keeps the
@@ -61,11 +67,9 @@ class Stage {
   std::shared_ptr<PassMemory> lend_memory(Phase phase, int rows);
   void embed(const Batch& batch, Rows residual) { backend()->embed(*embedding_, batch, residual); }
   // A delta net's projection is kept in `undo_rows`, unless that is null.
-  void run_mixer(int block, const Batch& batch, Rows residual, uint8_t* undo_rows);
-  void run_ffn(int block, const Batch& batch, Rows residual);
-  void compute_logits(Rows last_rows, Rows logits, Phase phase) {
-    project(*output_, output_norm_, last_rows, phase, logits);
-  }
+  void run_mixer(int block, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* undo_rows);
+  void run_ffn(int block, const Batch& batch, Rows residual, const PassMemory& memory);
+  void compute_logits(Rows last_rows, Rows logits, Phase phase);
   // Brings the prediction block's keys and values up to date with the trunk.
   void follow_trunk(const Batch& batch, Rows residual);
 
@@ -81,7 +85,7 @@ class Stage {
 
  private:
   struct Block {
-    const float* mixer_norm;
+    const float *mixer_norm, *mixer_out_norm;
     const Matrix *mixer_in, *mixer_out;
     std::variant<AttentionLayer, DeltaLayer> mixer;
     std::unique_ptr<FeedForward> feed_forward;
@@ -99,8 +103,11 @@ class Stage {
   Block load_block(const TensorMap& tensors, const std::string& prefix, const LayerShape& layer, bool is_hosted);
   Predictor load_predictor(const TensorMap& tensors);
   AttentionLayer load_mixer(const TensorMap& tensors, const std::string& prefix, AttentionShape shape);
+  // Gives the layer its keys and values: in every page, in a ring of its own, or an earlier layer's.
+  void place_planes(AttentionLayer& layer);
   DeltaLayer load_mixer(const TensorMap& tensors, const std::string& prefix, DeltaShape shape);
-  void run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept = {});
+  void run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept = {},
+                 const Windows* windows = nullptr);
   Rows project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out = {});
   // The prediction block's input.
   Rows join(const Batch& batch, Rows hidden);
@@ -112,9 +119,11 @@ class Stage {
   const DecoderShape& shape_;
   Weights weights_;
   const Matrix *embedding_ = nullptr, *output_ = nullptr;
-  const float *frequencies_, *output_norm_ = nullptr;
+  const float *frequencies_, *window_frequencies_ = nullptr, *output_norm_ = nullptr;
   std::vector<Block> blocks_;
   size_t page_bytes_ = 0, state_floats_ = 0, undo_row_bytes_ = 0;
+  RingShape ring_;
+  std::optional<LayerInputs> layer_inputs_;
   std::optional<Predictor> predictor_;
   Scratch projected_, mixed_, joined_;                       // dead between blocks
   std::vector<std::shared_ptr<PassMemory>> pass_memory_[3];  // of decode passes, short ones and long ones

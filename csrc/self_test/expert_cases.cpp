@@ -12,6 +12,7 @@ struct Mixture {
   int width;
   Type gate, up, down, shared;
   bool is_fused = false;
+  float norm_gain = 1;  // of experts whose router has a norm of its own
 };
 
 // Rating e is column e of the input. Those columns hold steps of a ladder, so that rounding cannot change a choice:
@@ -52,6 +53,11 @@ Work mixing(Mixture mixture, int tokens, Phase phase, int shown = 0) {
                       rows(mixture.shared, 1, width, hidden), hidden};
     }
 
+    if (shape.gelu) {
+      layer.router_norm = bench.upload(norm), layer.scales = bench.upload(bench.normal(shape.count, 0.3f, 1));
+      norm = bench.normal(width, 0.2f * mixture.norm_gain, mixture.norm_gain);
+    }
+
     const Floats before = inputs(bench, mixture, tokens);
     const Rows residual = bench.rows(before, width, Type::F32);
     bench.backend.add_experts(layer, Operand::normed(residual, bench.upload(norm), 1e-5f), residual, phase);
@@ -71,6 +77,10 @@ void expert_cases(Twins& twins) {
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     const std::string name = phase == Phase::Prefill ? "experts in prefill, " : "experts in decode, ";
     twins.compare(name + "mixed types", 256, kEightBitTolerance, mixing(mixed, 5, phase));
+    for (const float gain : {1.0f, 500.0f}) {  // with the second, gate x up is past F16
+      const Mixture gated{{7, 3, 96, 0, true}, 256, Type::F16, Type::F16, Type::F16, Type::F16, true, gain};
+      twins.compare(name + "GELU", 256, kFloatTolerance, mixing(gated, 5, phase));
+    }
     if (twins.is_short) continue;
     for (const Type type : kTypes) {
       twins.compare(name + "type " + std::to_string(static_cast<int>(type)), 256,

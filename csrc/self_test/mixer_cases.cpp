@@ -37,7 +37,11 @@ Floats run_schedule(Bench& bench, const std::vector<Call>& calls, size_t page_by
       batch.spans.push_back({static_cast<int>(rows.size()), call.rows[s], lengths[s], s * kPages, states[s]});
       const float* first = &inputs[s][lengths[s] * in_width];
       values.insert(values.end(), first, first + call.rows[s] * in_width);
-      for (int row = 0; row < call.rows[s]; ++row) rows.push_back({0, lengths[s]++, span});
+      // A long prefill has rows that see each other, for the layers that let them.
+      const bool is_long = batch.spans.back().sees_ahead = call.rows[s] > 100 && call.rows[s] < 200;
+      for (int row = 0; row < call.rows[s]; ++row) {
+        rows.push_back({0, lengths[s]++, span, is_long && row >= 20 && row < 130 ? 129 - row : 0});
+      }
     }
     batch.tables = {bench.upload(batch.spans), bench.upload(rows), bench.upload(pages)};
     const Rows out = bench.blank_rows(static_cast<int>(rows.size()), out_width, bench.backend.activation_type());
@@ -120,10 +124,13 @@ void mixer_cases(Twins& twins) {
   const AttentionShape shapes[] = {{9, 3, 64, 64, true, false},
                                    {2, 2, 128, 128, false, false, 1.2f},
                                    {6, 1, 256, 64, false, true},
-                                   {20, 1, 64, 32, false, true}};
+                                   {20, 1, 64, 32, false, true},
+                                   {4, 2, 256, 256, false, false, 1, 70, Projects::KeysAndValues, true, true},
+                                   {2, 1, 64, 64, false, false, 1, 9},
+                                   {2, 1, 512, 512, false, false, 1, 0, Projects::Keys, true, true}};
   for (const AttentionShape& shape : shapes) {
-    const std::string name =
-        "attention, " + std::to_string(shape.heads) + " heads of " + std::to_string(shape.head_size);
+    const std::string name = "attention, " + std::to_string(shape.heads) + " heads of " +
+                             std::to_string(shape.head_size) + ", window " + std::to_string(shape.window);
     twins.compare(name, shape.head_size, halves ? 6e-3 : 1e-4, attention(shape, !shape.adjacent_pairs, kSchedule));
     twins.expect_identical(name + ", whole and in chunks", attention(shape, true, whole),
                            attention(shape, true, in_two(213)));
@@ -135,9 +142,11 @@ void mixer_cases(Twins& twins) {
   for (auto [index, keys, values] : {std::tuple{0, Type::Q4_0, Type::Q8_0},
                                      {1, Type::Q8_0, Type::BF16},
                                      {1, Type::F16, Type::Q4_0},
-                                     {2, Type::Q4_0, Type::Q4_0}}) {
+                                     {2, Type::Q4_0, Type::Q4_0},
+                                     {5, Type::Q8_0, Type::Q8_0},
+                                     {6, Type::Q8_0, Type::Q4_0}}) {
     AttentionShape shape = shapes[index];
-    shape.rotary_size = 0;
+    shape.rotary_size = 0, shape.norms_values = false;
     twins.compare("attention, KV types " + std::to_string(static_cast<int>(keys)) + " and " +
                       std::to_string(static_cast<int>(values)),
                   shape.head_size, halves ? 6e-3 : 1e-4, attention(shape, false, kSchedule, keys, values));

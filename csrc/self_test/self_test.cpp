@@ -10,6 +10,7 @@ Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_expe
   if (with_fp8) fp8_cases(twins);
   if (with_experts) expert_cases(twins);
   mixer_cases(twins);
+  row_step_cases(twins);
   encoding_cases(twins);
   sampling_cases(twins);
   scoring_cases(twins);

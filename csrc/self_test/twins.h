@@ -113,6 +113,7 @@ void matmul_cases(Twins& twins);
 void expert_cases(Twins& twins);
 void fp8_cases(Twins& twins);
 void mixer_cases(Twins& twins);
+void row_step_cases(Twins& twins);
 void encoding_cases(Twins& twins);
 void sampling_cases(Twins& twins);
 void scoring_cases(Twins& twins);

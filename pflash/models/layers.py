@@ -1,6 +1,7 @@
 """What a model is made of. Each spec gives its sizes, and the tensors that follow from them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 TensorShapes = dict[str, tuple[int, ...]]  # by GGUF name, in NumPy order
 Roles = dict[str, TensorShapes]  # by the name in csrc/model/decoder.h, the tensors that are stacked under it
@@ -16,6 +17,11 @@ class Attention:
     biased: bool = False
     head_norms: bool = False  # on each query and key
     gated: bool = False  # each query is followed by its output gate
+    window: int = 0  # if not 0, a token sees only so many of those up to itself
+    # With only keys, those serve as values too. With neither, it borrows both from the last layer of its kind.
+    projects: Literal["keys_and_values", "keys", "neither"] = "keys_and_values"
+    norms_values: bool = False  # with no weights
+    sees_ahead: bool = False  # the tokens of an image can see all of it
 
     @property
     def group(self) -> int:
@@ -28,7 +34,8 @@ class Attention:
 
     def roles(self, width: int) -> Roles:
         kv_width = self.kv_heads * self.head_size
-        outputs = {"attn_q": self.heads * self.query_stride, "attn_k": kv_width, "attn_v": kv_width}
+        others = {"keys_and_values": ("attn_k", "attn_v"), "keys": ("attn_k",), "neither": ()}[self.projects]
+        outputs = {"attn_q": self.heads * self.query_stride} | dict.fromkeys(others, kv_width)
         roles: Roles = {
             "mixer_in": {f"{name}.weight": (rows, width) for name, rows in outputs.items()},
             "mixer_out": {"attn_output.weight": (width, self.heads * self.head_size)},
@@ -37,6 +44,7 @@ class Attention:
             roles["bias"] = {f"{name}.bias": (rows,) for name, rows in outputs.items()}
         if self.head_norms:
             roles["query_norm"] = {"attn_q_norm.weight": (self.head_size,)}
+        if self.head_norms and others:
             roles["key_norm"] = {"attn_k_norm.weight": (self.head_size,)}
         return roles
 
@@ -88,7 +96,7 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Experts:
-    """SwiGLU networks, of which a router chooses a few for each token."""
+    """Gated networks, of which a router chooses a few for each token."""
 
     count: int
     chosen: int
@@ -112,15 +120,46 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class NormedNetwork:
+    """GELU-gated, with a norm on its result. Experts may work beside it, and then each of the two has a norm too."""
+
+    hidden: int
+    experts: Experts | None = None
+
+    def roles(self, width: int) -> Roles:
+        roles, norms = FeedForward(self.hidden).roles(width), {"ffn_out_norm": "post_ffw_norm.weight"}
+        if self.experts:
+            roles |= self.experts.roles(width) | {"experts_scales": {"ffn_down_exps.scale": (self.experts.count,)}}
+            norms |= {
+                "router_norm": "ffn_gate_inp.scale",
+                "experts_norm": "pre_ffw_norm_2.weight",
+                "network_out_norm": "post_ffw_norm_1.weight",
+                "experts_out_norm": "post_ffw_norm_2.weight",
+            }
+        return roles | {role: {name: (width,)} for role, name in norms.items()}
+
+
+@dataclass(frozen=True)
 class Layer:
     mixer: Mixer
-    feed_forward: FeedForward | Experts
+    feed_forward: FeedForward | Experts | NormedNetwork  # with the last, the mixer's result is normed too
     ffn_norm_name: str
+    has_gain: bool = False  # one number, which multiplies the block's output
+    input_width: int = 0  # of an input of its own; see csrc/model/layer_inputs.h
 
     def roles(self, width: int) -> Roles:
         mixer_norm: Roles = {"mixer_norm": {"attn_norm.weight": (width,)}}
         ffn_norm: Roles = {"ffn_norm": {f"{self.ffn_norm_name}.weight": (width,)}}
-        return mixer_norm | self.mixer.roles(width) | ffn_norm | self.feed_forward.roles(width)
+        roles = mixer_norm | self.mixer.roles(width) | ffn_norm | self.feed_forward.roles(width)
+        if isinstance(self.feed_forward, NormedNetwork):
+            roles["mixer_out_norm"] = {"post_attention_norm.weight": (width,)}
+        if self.input_width:
+            roles["input_gate"] = {"inp_gate.weight": (self.input_width, width)}
+            roles["input_out"] = {"proj.weight": (width, self.input_width)}
+            roles["input_out_norm"] = {"post_norm.weight": (width,)}
+        if self.has_gain:
+            roles["input_gain" if self.input_width else "ffn_gain"] = {"layer_output_scale.weight": (1,)}
+        return roles
 
     def tensor_shapes(self, width: int, block: int) -> TensorShapes:
         return {f"blk.{block}.{name}": size for parts in self.roles(width).values() for name, size in parts.items()}

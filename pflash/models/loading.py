@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from pflash import _native
 from pflash.models.fp8 import PRECISE, Fp8
 from pflash.models.gguf_file import StoredTensor
-from pflash.models.layers import DeltaNet, Experts, Layer, Roles
+from pflash.models.layers import DeltaNet, Experts, Layer, NormedNetwork, Roles
 from pflash.models.model_file import ModelFile
 from pflash.models.prediction_block import joining_weights, prediction_tensors
-from pflash.models.rope import rope_frequencies
+from pflash.models.rope import plain_frequencies, rope_frequencies
 from pflash.models.shape import ModelShape
 
 KvTypes = tuple[str, str]  # of keys and of values
@@ -40,7 +40,17 @@ def decoder_loader(model: ModelFile, stop_at: int | None, predicts: bool, fp8: F
     def load(where: _native.Backend | _native.Placement, kv: KvTypes) -> _native.Decoder:
         key_type, value_type = (getattr(_native.KvType, name.upper()) for name in kv)
         spec = _native.DecoderShape(
-            shape.vocabulary, shape.width, shape.epsilon, layers, loaded, predictor, key_type, value_type, fp8.native()
+            shape.vocabulary,
+            shape.width,
+            shape.epsilon,
+            layers,
+            loaded,
+            predictor,
+            key_type,
+            value_type,
+            fp8.native(),
+            shape.logit_cap,
+            shape.input_width,
         )
         placement = where if isinstance(where, _native.Placement) else _native.Placement([where])
         try:
@@ -55,6 +65,12 @@ def decoder_weights(model: ModelFile, stop_at: int | None, predicts: bool) -> di
     """With `stop_at`, only the blocks before that one, and no output head. `predicts` adds the prediction block."""
     shape, stored = model.shape, model.tensors
     weights = {"embedding": [stored["token_embd.weight"]], "frequencies": [_rope_frequencies(model)]}
+    if sliding := shape.sliding_attention:
+        frequencies = plain_frequencies(shape.window_rope_base, sliding.rotary_size)
+        weights["window_frequencies"] = [StoredTensor.from_floats(frequencies)]
+    if shape.input_width:
+        weights |= {role: [stored[name] for name in parts] for role, parts in shape.input_roles.items()}
+        weights["inputs.ones"] = [StoredTensor.from_floats(np.ones(shape.width))]
     if stop_at is None:
         weights |= {
             name: [stored[f"{name}.weight"]] for name in ("output_norm", "output") if f"{name}.weight" in stored
@@ -96,13 +112,28 @@ def _rope_frequencies(model: ModelFile) -> StoredTensor:
     return StoredTensor.from_floats(frequencies)
 
 
+def _native_experts(spec: Experts) -> _native.ExpertShape:
+    return _native.ExpertShape(spec.count, spec.chosen, spec.hidden, spec.shared_hidden)
+
+
 def _native_layer(shape: ModelShape, layer: Layer) -> _native.LayerShape:
     mixer, spec = layer.mixer, layer.feed_forward
-    feed_forward: int | _native.ExpertShape = spec.hidden
+    feed_forward: int | _native.ExpertShape | _native.NormedNetworkShape = spec.hidden
     if isinstance(spec, Experts):
-        feed_forward = _native.ExpertShape(spec.count, spec.chosen, spec.hidden, spec.shared_hidden)
+        feed_forward = _native_experts(spec)
+    if isinstance(spec, NormedNetwork):
+        feed_forward = _native.NormedNetworkShape(spec.hidden, _native_experts(spec.experts) if spec.experts else None)
     if isinstance(mixer, DeltaNet):
         return _native.LayerShape(_native.DeltaShape(**asdict(mixer)), feed_forward)
     sizes = mixer.heads, mixer.kv_heads, mixer.head_size, mixer.rotary_size
-    attention = _native.AttentionShape(*sizes, mixer.adjacent_pairs, mixer.gated, shape.rope_scaling.gain)
+    attention = _native.AttentionShape(
+        *sizes,
+        mixer.adjacent_pairs,
+        mixer.gated,
+        1 if mixer.window else shape.rope_scaling.gain,
+        mixer.window,
+        getattr(_native.Projects, mixer.projects.upper()),
+        mixer.norms_values,
+        mixer.sees_ahead,
+    )
     return _native.LayerShape(attention, feed_forward)

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pflash.models.shape import tensor_shapes
+from pflash.models.shape import tensor_shapes, unused_tensors
 from pflash.models.shape_metadata import read_shape
 from pflash.models.split_files import open_gguf
 from pflash.models.tensor_layouts import plain_tensors, with_multipliers
@@ -26,7 +26,7 @@ class ModelFile:
         trunk = {name: tensor for name, tensor in self.file.tensors.items() if self._in_trunk(name)}
         self.tensors = plain_tensors(self.file, trunk, expected)
         self.file.check_tensors(self.tensors, expected)
-        if unknown := self.tensors.keys() - expected.keys():
+        if unknown := self.tensors.keys() - expected.keys() - unused_tensors(self.shape):
             raise self.file.unsupported(f"variant of {self.shape.architecture}: it has a tensor {min(unknown)}")
         self.tensors = with_multipliers(self.tensors, self.shape)
 

@@ -10,10 +10,13 @@ from pflash.models.shape import ModelShape, RopeScaling
 Floats = NDArray[np.float32]
 
 
+def plain_frequencies(base: float, size: int) -> Floats:
+    return np.float32(1) / (base ** (np.arange(0, size, 2) / size)).astype(np.float32)
+
+
 def rope_frequencies(shape: ModelShape) -> Floats:
     """Radians per position, for each pair. A file's `rope_freqs.weight` divides them further."""
-    size, scaling = shape.attention.rotary_size, shape.rope_scaling
-    plain = 1 / (shape.rope_base ** (np.arange(0, size, 2) / size)).astype(np.float32)
+    plain, scaling = plain_frequencies(shape.rope_base, shape.attention.rotary_size), shape.rope_scaling
     slowed = _yarn_shares(shape, scaling) if scaling.kind == "yarn" else np.ones(len(plain))
     return (plain * (1 - slowed + slowed / scaling.factor)).astype(np.float32)
 
@@ -28,6 +31,12 @@ def llama3_divisors(shape: ModelShape, factor: float, original_context: int, few
     turns = rope_frequencies(shape).astype(np.float64) * original_context / (2 * math.pi)
     kept = np.clip((turns - few) / (many - few), 0, 1) if many > few else turns > many
     return np.asarray(1 / (kept + (1 - kept) / factor), np.float32)
+
+
+def proportional_divisors(shape: ModelShape, share: float) -> Floats:
+    """Only that share of the pairs turns, at the pace that it would have among all."""
+    pairs = shape.attention.rotary_size // 2
+    return np.where(np.arange(pairs) < int(share * pairs), 1, 1e30).astype(np.float32)
 
 
 def _yarn_shares(shape: ModelShape, scaling: RopeScaling) -> NDArray[np.float64]:

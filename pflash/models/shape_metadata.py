@@ -1,37 +1,18 @@
 """A model's shape as GGUF metadata, in both directions."""
 
-import math
 from dataclasses import astuple
 from typing import Any
 
-from pflash.models.architectures import ARCHITECTURES, Architecture, interleaved
+from pflash.models.architectures import ARCHITECTURES, Architecture, Heads, interleaved
 from pflash.models.gguf_file import GgufFile
-from pflash.models.layers import Attention, DeltaNet, Experts, FeedForward, Mixer
+from pflash.models.keys import LARGEST_SIZE, Keys
+from pflash.models.layers import Attention, DeltaNet, Experts, FeedForward, Layer, Mixer
 from pflash.models.rope import yarn_gain
 from pflash.models.shape import ROPE_DIVISORS, ModelShape, Multipliers, RopeScaling
+from pflash.models.window_metadata import read_windowed_sizes, window_metadata
 
 MULTIPLIER_KEYS = ("embedding_scale", "residual_scale", "attention.scale", "logit_scale")
 _ROPE_SCALINGS = ("none", "linear", "yarn")
-_LARGEST_SIZE = 2**24  # far above any real model, and keeps sums of sizes inside 32 bits
-
-
-class Keys:
-    """The metadata under the architecture's prefix."""
-
-    def __init__(self, file: GgufFile, architecture: str) -> None:
-        self.file, self.prefix = file, architecture + "."
-
-    def size(self, key: str, default: int | None = None, lowest: int = 1) -> int:
-        value = self.file.get(self.prefix + key, int, default)
-        if not lowest <= value <= _LARGEST_SIZE:
-            raise self.file.error(f"{self.prefix}{key} is {value}, which is out of range")
-        return value
-
-    def positive(self, key: str, default: float | None = None) -> float:
-        value = self.file.get(self.prefix + key, float, default)
-        if not 0 < value < math.inf:
-            raise self.file.error(f"{self.prefix}{key} is {value}, but must be positive")
-        return value
 
 
 def read_shape(file: GgufFile) -> ModelShape:
@@ -43,24 +24,29 @@ def read_shape(file: GgufFile) -> ModelShape:
         raise file.error("tensor token_embd.weight is missing")
 
     row, width = ARCHITECTURES[architecture], keys.size("embedding_length")
-    mixers = _read_mixers(keys, row, width)
+    layers = _read_layers(keys, row, width)
+    is_capped = row.has_windows and file.metadata.get(keys.prefix + "final_logit_softcapping")
     shape = ModelShape(
         architecture=architecture,
         vocabulary=file.tensors["token_embd.weight"].shape[0],
         width=width,
-        layers=row.layers(mixers, _read_feed_forward(keys, row)),
+        layers=layers,
         rope_base=keys.positive("rope.freq_base", 10000.0),
         epsilon=keys.positive("attention.layer_norm_rms_epsilon"),
         context=keys.size("context_length"),
         tied="output.weight" not in file.tensors,
         rope_scaling=_read_rope_scaling(keys),
         has_rope_divisors=ROPE_DIVISORS in file.tensors,
-        multipliers=_read_multipliers(keys, _read_attention(keys, row, width)) if row.has_multipliers else None,
+        multipliers=_read_multipliers(keys, _read_attention(keys, row, width))
+        if row.has_multipliers
+        else row.implied_multipliers(width, layers),
+        window_rope_base=keys.positive("rope.freq_base_swa", 10000.0),
+        logit_cap=keys.positive("final_logit_softcapping") if is_capped else 0,
     )
     if shape.rope_base <= 1:
         raise file.error(f"{keys.prefix}rope.freq_base is {shape.rope_base}, but must be above 1")
     if not shape.attention_blocks:
-        raise file.unsupported(f"variant of {architecture}: none of its blocks has attention")
+        raise file.unsupported(f"variant of {architecture}: none of its blocks has attention to all tokens")
     return shape
 
 
@@ -68,20 +54,29 @@ def _read_attention(keys: Keys, row: Architecture, width: int) -> Attention:
     heads = keys.size("attention.head_count")
     kv_heads, head_size = keys.size("attention.head_count_kv", heads), keys.size("attention.key_length", width // heads)
     rotary_size = keys.size("rope.dimension_count", head_size)
-    if heads % kv_heads:
-        raise keys.file.error(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
-    if rotary_size % 2 or rotary_size > head_size:
-        raise keys.file.error(f"cannot rotate {rotary_size} dimensions of heads of size {head_size}")
-    return row.attention(heads, kv_heads, head_size, rotary_size)
+    return row.attention(*keys.checked(Heads(heads, kv_heads, head_size, rotary_size)))
 
 
-def _read_mixers(keys: Keys, row: Architecture, width: int) -> list[Mixer]:
-    attention = _read_attention(keys, row, width)
+def _read_layers(keys: Keys, row: Architecture, width: int) -> tuple[Layer, ...]:
     count = keys.size("block_count") - keys.size("nextn_predict_layers", 0, lowest=0)
     if count < 1:
         raise keys.file.error("the model has no blocks besides its multi-token-prediction blocks")
     if count > len(keys.file.tensors):
         raise keys.file.error(f"tensors are missing: {len(keys.file.tensors)} cannot make {count} blocks")
+    if not row.has_windows:
+        return row.layers(_read_mixers(keys, row, width, count), _read_feed_forward(keys, row))
+    experts = _read_experts(keys, row) if keys.size("expert_count", 0, lowest=0) else None
+    sizes = read_windowed_sizes(keys, row, count, experts)
+    if count * sizes.input_width > LARGEST_SIZE:
+        raise keys.file.error(f"{count} blocks cannot each have an input of width {sizes.input_width}")
+    try:
+        return row.windowed_layers(sizes)
+    except ValueError as error:
+        raise keys.file.error(str(error)) from None
+
+
+def _read_mixers(keys: Keys, row: Architecture, width: int, count: int) -> list[Mixer]:
+    attention = _read_attention(keys, row, width)
     if not row.has_delta_nets:
         return [attention] * count
     delta, listed = _read_delta(keys), keys.file.get(keys.prefix + "attention.recurrent_layers", list, [])
@@ -93,13 +88,17 @@ def _read_mixers(keys: Keys, row: Architecture, width: int) -> list[Mixer]:
 
 
 def _read_feed_forward(keys: Keys, row: Architecture) -> FeedForward | Experts:
-    if not row.has_experts:
-        if count := keys.size("expert_count", 0, lowest=0):
-            raise keys.file.unsupported(f"variant of {keys.prefix[:-1]}: a mixture of {count} experts")
-        return FeedForward(keys.size("feed_forward_length"))
+    if row.has_experts:
+        return _read_experts(keys, row)
+    if count := keys.size("expert_count", 0, lowest=0):
+        raise keys.file.unsupported(f"variant of {keys.prefix[:-1]}: a mixture of {count} experts")
+    return FeedForward(keys.size("feed_forward_length"))
+
+
+def _read_experts(keys: Keys, row: Architecture) -> Experts:
     count, chosen = keys.size("expert_count"), keys.size("expert_used_count")
     hidden = keys.size("expert_feed_forward_length", 0, lowest=0) or keys.size("feed_forward_length")
-    if chosen > count or count * max(2 * hidden, keys.size("embedding_length")) > _LARGEST_SIZE:
+    if chosen > count or count * max(2 * hidden, keys.size("embedding_length")) > LARGEST_SIZE:
         raise keys.file.error(f"cannot choose {chosen} of {count} experts of width {hidden}")
     shared = keys.size("expert_shared_feed_forward_length") if row.has_shared_expert else 0
     return Experts(count, chosen, hidden, shared, fused="blk.0.ffn_gate_up_exps.weight" in keys.file.tensors)
@@ -142,7 +141,7 @@ def _read_delta(keys: Keys) -> DeltaNet:
     key_heads, value_heads = keys.size("ssm.group_count"), keys.size("ssm.time_step_rank")
     key_size = keys.size("ssm.state_size")
     value_width = keys.size("ssm.inner_size", value_heads * key_size)
-    if value_heads % key_heads or value_width % value_heads or value_width * key_size > _LARGEST_SIZE:
+    if value_heads % key_heads or value_width % value_heads or value_width * key_size > LARGEST_SIZE:
         raise keys.file.error(
             f"{value_heads} value heads do not fit {key_heads} key heads and a width of {value_width}"
         )
@@ -150,6 +149,7 @@ def _read_delta(keys: Keys) -> DeltaNet:
 
 
 def shape_metadata(shape: ModelShape) -> dict[str, Any]:
+    row = ARCHITECTURES[shape.architecture]
     attention, mixers = shape.attention, [layer.mixer for layer in shape.layers]
     keys: dict[str, Any] = {
         "block_count": shape.blocks,
@@ -171,7 +171,9 @@ def shape_metadata(shape: ModelShape) -> dict[str, Any]:
             "expert_feed_forward_length": experts.hidden,
             **({"expert_shared_feed_forward_length": experts.shared_hidden} if experts.shared_hidden else {}),
         }
-    if shape.multipliers:
+    if row.has_windows:
+        keys |= window_metadata(shape)
+    if row.has_multipliers and shape.multipliers:
         keys |= dict(zip(MULTIPLIER_KEYS, map(float, astuple(shape.multipliers)), strict=True))
     if (scaling := shape.rope_scaling).kind != "none":
         keys |= {"rope.scaling.type": scaling.kind, "rope.scaling.factor": float(scaling.factor)}

@@ -26,7 +26,8 @@ def plain_tensors(
     """Whatever is not understood stays under its name, for the caller to refuse."""
     plain = dict(tensors)
     for name in tensors:
-        _take_in_scale(file, plain, name)
+        if name not in expected:
+            _take_in_scale(file, plain, name)
     for name in list(plain):
         _unstack(file, plain, name, expected)
     return plain
@@ -38,10 +39,17 @@ def with_multipliers(tensors: dict[str, StoredTensor], shape: ModelShape) -> dic
     factors = {
         "token_embd": multipliers.embedding,
         "output_norm": 1 / multipliers.logit_divisor / (multipliers.embedding if shape.tied else 1),
-        "attn_q": multipliers.attention * shape.attention.head_size**0.5,
-        **dict.fromkeys(("attn_output", "ffn_down", "ffn_down_exps"), multipliers.residual),
+        "per_layer_token_embd": (shape.input_width / 2) ** 0.5,
+        "per_layer_proj_norm": 0.5**0.5,
     }
-    return {name: replace(it, scale=it.scale * factors.get(name.split(".")[-2], 1)) for name, it in tensors.items()}
+    for block, it in shape.attentions.items():
+        factors[f"blk.{block}.attn_q{'_norm' * it.head_norms}"] = multipliers.attention * it.head_size**0.5
+        factors |= {
+            f"blk.{block}.{name}": multipliers.residual for name in ("attn_output", "ffn_down", "ffn_down_exps")
+        }
+    by_name = {f"{stem}.weight": factor for stem, factor in factors.items()}
+    by_name |= {f"blk.{block}.ffn_gate_inp.scale": shape.width**-0.5 for block in range(shape.blocks)}
+    return {name: replace(it, scale=it.scale * by_name.get(name, 1)) for name, it in tensors.items()}
 
 
 def _take_in_scale(file: GgufFile, tensors: dict[str, StoredTensor], name: str) -> None:

@@ -6,9 +6,11 @@ import re
 from fnmatch import fnmatchcase
 from typing import Any
 
+from pflash.models.architectures import ARCHITECTURES
 from pflash.models.gguf_file import GgufFile
 from pflash.models.shape import ModelShape
 from pflash.models.shape_metadata import MULTIPLIER_KEYS
+from pflash.models.window_metadata import WINDOW_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,8 @@ def _is_as_we_compute(key: str, value: Any, shape: ModelShape) -> bool:
         return True
     if key.startswith("expert_") and not shape.experts:
         return True
-    if key in MULTIPLIER_KEYS and shape.multipliers:
+    row = ARCHITECTURES[shape.architecture]
+    if (key in MULTIPLIER_KEYS and row.has_multipliers) or (key in WINDOW_KEYS and row.has_windows):
         return True
     if key in ("expert_weights_norm", "attention.causal", "ssm.v_head_reordered"):
         return bool(value)
@@ -61,11 +64,12 @@ def _is_as_we_compute(key: str, value: Any, shape: ModelShape) -> bool:
     if not (any(value) if isinstance(value, list) else value):  # as converters say that something is off
         return True
     if key == "attention.scale":
-        return isinstance(value, float) and math.isclose(value, shape.attention.head_size**-0.5, rel_tol=1e-6)
+        scale = shape.multipliers.attention if shape.multipliers else shape.attention.head_size**-0.5
+        return isinstance(value, float) and math.isclose(value, scale, rel_tol=1e-6)
     if key == "attention.sliding_window":
         return isinstance(value, int) and value >= shape.context
     if key in ("expert_gating_func", "expert_group_count", "expert_group_used_count"):  # a softmax over all
         return bool(value == 1)
     if key == "hidden_activation":
-        return value in ("silu", "swish", "swiglu")
+        return value in (("gelu_pytorch_tanh", "geglu") if row.has_windows else ("silu", "swish", "swiglu"))
     return key.endswith(("_scale", "scaling.alpha")) and value == 1

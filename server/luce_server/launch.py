@@ -93,7 +93,8 @@ class Launch:
     @property
     def _may_take_another_card(self) -> bool:
         is_free = replace(self, cards=self.cards + 1).device_names != self.device_names
-        return is_free and self.cards < _native.gpu_count()
+        is_whole = self.target and self.target.shape.is_indivisible
+        return is_free and not is_whole and self.cards < _native.gpu_count()
 
     def _open_last_card(self, others: dict[str, Device]) -> dict[str, Device] | None:
         """None if it is too old, is part of the processor, or has too little room to help."""

@@ -47,7 +47,7 @@ def reply(engine, prompt=PROMPT):
     return np.array(seen), prefilled
 
 
-@pytest.mark.parametrize("preset", ["tiny-llama", "tiny-qwen35moe"])
+@pytest.mark.parametrize("preset", ["tiny-llama", "tiny-qwen35moe", "tiny-gemma4"])
 def test_stages_give_the_same_bits_and_so_does_parking_them(synthetic, engine_on, preset):
     wanted, _ = reply(engine_on(synthetic(preset, "q8_0"), 1))
     assert_array_equal(reply(engine_on(synthetic(preset, "q8_0"), 2, tensor_split="3,1"))[0], wanted)
@@ -109,7 +109,7 @@ def test_a_pass_cannot_overtake_its_leader(synthetic, cpu):
         _native.Pass(decoder, feeds, PREFILL, leader)
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-qwen35moe"])
+@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-qwen35moe", "tiny-gemma4-moe", "tiny-gemma4-e"])
 def test_blocks_on_the_host_take_no_device_memory_between_passes(synthetic, kind, cpu, preset):
     model, tokens = ModelFile(synthetic(preset, "q8_0")), PROMPT[:140]
     whole, part = open_device(kind, 1), open_device(kind, 1)

@@ -10,11 +10,11 @@ from pflash.models.architectures import ARCHITECTURES
 from pflash.models.layers import DeltaNet, Experts
 from pflash.models.model_file import ModelFile
 from pflash.models.tensor_types import TYPE_NAMED
-from pflash_tools.synth import preset, synthesize
+from pflash_tools.synth import PRESETS, preset, synthesize
 from support.gguf_editing import rewrite
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [name for name, row in ARCHITECTURES.items() if not row.has_windows])
 def test_the_layers_of_every_row_come_back_from_a_file(tmp_path, name):
     row = ARCHITECTURES[name]
     experts = Experts(4, 2, 32, 64 * row.has_shared_expert) if row.has_experts else None
@@ -24,6 +24,11 @@ def test_the_layers_of_every_row_come_back_from_a_file(tmp_path, name):
         shape = replace(shape, layers=row.layers(mixers, shape.layers[0].feed_forward))
     synthesize(shape, tmp_path / "model.gguf", TYPE_NAMED["F16"])
     assert ModelFile(tmp_path / "model.gguf").shape == replace(shape, epsilon=np.float32(shape.epsilon))
+
+
+@pytest.mark.parametrize("name", ["tiny-gemma3", "tiny-gemma4-moe", "tiny-gemma4-e"])
+def test_so_do_those_with_windows(synthetic, name):
+    assert ModelFile(synthetic(name)).shape == replace(PRESETS[name], epsilon=np.float32(PRESETS[name].epsilon))
 
 
 def test_a_model_without_any_attention_is_refused(synthetic, tmp_path):

@@ -12,7 +12,7 @@ from pflash.runtime.devices import Device
 from pflash_tools.synth import preset, synthesize
 from support.decoding import all_logits, load, random_tokens, worst_row_error
 from support.gguf_editing import dequantized, finish
-from support.llama_cpp import MARKS, assert_same_greedy_start
+from support.llama_cpp import MARKS, PROMPT, assert_same_greedy_start
 
 pytestmark = MARKS
 
@@ -26,6 +26,11 @@ def test_converted_smollm_starts_the_same(smollm, cpu, type_name):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen35"])
 def test_every_converted_architecture_starts_the_same(seeded, cpu, name):
     assert_same_greedy_start(seeded(name).gguf, cpu, 8)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4-mixture", "gemma4-small"])
+def test_so_does_every_gemma_past_its_window(seeded, cpu, name):
+    assert_same_greedy_start(seeded(name).gguf, cpu, 8, PROMPT * 4)
 
 
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1"])

@@ -99,7 +99,7 @@ def test_a_full_server_with_32_streams_guesses_and_a_drafter_takes_what_was_plan
     assert drafter_real["workspace"] == pytest.approx(drafter_planned["workspace"], rel=0.1)
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-llama"])
+@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-llama", "tiny-gemma4-moe"])
 def test_a_server_for_one_request_takes_what_was_planned(synthetic, kind, preset):
     flags = {"device": kind, "max_context": 2048, "parallel": 1, "cache_mib": 1, "speculator": "off", "chunk": 512}
     with scripted_server(synthetic(preset), **flags) as server:

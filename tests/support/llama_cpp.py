@@ -17,12 +17,14 @@ def needs_llama_cpp(test):
     return MARKS[0](MARKS[1](test))
 
 
-def assert_same_greedy_start(path, device, count):
-    theirs = subprocess.run(["llama-simple", "-m", path, "-n", str(count), PROMPT], check=True, capture_output=True)
+def assert_same_greedy_start(path, device, count, prompt=PROMPT):
+    theirs = subprocess.run(["llama-simple", "-m", path, "-n", str(count), prompt], check=True, capture_output=True)
 
     tokenizer, decoder = ModelFile(path).tokenizer, load(path, device)
-    sequence = decoder.new_sequence()
-    tokens = [int(feed(decoder, sequence, tokenizer.encode(PROMPT)[0])[-1].argmax())]
+    vocabulary, sequence = ModelFile(path).vocabulary, decoder.new_sequence()
+    opening = [vocabulary.roles["bos"]] if vocabulary.adds_bos else []
+    tokens = [int(feed(decoder, sequence, [*opening, *tokenizer.encode(prompt)[0]])[-1].argmax())]
     while len(tokens) < count:
         tokens.append(int(feed(decoder, sequence, tokens[-1:], DECODE)[0].argmax()))
-    assert theirs.stdout == PROMPT.encode() + b"".join(map(tokenizer.token_bytes, tokens)) + b"\n"
+    echo = "".join(vocabulary.tokens[token] for token in opening) + prompt
+    assert theirs.stdout == echo.encode() + b"".join(map(tokenizer.token_bytes, tokens)) + b"\n"

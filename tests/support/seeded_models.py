@@ -9,6 +9,7 @@ from tokenizers import pre_tokenizers
 
 from pflash.models.convert.conversion import convert
 from pflash_tools.synth import CHAT_TEMPLATE, PRESETS, synthetic_vocabulary
+from support.seeded_gemmas import GEMMAS, finish_gemma
 
 VOCABULARY = 512
 COMMON = {
@@ -49,7 +50,9 @@ class SeededModel:
 
 def save_seeded_model(name, folder, config=None):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config or CONFIGS[name](), dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config or (CONFIGS | GEMMAS)[name](), dtype=torch.float32
+    ).eval()
     with torch.no_grad():
         # The usual initialisation leaves norms and biases neutral and attention flat, which would hide mistakes.
         for key, parameter in model.named_parameters():
@@ -60,8 +63,8 @@ def save_seeded_model(name, folder, config=None):
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
             parameter.copy_(parameter.half())
+        finish_gemma(name, model, folder) if name in GEMMAS else _save_tokenizer(folder)
     model.save_pretrained(folder)
-    _save_tokenizer(folder)
     convert(folder, folder / "model.gguf", "f16", name)
     return SeededModel(model, folder, folder / "model.gguf")
 

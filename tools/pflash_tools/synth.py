@@ -22,9 +22,11 @@ from pflash.models.encoder.shape import EncoderShape
 from pflash.models.encoder.vocabulary import EncoderVocabulary
 from pflash.models.gguf_file import GgufFile
 from pflash.models.layers import DeltaNet, Experts, FeedForward
-from pflash.models.shape import ModelShape, Multipliers
+from pflash.models.rope import proportional_divisors
+from pflash.models.shape import ROPE_DIVISORS, ModelShape, Multipliers
 from pflash.models.tensor_types import TENSOR_TYPES, TYPE_NAMED, TensorType
 from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
+from pflash_tools.gemma_shapes import GEMMA_PRESETS
 from pflash_tools.gemma_vocabularies import TEMPLATES, gemma_vocabulary
 from pflash_tools.random_weights import random_tensor
 
@@ -73,6 +75,7 @@ PRESETS = {
     "tiny-qwen3moe": preset("qwen3moe", (4, 2, 128, 128), experts=Experts(8, 2, 256)),
     "tiny-qwen35moe": preset("qwen35moe", (2, 1, 256, 64), DeltaNet(2, 4), experts=Experts(8, 2, 256, 256)),
     "tiny-granitemoe": preset("granitemoe", (4, 2, 64, 64), tied=True, experts=Experts(8, 2, 256)),
+    **GEMMA_PRESETS,
 }
 ENCODER_PRESETS = {
     "multilingual-minilm": EncoderShape(250037, 384, blocks=12, heads=12, ffn_width=1536, positions=512, window=128),
@@ -130,6 +133,11 @@ def synthesize(
         if isinstance(shape.layers[0].feed_forward, Experts) and not shape.tied:
             # Random mixers add nearly the same to every token, which would send all tokens to the same few experts.
             gains["token_embd.weight"] = math.sqrt(shape.width * shape.blocks) / 2
+        if shape.has_rope_divisors:
+            fixed[ROPE_DIVISORS] = proportional_divisors(shape, 0.25)
+        for block, it in shape.attentions.items():
+            if it.head_norms and shape.multipliers:  # or attention would be far sharper than in a trained model
+                gains[f"blk.{block}.attn_k_norm.weight"] = it.head_size**-0.5 / shape.multipliers.attention
 
     def source(name: str, size: tuple[int, ...], stored_as: TensorType) -> NDArray[Any]:
         return fixed[name] if name in fixed else random_tensor(seed, name, size, stored_as, gains.get(name, 1))

@@ -1,4 +1,4 @@
-// An encoder's steps on one row, whose width is a whole number of vectors.
+// Steps on one row, whose width is a whole number of vectors.
 #pragma once
 
 inline void layer_norm_row(const LayerNorm& norm, const float* in, int count, float* out) {
@@ -25,7 +25,7 @@ PFLASH_INLINE Floats gelu(Floats x) {
 
 inline void activate_row(Activation activation, const float* bias, int count, float* values) {
   for (int i = 0; i < count; i += kLanes) {
-    Floats x = load(values + i) + load(bias + i);
+    Floats x = load(values + i) + (bias ? load(bias + i) : splat(0.0f));
     if (activation == Activation::Gelu) x = gelu(x);
     if (activation == Activation::TanhGelu) x /= 1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x));
     store(values + i, x);

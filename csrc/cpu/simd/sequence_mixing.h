@@ -3,6 +3,7 @@
 
 constexpr int kKeyTile = 64;  // divides a page, and starts at absolute multiples
 constexpr int kItems = 4;
+constexpr float kNoPeak = -1e30f;  // finite, for a row may see nothing of its first tile
 
 PFLASH_INLINE const uint16_t* stored_halves(const AttendTask& task, const KvPlane& plane, int position) {
   return reinterpret_cast<const uint16_t*>(plane.at(task.pages, task.kv_head, position));
@@ -38,9 +39,10 @@ inline void widen_tile(const AttendTask& task, const KvPlane& plane, int positio
 }
 
 // Online softmax for kPanel queries. Each lane owns a query, so no step needs a sum across lanes.
-// Row r sees the keys up to last_key(r). fetch(plane, start, count, out) gives a tile as `widen_tile` does.
-template <class Task, class LastKey, class Fetch>
-void attend_tile(const Task& task, int first_row, LastKey last_key, Fetch fetch) {
+// Row r sees the keys from first_key(r) to last_key(r). fetch(plane, start, count, out) gives a tile as `widen_tile`
+// does.
+template <class Task, class FirstKey, class LastKey, class Fetch>
+void attend_tile(const Task& task, int first_row, FirstKey first_key, LastKey last_key, Fetch fetch) {
   const int size = task.queries.width, rows = std::min(kPanel, task.queries.count - first_row);
   const int length = last_key(first_row + rows - 1) + 1;
   auto* queries =
@@ -49,17 +51,18 @@ void attend_tile(const Task& task, int first_row, LastKey last_key, Fetch fetch)
   auto* widened = reinterpret_cast<float*>(weights + 2 * kKeyTile);
 
   const float scale = 1 / std::sqrt(static_cast<float>(size));
-  Ints positions[2];
+  Ints firsts[2], lasts[2];
   for (int lane = 0; lane < kPanel; ++lane) {
     const int row = std::min(lane, rows - 1);
-    positions[lane / kLanes][lane % kLanes] = last_key(first_row + row);
+    firsts[lane / kLanes][lane % kLanes] = first_key(first_row + row);
+    lasts[lane / kLanes][lane % kLanes] = last_key(first_row + row);
     const float* query = task.queries.template row<float>(first_row + row);
     for (int i = 0; i < size; ++i) reinterpret_cast<float*>(queries)[i * kPanel + lane] = query[i] * scale;
   }
   std::memset(mixed, 0, 2 * size * sizeof(Floats));
-  Floats peaks[2] = {splat(kMinusInfinity), splat(kMinusInfinity)}, totals[2] = {};
+  Floats peaks[2] = {splat(kNoPeak), splat(kNoPeak)}, totals[2] = {};
 
-  for (int start = 0; start < length; start += kKeyTile) {
+  for (int start = first_key(first_row) / kKeyTile * kKeyTile; start < length; start += kKeyTile) {
     const int count = std::min(kKeyTile, length - start);
     fetch(task.keys, start, count, widened);
     for (int key = 0; key < count; key += kItems) {
@@ -68,7 +71,9 @@ void attend_tile(const Task& task, int first_row, LastKey last_key, Fetch fetch)
       PFLASH_UNROLL for (int i = 0; i < kItems; ++i) keys[i] = widened + (key + i) * size;
       add_outer_products(queries, size, keys, 1, logits);
       PFLASH_UNROLL for (int i = 0; i < 2 * kItems; ++i) {
-        weights[2 * key + i] = positions[i % 2] >= start + key + i / 2 ? logits[i / 2][i % 2] : splat(kMinusInfinity);
+        const int at = start + key + i / 2;
+        weights[2 * key + i] =
+            (firsts[i % 2] <= at) & (lasts[i % 2] >= at) ? logits[i / 2][i % 2] : splat(kMinusInfinity);
       }
     }
 
@@ -102,7 +107,8 @@ void attend_tile(const Task& task, int first_row, LastKey last_key, Fetch fetch)
 
 inline void attend_pages(const AttendTask& task, int first_row) {
   attend_tile(
-      task, first_row, [&](int row) { return task.position + row; },
+      task, first_row, [&](int row) { return task.sight.first_key(row); },
+      [&](int row) { return task.sight.last_key(row); },
       [&](const KvPlane& plane, int start, int count, float* out) { widen_tile(task, plane, start, count, out); });
 }
 
@@ -111,34 +117,36 @@ inline void attend_all_rows(const BothWaysTask& task, int first_row) {
     for (int row = 0; row < count; ++row) std::copy_n(rows.row<float>(start + row), rows.width, out + row * rows.width);
     std::fill(out + count * rows.width, out + round_up(count, kItems) * rows.width, 0.0f);
   };
-  attend_tile(task, first_row, [&](int) { return task.keys.count - 1; }, fetch);
+  attend_tile(task, first_row, [](int) { return 0; }, [&](int) { return task.keys.count - 1; }, fetch);
 }
 
 constexpr int kRowKeys = 8;  // divides a page
 
-// Calls visit(position, count, read) for each run of a plane's tokens; read(i) gives the run's values from i on.
+// Calls visit(key, count, read) for each run of the keys that a row sees, counted from the first of them; read(i) gives
+// the run's values from i on.
 template <class Visit>
-PFLASH_INLINE void for_each_run(const AttendTask& task, const KvPlane& plane, int length, float* widened, Visit visit) {
-  for (int start = 0; start < length; start += kRowKeys) {
-    const int count = std::min(kRowKeys, length - start);
+PFLASH_INLINE void for_each_run(const AttendTask& task, const KvPlane& plane, int row, float* widened, Visit visit) {
+  const int first = task.sight.first_key(row), end = task.sight.last_key(row) + 1;
+  for (int start = first, count; start < end; start += count) {
+    count = std::min(kRowKeys - start % kRowKeys, end - start);
     if (plane.type == TensorType::F16) {
-      visit(start, count, [halves = stored_halves(task, plane, start)](int i) {
+      visit(start - first, count, [halves = stored_halves(task, plane, start)](int i) {
         __builtin_prefetch(halves + i + kPrefetchBytes);
         return load_halves(halves + i);
       });
     } else {
       widen_tile(task, plane, start, count, widened);
-      visit(start, count, [widened](int i) { return load(widened + i); });
+      visit(start - first, count, [widened](int i) { return load(widened + i); });
     }
   }
 }
 
 inline void attend_row(const AttendTask& task, int row) {
-  const int size = task.queries.width, length = task.position + row + 1;
+  const int size = task.queries.width, length = task.sight.last_key(row) + 1 - task.sight.first_key(row);
   const float* query = task.queries.row<float>(row);
   auto* widened = static_cast<float*>(thread_scratch((kRowKeys * size + length) * sizeof(float)));
   float* weights = widened + kRowKeys * size;
-  for_each_run(task, task.keys, length, widened, [&](int start, int count, auto read) {
+  for_each_run(task, task.keys, row, widened, [&](int start, int count, auto read) {
     for (int key = 0; key < count; ++key) {
       Floats sum = splat(0.0f);
       for (int i = 0; i < size; i += kLanes) sum = multiply_add(read(key * size + i), load(query + i), sum);
@@ -149,7 +157,7 @@ inline void attend_row(const AttendTask& task, int row) {
 
   float* out = task.out.row<float>(row);
   std::fill_n(out, size, 0.0f);
-  for_each_run(task, task.values, length, widened, [&](int start, int count, auto read) {
+  for_each_run(task, task.values, row, widened, [&](int start, int count, auto read) {
     for (int i = 0; i < size; i += kLanes) {
       Floats sum = load(out + i);
       for (int key = 0; key < count; ++key) sum = multiply_add(read(key * size + i), splat(weights[start + key]), sum);

@@ -71,5 +71,13 @@ class SimdKernels final : public Kernels {
     activate_row(activation, bias, count, values);
   }
 
+  void cap_softly(float cap, int count, float* values) const override {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      store(values + i, cap - 2 * cap / (1.0f + exponential(2 / cap * load(values + i))));
+    }
+    Kernels::cap_softly(cap, count - i, values + i);
+  }
+
   void softmax(float* values, int count, float scale) const override { softmax_in_place(values, count, scale); }
 };

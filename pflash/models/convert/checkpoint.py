@@ -9,9 +9,10 @@ from typing import Any
 from pflash.errors import ModelError
 from pflash.models.architectures import ARCHITECTURES, Architecture, interleaved
 from pflash.models.convert.checkpoint_vocabulary import read_vocabulary
+from pflash.models.convert.windowed_checkpoint import query_gain, windowed_config, windowed_sizes
 from pflash.models.gguf_file import unsupported
-from pflash.models.layers import DeltaNet, Experts, FeedForward, Mixer
-from pflash.models.rope import Floats, llama3_divisors, yarn_gain
+from pflash.models.layers import DeltaNet, Experts, FeedForward, Layer, Mixer
+from pflash.models.rope import Floats, llama3_divisors, proportional_divisors, yarn_gain
 from pflash.models.shape import ROPE_DIVISORS, ModelShape, Multipliers, RopeScaling
 
 _ARCHITECTURES = {kind: name for name, row in ARCHITECTURES.items() for kind in row.model_types}
@@ -27,14 +28,20 @@ _SAMPLING = {
 }
 
 
-def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any], dict[str, Floats]]:
-    """Returns the shape, the rest of the GGUF metadata, and the tensors that follow from the configuration."""
+def read_checkpoint(folder: Path) -> tuple[ModelShape, dict[str, Any], dict[str, Floats], float]:
+    """Returns the shape, the rest of the GGUF metadata, the tensors that follow from the configuration, and what
+    multiplies the query norms."""
     outer = read_json(folder / "config.json")
     config = outer | outer.get("text_config", {})
     try:
+        if (architecture := _ARCHITECTURES.get(config["model_type"])) is None:
+            raise ValueError(unsupported(f"architecture {config['model_type']!r}", _ARCHITECTURES))
+        if (row := ARCHITECTURES[architecture]).has_windows:
+            config = windowed_config(config, row)
         rope = config | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
-        shape, tensors = _with_rope_scaling(_shape(config, rope), rope)
-        return shape, _metadata(folder, config, shape), tensors
+        shape, tensors = _with_rope_scaling(_shape(architecture, config, rope), rope)
+        gain = query_gain(config, shape.multipliers.attention) if shape.multipliers else 1
+        return shape, _metadata(folder, config, shape), tensors, gain
     except KeyError as error:
         raise ModelError(f"{folder}: its configuration or tokenizer has no {error}") from None
     except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -65,10 +72,7 @@ def read_template(folder: Path, options: dict[str, Any]) -> str:
     return str(template or "")
 
 
-def _shape(config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
-    architecture = _ARCHITECTURES.get(config["model_type"])
-    if architecture is None:
-        raise ValueError(unsupported(f"architecture {config['model_type']!r}", _ARCHITECTURES))
+def _shape(architecture: str, config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
     if (
         config.get("use_sliding_window")
         or config.get("quantization_config")
@@ -76,7 +80,29 @@ def _shape(config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
     ):
         raise ValueError("sliding windows, quantised checkpoints and activations other than SiLU are not supported")
 
-    row, blocks, heads = ARCHITECTURES[architecture], config["num_hidden_layers"], config["num_attention_heads"]
+    row, width = ARCHITECTURES[architecture], config["hidden_size"]
+    layers = row.windowed_layers(windowed_sizes(config)) if row.has_windows else _layers(config, rope, row)
+    multipliers = row.implied_multipliers(width, layers)
+    shape = ModelShape(
+        architecture=architecture,
+        vocabulary=config["vocab_size"],
+        width=width,
+        layers=layers,
+        rope_base=rope.get("rope_theta", 10000.0),
+        epsilon=config["rms_norm_eps"],
+        context=config["max_position_embeddings"],
+        tied=config.get("tie_word_embeddings", False),
+        multipliers=Multipliers(*(float(config[key]) for key in _MULTIPLIERS)) if row.has_multipliers else multipliers,
+        window_rope_base=config.get("rope_local_base_freq", 10000.0),
+        logit_cap=config.get("final_logit_softcapping") or 0,
+    )
+    if not shape.attention_blocks:
+        raise ValueError(unsupported(f"variant of {architecture}: none of its blocks has attention to all tokens"))
+    return shape
+
+
+def _layers(config: dict[str, Any], rope: dict[str, Any], row: Architecture) -> tuple[Layer, ...]:
+    blocks, heads = config["num_hidden_layers"], config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
     rotary_size = int(head_size * rope.get("partial_rotary_factor", row.rotary_share))
     attention = row.attention(heads, config.get("num_key_value_heads") or heads, head_size, rotary_size)
@@ -86,19 +112,7 @@ def _shape(config: dict[str, Any], rope: dict[str, Any]) -> ModelShape:
         delta = DeltaNet(*(config[f"linear_{name}"] for name in names))
         mixers = [delta if kind == "linear_attention" else attention for kind in config.get("layer_types") or ()]
         mixers = mixers or interleaved(delta, attention, blocks, config.get("full_attention_interval", 4))
-    if attention not in mixers:
-        raise ValueError(unsupported(f"variant of {architecture}: none of its blocks has attention"))
-    return ModelShape(
-        architecture=architecture,
-        vocabulary=config["vocab_size"],
-        width=config["hidden_size"],
-        layers=row.layers(mixers, _feed_forward(config, row)),
-        rope_base=rope.get("rope_theta", 10000.0),
-        epsilon=config["rms_norm_eps"],
-        context=config["max_position_embeddings"],
-        tied=config.get("tie_word_embeddings", False),
-        multipliers=Multipliers(*(float(config[key]) for key in _MULTIPLIERS)) if row.has_multipliers else None,
-    )
+    return row.layers(mixers, _feed_forward(config, row))
 
 
 def _feed_forward(config: dict[str, Any], row: Architecture) -> FeedForward | Experts:
@@ -124,6 +138,9 @@ def _with_rope_scaling(shape: ModelShape, rope: dict[str, Any]) -> tuple[ModelSh
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
         return shape, {}
+    if kind == "proportional" and ARCHITECTURES[shape.architecture].has_windows:
+        divisors = proportional_divisors(shape, positive("partial_rotary_factor", 1)) * positive("factor", 1)
+        return replace(shape, has_rope_divisors=True), {ROPE_DIVISORS: divisors}
     if kind == "linear":
         return replace(shape, rope_scaling=RopeScaling(kind, positive("factor"))), {}
     original = int(positive("original_max_position_embeddings", shape.context))

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
+from pflash.models.layers import NormedNetwork
 from pflash.models.shape import ModelShape
 
 _PROJECTIONS = ("gate", "up", "down")
@@ -30,6 +31,24 @@ _NAMES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+# Where blocks norm their results, these whole names come first.
+_NORMED_NAMES = {
+    "ffn_norm.weight": "pre_feedforward_layernorm.weight",
+    "pre_ffw_norm_2.weight": "pre_feedforward_layernorm_2.weight",
+    **{f"post_ffw_norm{end}.weight": f"post_feedforward_layernorm{end}.weight" for end in ("", "_1", "_2")},
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp.weight": "router.proj.weight",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_gate_up_exps.weight": "experts.gate_up_proj",
+    "ffn_down_exps.weight": "experts.down_proj",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "per_layer_token_embd.weight": "embed_tokens_per_layer.weight",
+    "per_layer_model_proj.weight": "per_layer_model_projection.weight",
+    "per_layer_proj_norm.weight": "per_layer_projection_norm.weight",
+    "inp_gate.weight": "per_layer_input_gate.weight",
+    "proj.weight": "per_layer_projection.weight",
+    "post_norm.weight": "post_per_layer_input_norm.weight",
+}
 _GRANITE_ROUTER = "block_sparse_moe.router.layer.weight"
 # All experts in one tensor: their gates and ups, and their downs.
 _STACKED_EXPERTS = (
@@ -56,6 +75,8 @@ def split_name(tensor: str) -> tuple[str, str, str]:
 
 def source_of(tensor: str, shape: ModelShape, present: Container[str]) -> Source:
     prefix, role, suffix = split_name(tensor)
+    if isinstance(shape.layers[0].feed_forward, NormedNetwork) and role + suffix in _NORMED_NAMES:
+        return Source((prefix + _NORMED_NAMES[role + suffix],))
     if shape.experts and role.endswith("_exps"):
         projection = role.split("_")[1]
         for gate_up, down in _STACKED_EXPERTS:

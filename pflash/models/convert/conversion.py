@@ -19,7 +19,7 @@ from pflash.models.convert.encoder_checkpoint import ENCODER_TYPES, EncoderCheck
 from pflash.models.convert.writing import write_model
 from pflash.models.encoder.shape import POSITIONS, EncoderShape
 from pflash.models.layers import DeltaNet
-from pflash.models.shape import ModelShape, tensor_shapes
+from pflash.models.shape import ModelShape, tensor_shapes, unused_tensors
 from pflash.models.tensor_types import TensorType
 
 CONVERSION_TYPES = ("f16", "bf16", "q8_0", "q4_0")
@@ -44,18 +44,21 @@ def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
 
 
 def _decoder(folder: Path) -> tuple[ModelShape, dict[str, Any], ValuesOf]:
-    shape, metadata, computed = read_checkpoint(folder)
+    shape, metadata, computed, query_gain = read_checkpoint(folder)
     places = _find_tensors(folder)
     sources = {tensor: source_of(tensor, shape, places) for tensor in tensor_shapes(shape) if tensor not in computed}
     wanted = {key for source in sources.values() for key in source.keys}
     _require(folder, wanted, places)
+    wanted |= {source_of(tensor, shape, places).keys[0] for tensor in unused_tensors(shape)}
     if unknown := {key for key in places.keys() - wanted if key.startswith("layers.") and "rotary_emb" not in key}:
         raise ModelError(f"{folder}: unsupported variant of {shape.architecture}: it has a tensor {min(unknown)}")
 
     def values_of(tensor: str, size: tuple[int, ...]) -> Floats:
         if tensor in computed:
             return computed[tensor]
-        return _to_gguf_convention(split_name(tensor)[1], _read_source(sources[tensor], places, size), shape)
+        role = split_name(tensor)[1]
+        values = _to_gguf_convention(role, _read_source(sources[tensor], places, size), shape)
+        return values * np.float32(query_gain) if role == "attn_q_norm" else values
 
     return shape, metadata, values_of
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pflash.models.gguf_file import GgufFile
+from pflash.models.keys import Keys
 from pflash.models.layers import Roles, TensorShapes
-from pflash.models.shape_metadata import Keys
 
 ARCHITECTURE = "bert"
 POSITIONS, TOKEN_TYPES = "position_embd.weight", "token_types.weight"
