@@ -16,7 +16,6 @@ from pflash.runtime.devices import Device, open_device, physical_cores
 from pflash_tools.synth import PRESETS, synthesize
 from support.assets import AssetWriter
 from support.launches import Launch
-from support.seeded_models import save_seeded_model
 
 pytest_plugins = ["support.setting_marks"]
 
@@ -97,6 +96,8 @@ def synthetic(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seeded(tmp_path_factory):
     """seeded(name) is a small `transformers` model with random weights, and its conversion."""
+    from support.seeded_models import save_seeded_model  # importing PyTorch takes seconds
+
     return cache(lambda name: save_seeded_model(name, tmp_path_factory.mktemp(name)))
 
 
