@@ -57,7 +57,9 @@ add_library(pflash_engine STATIC
   csrc/model/windows.cpp
   csrc/score/budget_walk.cpp
   csrc/score/head.cpp
+  csrc/score/lines.cpp
   csrc/score/reading.cpp
+  csrc/score/terms.cpp
   csrc/self_test/encoding_cases.cpp
   csrc/self_test/expert_cases.cpp
   csrc/self_test/matmul_cases.cpp
@@ -88,7 +90,7 @@ endif()
 
 if(PFLASH_BINDINGS)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp)
+  pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/text.cpp)
   target_compile_options(_native PRIVATE -O1)  # it is thin, and slow to compile
   target_link_libraries(_native PRIVATE ${engine})
   set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

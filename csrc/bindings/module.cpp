@@ -1,8 +1,5 @@
 // pflash._native. Calls that compute release the GIL.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
+#include "bindings/binding.h"
 #include "core/counting_backend.h"
 #include "core/file_guard.h"
 #include "cpu/cpu_backend.h"
@@ -17,20 +14,12 @@
 #include "gpu/gpu_backend.h"
 #endif
 
-namespace py = pybind11;
 using namespace py::literals;
 
 namespace pflash {
 namespace {
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
-
-template <class T>
-std::vector<T> to_vector(const Array<T>& array) {
-  return {array.data(), array.data() + array.size()};
-}
 
 // A Tensor with the array that it points into.
 struct OwnedTensor {
@@ -424,4 +413,5 @@ PYBIND11_MODULE(_native, module) {
   pflash::bind_encoder(module);
   pflash::bind_scoring(module);
   pflash::bind_selection(module);
+  pflash::bind_text(module);
 }

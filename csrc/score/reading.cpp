@@ -78,6 +78,7 @@ ReadingPass::ReadingPass(Reading& reading, std::vector<Feed> feeds, std::vector<
   require_slots(query_slots, rows, reading.query_slots_);
 
   Head& head = *reading.head_;
+  head.backend().synchronize();  // not at the end of a pass, so that a GPU has work while the next is made ready
   pass_.emplace(head.drafter_, std::move(feeds), Phase::Prefill);
   slots_ = head.slots_.reserve<int>(head.backend(), 2 * rows);
   head.backend().upload(slots_, query_slots.data(), rows * sizeof(int));
@@ -102,7 +103,6 @@ bool ReadingPass::advance() {
         residual);
   }
   pass_->finish();
-  head.backend().synchronize();
   pass_.reset();
   return false;
 }

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from pflash.compression.closure.document import Document
+import numpy as np
+
+from pflash.compression.closure.document import Document, among
 from pflash.compression.closure.syntax import (
     CLOSES,
     CONTROL,
@@ -21,7 +23,9 @@ from pflash.compression.closure.syntax import (
     Kind,
     imported,
     kind_of,
+    may_be_code,
 )
+from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Span
 
 _GOES_ON = re.compile(
@@ -37,6 +41,7 @@ _COMMENTS = ("//", "#", "/*", "-- ")
 _STATEMENTS = ("CREATE", "ALTER", "INSERT", "--")  # of SQL
 _LONG_BLOCK = 80  # lines, from which a block without a name is taken apart as a class is
 _LONGEST_TEXT = 40_000  # characters of a string or a comment
+_LONGEST_TYPE = 50  # characters of a return type that has a line to itself
 _NEAR = 3  # lines, within which a statement beside code is code
 _DEEPEST = 8
 
@@ -63,6 +68,7 @@ class Code:
         self.is_code = bytearray(len(document.indents))  # per line. A lone statement, such as "x = 3", may be prose too
         self._file, self._has_definitions = 0, False
         self._in_text = self._lines_in_long_text()
+        self._is_prose: list[bool] = self._prose_lines().tolist()
         for begin, end in pairwise(document.part_starts):
             self._file, self._has_definitions = self._file + 1, False
             self._read(document.line_at(begin), document.line_at(end - 1), None, 0)
@@ -115,6 +121,9 @@ class Code:
                 gap += 1
                 line += 1
                 continue
+            if self._is_prose[line] and not container:
+                line, preamble, gap = line + 1, None, 0
+                continue
             text = document.line(line)[:HEAD_LENGTH]
             is_remark = self._is_remark(line, text)
             if gap > 1 or (gap and (is_remark or text[0] == "#" or document.line(line - 2)[:1] == "#")):
@@ -127,8 +136,16 @@ class Code:
                 self._add(piece, depth)
                 line, preamble = piece.block_end, None
             else:
-                is_type = len(text) < 50 and _RETURN_TYPE.match(text) and "(" in document.line(line + 1)
+                is_type = len(text) < _LONGEST_TYPE and _RETURN_TYPE.match(text) and "(" in document.line(line + 1)
                 line, preamble = line + 1, (line if preamble is None else preamble) if is_type else None
+
+    def _prose_lines(self) -> Mask:
+        """Those that are plainly no code, remark, decorator or return type, so that `_read` need try no pattern."""
+        document = self._document
+        before_bracket = np.roll(document.lines_at(document.places_of("(")), -1)
+        may_lead = before_bracket & (document.lasts - document.firsts < _LONGEST_TYPE)
+        may_lead |= among(document.openings(), "#@[/-") | (np.frombuffer(self._in_text, np.uint8) > 0)
+        return ~(may_lead | may_be_code(document))
 
     def _is_remark(self, line: int, text: str) -> bool:
         return bool(self._in_text[line]) or (text.startswith(_COMMENTS) and not _DIRECTIVE.match(text))
@@ -212,7 +229,9 @@ class Code:
         document, text = self._document, self._document.text
         flags, position = bytearray(len(document.indents)), 0
         unclosed: dict[str, int] = {}  # where a closer was last sought in vain
-        while match := _LONG_TEXT.search(text, position):
+        for place in document.places_of(['"""', "'''", "/*", "<<", "`"]).tolist():
+            if place < position or not (match := _LONG_TEXT.match(text, place)):
+                continue
             position, line = match.end(), document.line_at(match.start())
             before = text[max(document.starts[line], match.start() - 80) : match.start()]
             closer = f"\n{match[1]}" if match[1] else "*/" if match[0] == "/*" else match[0]

@@ -52,7 +52,7 @@ class Concordance:
                 places = self.phrase(terms[first:end])
                 places = places[self.words.ends[places] - self.words.begins[places] >= lengths[first]]
                 found[self.sentence_of[places]] = True
-        found[self._at([match.start() for match in cue.signs.finditer(self._document.text)])] = True
+        found[self._at(self._document.places_of(cue.signs.split()))] = True
         return found
 
     def citing(self) -> Positions:
@@ -69,11 +69,10 @@ class Concordance:
         is_bare = (shapes[:-1] == NUMBER) & ((shapes[1:] == NUMBER) & (joint == ord(".")) | (joint == ord("(")))
         is_bare &= (words.begins[1:] == words.ends[:-1] + 1) & (lengths[:-1] <= 2) & ~self.opens[:-1]
         places = [words.begins[before[np.isin(spellings, distinct[is_kind])]], words.begins[:-1][is_bare]]
-        if not self._document.text.isascii():
-            places.append(np.flatnonzero(np.isin(characters, [ord(sign) for sign in "§¶第제条條章表図图附别別"])))
+        places.append(self._document.places_of("§¶第제条條章表図图附别別"))
         return np.unique(self._at(np.concatenate(places)))
 
-    def _at(self, positions: Positions | list[int]) -> Positions:
+    def _at(self, positions: Positions) -> Positions:
         return self._sentences.cuts.searchsorted(positions, "right") - 1
 
 

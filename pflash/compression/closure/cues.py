@@ -8,7 +8,7 @@ class Cue(NamedTuple):
     """One that is sought in a whole text, for which a pattern of all its words would be too slow."""
 
     phrases: str  # between commas
-    signs: re.Pattern[str]  # and words of scripts without spaces
+    signs: str  # and words of scripts without spaces; between spaces
 
 
 def _any(spaced: str, unspaced: str) -> str:
@@ -26,7 +26,7 @@ EQUATES = Cue(
     "equal, same, plus, minus, times, twice, double, half, alias, than, set to, copy of, copies, value, gleich, "
     "gleiche, derselbe, dieselbe, dasselbe, entspricht, wert, igual, mismo, mesmo, valor, même, égal, vaut, valeur, "
     "uguale, stesso, равен, равно, плюс, значение, совпадает",
-    re.compile("=|->|→|等于|相同|一样|的值|同じ|等しい|の値|같"),
+    "= -> → 等于 相同 一样 的值 同じ 等しい の値 같",
 )
 AMENDS = Cue(
     "notwithstanding, despite, regardless, except, exception, amended, amendment, corrected, erratum, errata, "
@@ -35,7 +35,7 @@ AMENDS = Cue(
     "scratch, make that, after all, as of, abweichend, ungeachtet, unbeschadet, korrektur, berichtigung, nachtrag, "
     "geändert, ersetzt, verschoben, gilt nicht, no obstante, perdón, equivoqué, nonobstant, dérogation, "
     "rectificatif, pardon, finalement, deroga, não obstante, несмотря, исправление, поправка, изменен, перенесен",
-    re.compile("尽管|更正|改为|改成|说错|其实|推迟|不适用|かかわらず|訂正|変更|延期|適用しない|불구하고|정정|변경"),
+    "尽管 更正 改为 改成 说错 其实 推迟 不适用 かかわらず 訂正 変更 延期 適用しない 불구하고 정정 변경",
 )
 COMMON = (  # no names, though a text may have them only twice
     "about above after again against all almost along already also although always among and another any are around "

@@ -4,10 +4,13 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
+from string import ascii_lowercase
+
+import numpy as np
 
 from pflash.compression.closure import cues
 from pflash.compression.closure.concordance import Concordance
-from pflash.compression.closure.document import Document
+from pflash.compression.closure.document import Document, among
 from pflash.compression.closure.links import SURE, Link, Rank
 from pflash.compression.closure.outline import Outline
 from pflash.compression.closure.sentences import Sentences
@@ -22,6 +25,7 @@ _MARKED = re.compile(
     r"|(?<=\n)[ \t*•\d.()-]{0,12}(?P<opening>[^\W\d_a-z][\w-]{0,24}(?: [\w-]{1,24}){0,3}?)(?: (?:means|shall mean"
     r"|stands for) |: | [–—] ))"
 )
+_DEFINING_WORDS = [re.compile(words) for words in (" mean", " stands for ")]
 _UNSPACED_MARKED = re.compile(r"所称(\w{2,12}?)，?(?:是指|系指)")
 _LONGEST_TERM = 8  # words
 _MOST_MARKS = 12  # of one term
@@ -33,7 +37,7 @@ class Definitions:
         self._document, self._outline, self._sentences, self._concordance = document, outline, sentences, concordance
         self._marked: dict[tuple[int, ...], list[tuple[Span, str]]] = defaultdict(list)
         self._links: dict[tuple[int, ...], list[tuple[int, Link]]] = {}
-        found = [(Span(*m.span(m.lastgroup)), m.lastgroup) for m in _MARKED.finditer(document.text) if m.lastgroup]
+        found = list(_marks(document))
         found += [(Span(*match.span(1)), "quoted") for match in _UNSPACED_MARKED.finditer(document.text)]
         words, terms = concordance.words, concordance.postings.terms
         firsts = words.begins.searchsorted([span.begin for span, _ in found]).tolist()
@@ -92,3 +96,18 @@ class Definitions:
         shape = CAPITALS if name.isupper() and len(name) > 1 else CAPITALISED if name[0].isupper() else 0
         rank = Rank.SHOWN if how == "short" else Rank.ASIDE
         return shape, Link(span, f"defines {' '.join(name.split())}", SURE if is_sure else _GUESSED, rank)
+
+
+def _marks(document: Document) -> Iterator[tuple[Span, str]]:
+    """The matches of `_MARKED`, which is tried only where one can begin."""
+    text, end = document.text, 0
+    worded = [match.start() for pattern in _DEFINING_WORDS for match in pattern.finditer(text)]
+    may_define = document.lines_at([*worded, *document.places_of([": ", "– ", "— "]).tolist()])
+    lines = np.flatnonzero((may_define & ~among(document.openings(), ascii_lowercase))[1:]) + 1
+    brackets = document.places_of("(（")
+    brackets = brackets[~among(document.characters[brackets + 1], ascii_lowercase + ")")]
+    places = [document.places_of([*'"“„«「『‘', "**"]), brackets, np.take(document.starts, lines) - 1]
+    for place in np.sort(np.concatenate(places)).tolist():
+        if place >= end and (match := _MARKED.match(text, place)) and match.lastgroup:
+            yield Span(*match.span(match.lastgroup)), match.lastgroup
+            end = match.end()

@@ -3,21 +3,24 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from pflash import _native
 from pflash.compression.views.layout import Layout, Positions
+from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Span
 
 Characters = NDArray[np.uint32]
 
 _ESCAPE = re.compile(r"\\(?:u[dD][89abAB]..\\u[dD][c-fC-F]..|u....|.)")
 _BOXED = re.compile(r"(?m)^\*( .* )\*(?=\r?$)")  # a line in a frame of stars
+_IS_SIGN = np.array([not re.match(r"[\sA-Za-z\d]", chr(code), re.ASCII) for code in range(129)])  # and all beyond
 _PAGE_LABEL = re.compile(r"(?im)^(?P<gap>\n)?(?P<label>[-=[(< ]{1,20}page (?P<number>\d{1,6})[-=\])> ]{1,20}\n)")
-_TAB_COLUMNS = 8
+_MAY_BE_PAGE_LABEL = [re.compile(rf"{word} \d+[-=\])> ]+\n") for word in ("age", "AGE")]  # apart, they are far quicker
 
 
 class Needed(NamedTuple):
@@ -40,7 +43,7 @@ class Document:
         plain = [_plain(layout, body) for layout in layouts for body in layout.bodies] or [_plain_nothing()]
         parts, pages = zip(*map(_unpaged, plain), strict=True)
         self.characters = characters = np.concatenate([characters for characters, _ in parts])
-        self.text = _text_of(characters)
+        self.text = text = _text_of(characters)
         self._bytes = np.concatenate([offsets for _, offsets in parts])
         self.part_starts: list[int] = np.cumsum([0, *(len(offsets) for _, offsets in parts)]).tolist()
         self.pages = [
@@ -49,25 +52,35 @@ class Document:
             for page in found
         ]
 
-        breaks = np.flatnonzero(characters == ord("\n"))
-        starts = np.append(0, breaks + 1)
-        is_filled = characters > ord(" ")
-        if not self.text.isascii():
-            is_filled &= (characters != 0xA0) & (characters != 0x3000) & (characters != 0xFEFF)
-        edges = np.flatnonzero(np.diff(is_filled, prepend=False))
-        begins, ends = np.append(edges[::2], len(characters)), np.append(edges[1::2], 0)  # of the runs without space
         # Per line, where its text begins and ends without the space around it. They are equal for a blank line.
-        self.firsts: Positions = np.minimum(begins[begins.searchsorted(starts[:-1])], breaks)
-        self.lasts: Positions = np.where(self.firsts < breaks, ends[begins.searchsorted(breaks) - 1], breaks)
-        tabs = np.flatnonzero(characters == ord("\t"))
-        leading_tabs = np.searchsorted(tabs, self.firsts) - np.searchsorted(tabs, starts[:-1])
-        columns = self.firsts - starts[:-1] + (_TAB_COLUMNS - 1) * leading_tabs
-        self.indents: list[int] = np.where(self.firsts < breaks, columns, -1).tolist()  # -1 for a blank line
+        starts, self.firsts, self.lasts, indents = _native.find_lines(characters)
+        self.indents: list[int] = indents.tolist()  # -1 for a blank line
         self.starts: list[int] = starts.tolist()  # of the lines, and the end of the last
-        self._firsts, self._lasts = self.firsts.tolist(), self.lasts.tolist()
+        lines = [text[first:last] for first, last in zip(self.firsts.tolist(), self.lasts.tolist(), strict=True)]
+        self.line: Callable[[int], str] = lines.__getitem__
+        self._sign_places = np.flatnonzero(_IS_SIGN.take(characters, mode="clip"))
+        self._signs = characters[self._sign_places]
 
-    def line(self, number: int) -> str:
-        return self.text[self._firsts[number] : self._lasts[number]]
+    def places_of(self, signs: Iterable[str]) -> Positions:
+        """Where any of them begins, in order. None opens with white space, or with a letter or digit of ASCII.
+
+        A pattern takes ten times as long to search the whole text, unless it opens with one fixed string.
+        """
+        found = []
+        for sign in signs:
+            places = self._sign_places[self._signs == ord(sign[0])]
+            for ahead, character in enumerate(sign[1:], start=1):
+                places = places[self.characters.take(places + ahead, mode="clip") == ord(character)]
+            found.append(places)
+        return np.sort(np.concatenate(found))
+
+    def lines_at(self, places: ArrayLike) -> Mask:
+        """Per line, whether one of those characters is in it. None lies in the space at its end."""
+        return np.bincount(self.lasts.searchsorted(places), minlength=len(self.lasts)) > 0
+
+    def openings(self, ahead: int = 0) -> Characters:
+        """Per line, the first character after its indent, or one so far ahead of that."""
+        return self.characters.take(self.firsts + ahead, mode="clip")
 
     def line_at(self, position: int) -> int:
         return bisect_right(self.starts, position) - 1
@@ -127,14 +140,18 @@ def characters_of(text: str) -> Characters:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
+def among(characters: Characters, wanted: str) -> Mask:
+    return np.isin(characters, characters_of(wanted))
+
+
 def _text_of(characters: Characters) -> str:
-    return characters.tobytes().decode("utf-32-le", "surrogatepass")
+    return str(characters.data, "utf-32-le", "surrogatepass")
 
 
 def _unpaged(part: tuple[Characters, Positions]) -> tuple[tuple[Characters, Positions], list[Page]]:
     """Without lines such as "[Page 2]", which would cut sections, lists and sentences short."""
     (characters, offsets), text = part, _text_of(part[0])
-    if not re.search(r"(?:age|AGE) \d", text):
+    if not any(pattern.search(text) for pattern in _MAY_BE_PAGE_LABEL):
         return part, []
     is_kept, offsets, pages, removed = np.ones(len(text), bool), offsets.copy(), [], 0
     for match in _PAGE_LABEL.finditer(text):
@@ -151,20 +168,24 @@ def _plain_nothing() -> tuple[Characters, Positions]:
 
 def _plain(layout: Layout, body: Span) -> tuple[Characters, Positions]:
     """With each character's first byte. What is left out belongs to the character after it."""
-    data = layout.text[body.begin : body.end]
-    text = data.decode()
-    characters = characters_of(_BOXED.sub(r" \1 ", text) if b" *\n" in data or b" *\r" in data else text).copy()
-    offsets = body.begin + np.append(np.flatnonzero(np.frombuffer(data, np.uint8) & 0xC0 != 0x80), len(data))
-    left_out = np.zeros(len(characters) + 1, np.int8)  # 1 where a run begins, and -1 where it ends
+    data = layout.text[body.begin : body.end] + b"\n\n"
+    text, is_boxed = data.decode(), data.find(b" *\n", 0, -2) >= 0 or b" *\r" in data
+    characters = characters_of(_BOXED.sub(r" \1 ", text) if is_boxed else text)
+    offsets = np.flatnonzero(np.frombuffer(data, np.uint8) & 0xC0 != 0x80)
+    offsets += body.begin
+    offsets[-1] = body.end
+    left_out = np.zeros(len(characters), np.int8)  # 1 where a run begins, and -1 where it ends
     if layout.escaped and (escapes := list(_ESCAPE.finditer(text))):
-        begins, ends = np.array([escape.span() for escape in escapes]).T
+        characters, (begins, ends) = characters.copy(), np.array([escape.span() for escape in escapes]).T
         characters[ends - 1] = [ord(each) for each in json.loads('["' + '","'.join(e[0] for e in escapes) + '"]')]
         left_out[begins] += 1
         left_out[ends - 1] -= 1
-    lines = slice(*np.searchsorted(layout.line_starts, body))
-    left_out[np.searchsorted(offsets, layout.line_starts[lines])] += 1
-    left_out[np.searchsorted(offsets, layout.content_starts[lines])] -= 1
+    lines = np.arange(*np.searchsorted(layout.line_starts, body))
+    numbered = lines[layout.content_starts[lines] > layout.line_starts[lines]]
+    left_out[np.searchsorted(offsets, layout.line_starts[numbered])] += 1
+    left_out[np.searchsorted(offsets, layout.content_starts[numbered])] -= 1
     if left_out.any() or b"\r" in data:
-        kept = np.flatnonzero((np.cumsum(left_out[:-1], dtype=np.int8) == 0) & (characters != ord("\r")))
-        characters, offsets = characters[kept], offsets[np.append(0, kept + 1)]
-    return np.append(characters, characters_of("\n\n")), np.append(offsets[:-1], [body.end, body.end])
+        kept = np.flatnonzero((np.cumsum(left_out, dtype=np.int8) == 0) & (characters != ord("\r")))
+        characters, offsets = characters[kept], offsets[np.append(0, kept[:-1] + 1)]
+        offsets[-2:] = body.end
+    return characters, offsets

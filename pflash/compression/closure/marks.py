@@ -3,26 +3,32 @@
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from string import ascii_lowercase
+
+import numpy as np
 
 from pflash.compression.closure import numbering
-from pflash.compression.closure.document import Document
+from pflash.compression.closure.document import Document, among
 from pflash.compression.closure.numbering import DECIMAL, FOOTNOTE, HAN_NUMBER, NAMED, ROMAN, Label
+from pflash.prompt.pins import Mask
 
 Awaited = Container[tuple[str, Label]]  # the styles and labels that would go on with a list
 
 TITLE_RANK = 7  # of a plain line, below Markdown's six
 
+# No mark opens with two letters, but for a Roman number. Saying so spares most lines the rest.
 _MARK = re.compile(
-    r"(?P<hashes>#{1,6} +|={2,6} *(?=[^=]+=+$))?(?:\*\*|__)?(?:"
+    r"(?P<hashes>#{1,6} +|={2,6} *(?=[^=]+=+$))?(?:\*\*|__)?(?:(?![A-Za-z][a-hj-uwyz])(?:"
     rf"(?P<decimal>{DECIMAL}(?:[.)、．](?!\d)|(?=\s+[^\sa-z\d]))|[A-Z](?:\.\d{{1,3}})+\.?(?=\s))"
     rf"|(?P<capital>(?:{ROMAN}|[A-Z])[.)](?=\s)|{HAN_NUMBER}、)"
     rf"|(?P<letter>[(（](?:[a-zA-Z]|[ivx]{{2,4}}|\d{{1,2}}|{HAN_NUMBER})[)）]|(?:[a-zа-я]|[ivx]{{2,4}})[.)](?=\s))"
     rf"|(?P<footnote>(?:\.\. )?(?:{FOOTNOTE})|\[[\w -]{{1,30}}\]:)"
-    r"|(?P<bullet>[-*+•‣◦–](?=\s)|[・•]))?"
+    r"|(?P<bullet>[-*+•‣◦–](?=\s)|[・•])))?"
 )
 # Most lines of a paragraph start so, and no mark does.
 _RUNNING = re.compile(r"[a-zа-я]{2,}[ ,]|[^\W\d]+[:,] |[A-Z][a-z]+ [a-z]+ [a-z]|[^\W\d第제\0-\u2fff]{9}")
-_RULE = re.compile(r"([-=~^*#_])\1{2,}")
+_RULE_SIGNS = "-=~^*#_"
+_RULE = re.compile(rf"([{_RULE_SIGNS}])\1{{2,}}")
 _RUN_IN = re.compile(r"\W{0,4}([^\Wa-z][^.:\n]{2,40})[.:](?:\*\*)? \S")  # as in "6. Trademarks. You may not"
 _TITLE_LENGTH = 70
 _SHORT_LINE, _LONG_LINE = 45, 130  # characters, between which a line may be one of a wrapped paragraph
@@ -49,6 +55,16 @@ class Division:
         while division:
             yield division
             division = division.parent
+
+
+def may_be_marked(document: Document) -> Mask:
+    """Per line. For no other does `marked` find anything: one that opens with a small word must be underlined."""
+    first, second = document.openings(), document.openings(1)
+    may_be_label = among(second, ".)") | among(first, "ivx") & among(second, "ivx")
+    is_underlined = np.roll(among(first, _RULE_SIGNS) & (first == second), -1)
+    return np.asarray(
+        (document.firsts < document.lasts) & (~among(first, ascii_lowercase) | may_be_label | is_underlined)
+    )
 
 
 def marked(document: Document, line: int, previous: str, follows_mark: bool, awaited: Awaited) -> Division | None:

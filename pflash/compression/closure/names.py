@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash import _native
 from pflash.compression.closure.concordance import Concordance
 from pflash.compression.closure.cues import COMMON
 from pflash.compression.closure.terms import CAPITALISED, CAPITALS, CODE, NUMBER, PLAIN, UNSPACED_PAIR
@@ -41,10 +42,10 @@ class Names:
         pairs = np.flatnonzero((is_scarce & (counts > 2))[:-1] & is_scarce[1:])
         keys = [terms[singles], size + terms[capitals], (2 + terms[pairs]) * size + terms[pairs + 1]]
         key, place = np.concatenate(keys), np.concatenate([singles, capitals, pairs])
-        order = np.argsort(key, kind="stable")
+        order = _stable_order(_native.number_ranges(key, np.arange(len(key)), np.arange(len(key)) + 1)[0])
         key, place = key[order], place[order]
 
-        is_first = np.diff(key, prepend=-1) > 0
+        is_first = np.diff(key, prepend=-1) != 0
         firsts, name = np.flatnonzero(is_first), np.cumsum(is_first) - 1
         is_new = is_first | (np.diff(sentence_of[place], prepend=-1) != 0)
         others = np.bincount(name[is_new], minlength=len(firsts)) - 1  # per name, as are those below
@@ -60,7 +61,7 @@ class Names:
         name, place = name[is_new & is_name[name]], place[is_new & is_name[name]]
         self._having: list[int] = sentence_of[place].tolist()  # name by name
         self._bounds = name.searchsorted(np.arange(len(firsts) + 1))
-        order = np.argsort(place, kind="stable")
+        order = _stable_order(place)
         self._names, self._places = name[order], place[order]
 
     def shared(self, words: slice, least: float) -> dict[int, list[Name]]:
@@ -76,6 +77,11 @@ class Names:
             for sentence in self._having[begin:end]:
                 found.setdefault(sentence, []).append(name)
         return found
+
+
+def _stable_order(values: Positions) -> Positions:
+    """Of values below 2 to the 31. A stable argsort takes five times as long."""
+    return np.sort(values << 32 | np.arange(len(values))) & 0xFFFFFFFF
 
 
 def _weights(

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
+import numpy as np
+
 from pflash.compression.closure.code import Code
 from pflash.compression.closure.document import Document
-from pflash.compression.closure.marks import TITLE_RANK, Division, has_mark, marked
+from pflash.compression.closure.marks import TITLE_RANK, Division, has_mark, marked, may_be_marked
 from pflash.compression.closure.numbering import Label, Reference
 from pflash.prompt.prompt import Span
 
@@ -82,22 +84,21 @@ class Outline:
         return run[0].first <= line < run[-1].end
 
     def _read(self, code: Code) -> None:
-        document, indents = self._document, self._document.indents
+        document = self._document
         part_ends = {document.line_at(start - 1) for start in document.part_starts[1:]}
-        previous, last_marked = "", -2
-        for line, indent in enumerate(indents):
+        is_code, last_marked = code.is_code, -2
+        lines = np.flatnonzero(may_be_marked(document) & (np.frombuffer(is_code, np.uint8) == 0)).tolist()
+        for line in sorted(lines + list(part_ends)):
             if line in part_ends:
                 self._close(0, line)
                 self._awaiting.clear()
-            if indent < 0 or code.is_code[line]:
-                previous = ""
                 continue
+            previous = document.line(line - 1) if line and not is_code[line - 1] else ""
             if division := marked(document, line, previous, last_marked == line - 1, self._awaiting):
                 if division.rank and division.style != "title":
                     self._close_headings(division)
                 self._add(division)
                 last_marked = line
-            previous = document.line(line)
 
     def _close_headings(self, heading: Division) -> None:
         """A heading ends all but the headings above it, and the named divisions that stand above those."""

@@ -44,7 +44,7 @@ class Prose:
         for sentence in sorted(self._may_cite):
             for label in dict.fromkeys(numerals(sentences.text(sentence))):
                 self._citing[label].append(sentence)
-        is_row = document.characters[document.firsts] == ord("|")
+        is_row = document.openings() == ord("|")
         self._table_starts = np.append(0, np.flatnonzero(is_row[1:] & ~is_row[:-1]) + 1)
 
     def completions(self, sentence: int, is_evidence: bool) -> Iterator[Link]:

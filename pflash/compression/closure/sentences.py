@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 
 import numpy as np
 
-from pflash.compression.closure.document import Document
+from pflash.compression.closure.document import Document, among
 from pflash.compression.closure.numbering import FOOTNOTE
 from pflash.compression.closure.outline import Outline
 from pflash.prompt.prompt import Span
@@ -15,7 +15,7 @@ SPEAKER = re.compile(
 )
 _END = re.compile(
     r"[.!?。！？؟।։።](?:(?<![.!?])[”」』）]*\s*"
-    r"|(?<!\b[A-Z]\.)(?<!\b[DMS][rst]\.)(?<!\bMrs\.)(?<!\bArt\.)(?<!\bSec\.)(?<!\b[Nn][or]\.)"
+    r"|(?![a-zA-Z\d])(?<!\b[A-Z]\.)(?<!\b[DMS][rst]\.)(?<!\bMrs\.)(?<!\bArt\.)(?<!\bSec\.)(?<!\b[Nn][or]\.)"
     r"(?<!\.\w\.)(?<!\bAbs\.)[\"'”’»)\]*]{0,3}"
     rf"(?:{FOOTNOTE}){{0,4}}"
     r"\s+(?:(?![\sa-zа-я])|(?<=\w{4}\. )"
@@ -31,12 +31,12 @@ class Sentences:
         self._document = document
         characters, starts = document.characters, np.array(document.starts)
         firsts, lasts = document.firsts, document.lasts
-        opening, closing = characters[firsts], characters[lasts - 1]
+        opening, closing = document.openings(), characters[lasts - 1]
         lengths = lasts - starts[:-1]
         is_lower = ((opening >= ord("a")) & (opening <= ord("z"))) | ((opening >= 0x430) & (opening < 0x460))
         shortest = np.where(closing >= 0x2E80, _SHORTEST_WRAPPED // 2, _SHORTEST_WRAPPED)
-        is_wrapped = (lengths >= shortest) & (lengths <= _LONGEST_WRAPPED) & ~_among(closing, ".!?:;|{}。！？：")
-        goes_on = is_wrapped[:-1] | (is_lower[1:] & (firsts < lasts)[:-1] & ~_among(closing[:-1], ".;{}"))
+        is_wrapped = (lengths >= shortest) & (lengths <= _LONGEST_WRAPPED) & ~among(closing, ".!?:;|{}。！？：")
+        goes_on = is_wrapped[:-1] | (is_lower[1:] & (firsts < lasts)[:-1] & ~among(closing[:-1], ".;{}"))
         is_start = np.append(True, ~goes_on) & (firsts < lasts)
         for line in np.flatnonzero(~is_start & (firsts < lasts) & ~is_lower).tolist():
             is_start[line] = SPEAKER.match(document.text, firsts[line]) is not None or opening[line] == ord("|")
@@ -82,7 +82,3 @@ class Sentences:
             begin,
             *(self._document.text.find(" ", place, min(end - 1, place + 40)) + 1 or place for place in places),
         ]
-
-
-def _among(characters: np.typing.NDArray[np.uint32], signs: str) -> np.typing.NDArray[np.bool_]:
-    return np.isin(characters, [ord(sign) for sign in signs])

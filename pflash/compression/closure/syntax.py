@@ -3,7 +3,10 @@
 import re
 from typing import Literal
 
-from pflash.compression.closure.document import Document
+import numpy as np
+
+from pflash.compression.closure.document import Document, among
+from pflash.prompt.pins import Mask
 
 Kind = Literal["function", "container", "import", "statement"]
 
@@ -59,6 +62,26 @@ _PROSE = re.compile(r"^[^\"']*?(?:\b[A-Za-z]+,? ){6}")
 CLOSES = re.compile(r"(?:[)\]}][^{(\[:]*|end|fi|done|esac)$")
 LABEL = re.compile(r"(?!else|try|finally|except)\w+(?: slots)?:$")
 HEAD_LENGTH = 200  # characters of a line that say what it is
+_SIGNATURE_LINES = 16
+_BY_KEYWORD = " ".join(each.pattern for each in (SQL, FUNCTION, _CONTAINER, _IMPORT, CONTROL, _DECLARATION))
+_KEYWORD_OPENINGS = [int.from_bytes(word[:3].encode(), "little") for word in re.findall("[a-z]{2,}", _BY_KEYWORD)]
+
+
+def may_be_code(document: Document) -> Mask:
+    """Per line. For no other does `kind_of` find anything outside a container."""
+
+    def having(*signs: str) -> Mask:
+        return document.lines_at(document.places_of(signs))
+
+    letters = [document.openings(ahead) | 0x20 for ahead in range(3)]  # in lower case
+    letters[2] *= letters[2] - ord("a") < 26
+    has_keyword = np.isin(letters[0] | letters[1] << 8 | letters[2] << 16, _KEYWORD_OPENINGS)
+    last = document.characters[np.minimum(document.lasts, document.firsts + HEAD_LENGTH) - 1]
+    braces, lines = np.append(0, np.cumsum(having("{"))), np.arange(len(last))
+    may_have_body = having("(") & (braces.take(lines + _SIGNATURE_LINES, mode="clip") > braces[lines])
+    may_have_body |= having(":") & (np.diff(document.indents, append=0) > 0)
+    has_sign = having("=", ";", "<", "::", "{") | among(document.openings(), "#@.(") | among(last, "([")
+    return np.asarray(has_keyword | has_sign | may_have_body)
 
 
 def kind_of(document: Document, line: int, text: str, is_inside: bool) -> tuple[Kind, list[str]] | None:
@@ -111,7 +134,7 @@ def _is_followed_by_body(document: Document, line: int) -> bool:
 def _has_body(document: Document, head: int) -> bool:
     """Whether a brace follows the parameters, which may take several lines."""
     indents = document.indents
-    for line in range(head, min(head + 16, len(indents))):
+    for line in range(head, min(head + _SIGNATURE_LINES, len(indents))):
         text = document.line(line)[:HEAD_LENGTH]
         if indents[line] < 0 or (line > head and indents[line] <= indents[head] and text[0] not in "){:"):
             return False

@@ -30,7 +30,7 @@ class Embedder:
             pieces = self.encoder.cut([text for text, _ in new])
         vectors = self.encoder.read(pieces, blocks, job.pause_or_stop)
         with job.aside():
-            made = {key: vector.tobytes() for key, vector in zip(new, vectors, strict=True)}
+            made = dict(zip(new, vectors.view(f"V{4 * self.width}").ravel().tolist(), strict=True))
             self._remember(made)
             data = bytearray().join(map((found | made).__getitem__, keys))
         return np.frombuffer(data, np.float32).reshape(-1, self.width)

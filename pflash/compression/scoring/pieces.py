@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash import _native
 from pflash.compression.assets.asset_file import Floats
 from pflash.prompt.prompt import Span
 
@@ -14,10 +15,6 @@ Spans = NDArray[np.int64]  # [count, 2]
 Embed = Callable[[Sequence[str]], Floats]
 
 _SHORTEST, _LONGEST = 24, 320
-_STOP = r"""[.!?\n](?:(?<=\n)[ \t\r]*\n|(?<!\n)["')\]]?\s)"""  # a single line break may only wrap a line
-_WIDE_STOP = "。|！|？|।|؟"
-_ENDS = (re.compile(_STOP.encode()), re.compile(_WIDE_STOP.encode()))
-_SENTENCE_END = re.compile(f"{_STOP}|{_WIDE_STOP}|\n".encode())
 _CLAUSE_END = re.compile(r"[,;] |，|；|、|以及| (?:and|und|et|y|e|en|i|и|och|oraz|ve) ".encode())
 _SHORTEST_SENTENCE, _SHORTEST_CLAUSE, _MOST_PARTS = 8, 14, 12
 
@@ -46,22 +43,26 @@ class Pieces(NamedTuple):
         ]
         new = Pieces.read(text, rests, embed)
         spans = np.concatenate([self.spans[is_inside], new.spans])
-        vectors = np.concatenate([self.vectors[is_inside], new.vectors])
         order = np.argsort(spans[:, 0], kind="stable")
-        return Pieces(spans[order], vectors[order])
+        sources = np.append(np.flatnonzero(is_inside), len(self.spans) + np.arange(len(new.spans)))[order]
+        vectors = self.vectors.take(sources, 0, mode="clip")  # they are megabytes, so they are copied only once
+        vectors[sources >= len(self.spans)] = new.vectors
+        return Pieces(spans[order], vectors)
 
 
 def pieces_of(text: bytes, runs: Iterable[Span]) -> Spans:
     """They cover the runs. Where they end depends on the text alone, so most are the same after an edit."""
     pieces: list[tuple[int, int]] = []
     for begin, last in runs:
-        patterns = _ENDS[: 1 if text[begin:last].isascii() else 2]
-        ends = sorted([match.end() for pattern in patterns for match in pattern.finditer(text, begin, last)])
-        for end in (*ends, last):
+        for end in (*_sentence_ends(text, Span(begin, last), at_any_line=False), last):
             if begin + _SHORTEST <= end <= last - _SHORTEST or end == last > begin:
                 pieces += _short_enough(text, begin, end) if end - begin > _LONGEST else [(begin, end)]
                 begin = end
     return np.array(pieces, np.int64).reshape(-1, 2)
+
+
+def _sentence_ends(text: bytes, span: Span, at_any_line: bool) -> list[int]:
+    return [span.begin + end for end in _native.sentence_ends(text[span.begin : span.end], at_any_line).tolist()]
 
 
 def _short_enough(text: bytes, begin: int, end: int) -> Iterator[Span]:
@@ -75,16 +76,16 @@ def _short_enough(text: bytes, begin: int, end: int) -> Iterator[Span]:
 
 
 def sentences_of(text: bytes, question: Span) -> list[Span]:
-    return _split(_SENTENCE_END, text, question, _SHORTEST_SENTENCE)
+    return _split(_sentence_ends(text, question, at_any_line=True), question, _SHORTEST_SENTENCE)
 
 
 def clauses_of(text: bytes, sentence: Span) -> list[Span]:
-    return _split(_CLAUSE_END, text, sentence, _SHORTEST_CLAUSE)
+    return _split([match.end() for match in _CLAUSE_END.finditer(text, *sentence)], sentence, _SHORTEST_CLAUSE)
 
 
-def _split(pattern: re.Pattern[bytes], text: bytes, whole: Span, shortest: int) -> list[Span]:
+def _split(ends: list[int], whole: Span, shortest: int) -> list[Span]:
     parts, begin = list[Span](), whole.begin
-    for end in (match.end() for match in pattern.finditer(text, *whole)):
+    for end in ends:
         if min(end - begin, whole.end - end) >= shortest and len(parts) + 1 < _MOST_PARTS:
             parts.append(Span(begin, end))
             begin = end

@@ -1,6 +1,5 @@
 """PFLASH_SELECT_QUERY_PARSER=probe: the lines and sentences that the request probe takes for the user's own."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -8,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash import _native
 from pflash.compression.assets.asset_file import Floats
 from pflash.compression.scoring.inquiry import Asked, Inquiry, MessageRows, rows_of
 from pflash.compression.scoring.prose import asks, edge_paragraphs
@@ -15,8 +15,6 @@ from pflash.compression.scoring.query import GUESS_WEIGHT, QueryWindow, holds
 from pflash.compression.scoring.questions import ASIDE
 from pflash.prompt.prompt import Prompt, Span
 
-_LINE = re.compile(rb"\S(?:[^\n]*\S)?")
-_SENTENCE_ENDS = (re.compile(rb"[.!?][\"')\]]?(\s+)"), re.compile(r"(?:。|！|？)(\s*)".encode()))
 _LONGEST_LINE = 320  # bytes; a longer one is read as sentences
 _UNBROKEN_BYTES, _RUN_LEVEL = 2000, 0.3
 _CLOSING_TOKENS, _CLOSING_WEIGHT = 2, 0.4
@@ -43,16 +41,8 @@ def scored_sentences(prompt: Prompt, content: Span, logits: Floats) -> tuple[NDA
 
 
 def _sentences(prompt: Prompt, content: Span) -> NDArray[np.int64]:
-    text, spans = prompt.rendering.text, list[tuple[int, int]]()
-    for begin, end in [line.span() for line in _LINE.finditer(text, *content)]:
-        if end - begin > _LONGEST_LINE:
-            patterns = _SENTENCE_ENDS[: 1 if text[begin:end].isascii() else 2]
-            for stop, following in sorted(it.span(1) for each in patterns for it in each.finditer(text, begin, end)):
-                spans.append((begin, stop))
-                begin = following
-        if begin < end:
-            spans.append((begin, end))
-    begins, ends = np.array(spans or [content], np.int64).T
+    found = np.array(_native.lines_or_sentences(prompt.text_of(content), _LONGEST_LINE))
+    begins, ends = content.begin + found if found.size else np.array([content]).T
     return np.stack([np.searchsorted(prompt.offsets, begins, "right") - 1, np.searchsorted(prompt.offsets, ends)], 1)
 
 

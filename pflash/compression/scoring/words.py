@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pflash import _native
 from pflash.compression.scoring.spelling import UNSPACED as UNSPACED
 from pflash.compression.scoring.spelling import Numbers, Spelling
 
@@ -19,11 +19,6 @@ _OPENING_WORDS, _OPENING_DECAY = 10, 0.8
 
 def words_of(text: bytes) -> list[str]:
     return Spelling([text]).words()
-
-
-def _numbered(keys: NDArray[Any]) -> Numbers:
-    """Equal keys get equal numbers, from 0 without a gap."""
-    return np.unique(keys, return_inverse=True)[1]
 
 
 @dataclass(frozen=True)
@@ -39,23 +34,12 @@ class Terms:
     openings: Numbers  # [segments, words]: the first words of each, then -1
 
     @classmethod
-    def of(cls, of_word: Numbers, segment_of_word: Numbers, rarities: Weights, openings: Numbers) -> "Terms":
-        """Words past `segment_of_word` are the questions', and have no postings."""
-        segment_count = len(openings)
-        uses, bits = np.bincount(of_word), segment_count.bit_length()
-        postings, counts = np.unique(of_word[: len(segment_of_word)] << bits | segment_of_word, return_counts=True)
-        having = np.bincount(postings >> bits, minlength=len(uses))
-        in_prompt = np.log((segment_count + 1) / (np.maximum(having, 1) + 0.5)) / np.log((segment_count + 1) / 1.5)
-        weights = np.maximum(in_prompt, 0) * np.bincount(of_word, rarities) / uses
-        return cls(
-            of_word,
-            np.append(0, np.cumsum(having)),
-            postings & (1 << bits) - 1,
-            counts,
-            weights,
-            segment_count,
-            openings,
-        )
+    def of(cls, of_word: Numbers, segment_starts: Numbers, rarities: Weights, openings: Numbers) -> "Terms":
+        """`rarities` are per term. Words past the last segment are the questions', and have no postings."""
+        count = len(openings)
+        starts, segments, counts = _native.count_postings(of_word, segment_starts, len(rarities))
+        in_prompt = np.log((count + 1) / (np.maximum(np.diff(starts), 1) + 0.5)) / np.log((count + 1) / 1.5)
+        return cls(of_word, starts, segments, counts, np.maximum(in_prompt, 0) * rarities, count, openings)
 
     def flags(self, words: slice) -> NDArray[np.bool_]:
         """Per term, whether those words have it."""
@@ -90,25 +74,28 @@ class Terms:
 class WordIndex:
     def __init__(self, segments: Sequence[bytes], questions: Sequence[bytes], rarity: Callable[[str], float]) -> None:
         spelling = Spelling([*segments, *questions])
-        words, self._starts = _numbered(spelling.keys()), spelling.starts
+        (words, samples), self._starts = spelling.numbered(), spelling.starts
         self.segment_count = count = len(segments)
-        self.lengths = np.diff(self._starts[: count + 1])
-        segment_of_word, places = np.repeat(np.arange(count), self.lengths), np.arange(_OPENING_WORDS)
+        self.lengths, places = np.diff(self._starts[: count + 1]), np.arange(_OPENING_WORDS)
         openings = np.where(places < self.lengths[:, None], self._starts[:count, None] + places, -1)
-        samples = np.zeros(words.max(initial=-1) + 1, np.int64)  # one place of each different word
-        samples[words] = np.arange(len(words))
-        rarities = np.array(list(map(rarity, spelling.words(samples))), np.float64)[words]
+        rarities, uses = np.array(list(map(rarity, spelling.words(samples))), np.float64), np.bincount(words)
 
-        def terms(of_word: Numbers, weights: Weights = rarities) -> Terms:
-            return Terms.of(of_word, segment_of_word, weights, openings)
+        def terms(of_word: Numbers, by_term: Weights) -> Terms:
+            return Terms.of(of_word, self._starts[: count + 1], by_term, openings)
 
-        self.whole = terms(words)
-        self.stems, self.short = (terms(_numbered(spelling.keys(samples, letters))[words]) for letters in _PREFIXES)
-        following = np.roll(self.stems.of_word, -1)
-        pair_rarities = (rarities + np.roll(rarities, -1)) / 2
+        def by_prefix(letters: int) -> Terms:
+            prefixes = spelling.numbered(samples, letters)[0]
+            return terms(prefixes[words], np.bincount(prefixes, rarities * uses) / np.bincount(prefixes, uses))
+
+        self.whole = terms(words, rarities)
+        self.stems, self.short = map(by_prefix, _PREFIXES)
+        following, by_word = np.roll(self.stems.of_word, -1), rarities[words]
+        pair_rarities = (by_word + np.roll(by_word, -1)) / 2
         ends = self._starts[1:][np.diff(self._starts) > 0] - 1
         following[ends], pair_rarities[ends] = len(samples), 0  # a text's last word starts no pair
-        self.pairs = terms(_numbered(self.stems.of_word * (len(samples) + 1) + following), pair_rarities)
+        places = np.arange(len(words))
+        pairs = _native.number_ranges(self.stems.of_word * (len(samples) + 1) + following, places, places + 1)[0]
+        self.pairs = terms(pairs, np.bincount(pairs, pair_rarities) / np.bincount(pairs))
 
     def segment(self, index: int) -> slice:
         return slice(self._starts[index], self._starts[index + 1])

@@ -17,6 +17,7 @@ from pflash.models.hub import locate_model
 from pflash.runtime.devices import Device
 
 Vectors = NDArray[np.float32]  # [text][width]
+_Ids = NDArray[np.int32]
 
 _MARKS = 2  # around each piece
 _GPU_PASS_ROWS, _CPU_PASS_ROWS = 8192, 256
@@ -68,12 +69,19 @@ class Encoder:
         """`pause` is called before each pass. A text of several pieces gets their mean, weighted by length."""
         blocks = min(self.model.shape.blocks, sys.maxsize if blocks is None else blocks)
         lengths, starts, ends = pieces.lengths, _starts(pieces.lengths), np.cumsum(pieces.lengths)
-        vectors, first = np.empty((len(lengths), self.width), np.float32), 0
+        passes, first = [], 0
         while first < len(lengths):
             end = int(np.searchsorted(ends, starts[first] + self._pass_rows, "right"))
-            pause()
-            vectors[first:end] = self._pass(pieces.tokens[starts[first] : ends[end - 1]], lengths[first:end], blocks)
+            passes.append(
+                (*self._filled(pieces.tokens[starts[first] : ends[end - 1]], lengths[first:end]), end - first)
+            )
             first = end
+        # NumPy lets go of Python's lock, and the device would wait while it is won back. So none runs between passes.
+        found = [np.zeros(0, np.float32)]
+        for tokens, sizes, count in passes:
+            pause()
+            found.append(self._native.embed(tokens, sizes, blocks)[: count * self.width])
+        vectors = np.concatenate(found).reshape(-1, self.width)
         firsts = _starts(pieces.counts)
         pooled = vectors[firsts]
         for text in np.flatnonzero(pieces.counts > 1):
@@ -93,12 +101,11 @@ class Encoder:
                 ends.append(len(tokens))
         return np.asarray(tokens, np.int32), np.diff(np.array(ends)[np.cumsum([0, *map(len, parts)])])
 
-    def _pass(self, tokens: NDArray[np.int32], lengths: NDArray[np.int64], blocks: int) -> Vectors:
+    def _filled(self, tokens: _Ids, lengths: NDArray[np.int64]) -> tuple[_Ids, _Ids]:
         """A GPU's library chooses its order of sums by a product's shape, so there all passes are filled to one."""
         spare, window = (self._pass_rows - len(tokens)) * self._is_on_gpu, self.model.shape.window
         filler = np.diff(np.append(np.arange(0, spare, window), spare))
-        vectors = self._native.embed(np.pad(tokens, (0, spare)), np.concatenate([lengths, filler]), blocks)
-        return vectors.reshape(-1, self.width)[: len(lengths)]
+        return np.append(tokens, np.zeros(spare, np.int32)), np.concatenate([lengths, filler], dtype=np.int32)
 
 
 def pass_rows(model: EncoderFile, is_on_gpu: bool) -> int:
