@@ -1,6 +1,7 @@
 """The kinds of vocabulary, each as the bytes of its tokens and a BPE that the `tokenizers` library runs."""
 
 import re
+import string
 from dataclasses import dataclass
 
 import tokenizers
@@ -13,6 +14,7 @@ SPACE = "▁"  # as SentencePiece writes it
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
 _AFTER_LETTER = r"(?<=[A-Za-z])[ \n]"
+_NO_LETTERS = (string.punctuation + string.digits + " \t\r\n").encode()
 _AFTER_CHINESE = r"(?<=[\u4e00-\u9fa5])[\n\u3002\uff0c]"  # a line end, full stop or comma
 # Gemma 3 lists runs of white space and these HTML tags among its added tokens.
 _ORDINARY = re.compile(
@@ -27,6 +29,7 @@ class Bpe:
     bpe: "tokenizers.Tokenizer"
     byte_counts: list[int]  # of the plain tokens
     word_end: re.Pattern[str]  # finds a character before which text can be cut without changing a token
+    openers: bytes  # after a letter of ASCII, it can be cut before any of these
     composes: bool = False  # applies Unicode NFC
 
 
@@ -91,7 +94,7 @@ def _of_characters(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
     bpe.add_tokens([tokenizers.AddedToken(text, normalized=True) for text in wholes_by_text])
     byte_counts = [len(plain_bytes(vocabulary, token)) for token in range(len(vocabulary.tokens))]
     joins_words = re.search(f"[A-Za-z][{SPACE}\n]", "\0".join(plain))
-    return Bpe(bpe, byte_counts, re.compile("(?!)" if joins_words else _AFTER_LETTER))
+    return Bpe(bpe, byte_counts, re.compile("(?!)" if joins_words else _AFTER_LETTER), b"" if joins_words else b" \n")
 
 
 def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
@@ -109,4 +112,4 @@ def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
         bpe.normalizer = tokenizers.normalizers.NFC()
     splits_digits = len(bpe.pre_tokenizer.pre_tokenize_str("12")) == 2
     word_end = re.compile("|".join([_AFTER_LETTER, _AFTER_CHINESE, _AFTER_DIGIT if splits_digits else _AFTER_NUMBER]))
-    return Bpe(bpe, [len(text) for text in vocabulary.tokens], word_end, rules.composes)
+    return Bpe(bpe, [len(text) for text in vocabulary.tokens], word_end, _NO_LETTERS, rules.composes)

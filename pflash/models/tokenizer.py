@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from pflash.errors import ContextOverflowError
 from pflash.models.bpe import build_bpe, is_ordinary, plain_bytes
+from pflash.models.known_words import KnownWords
 from pflash.models.vocabulary import Vocabulary
 from pflash.runtime.cancellation import Cancellation
 
@@ -82,6 +83,7 @@ class Tokenizer:
         self.stop_tokens |= {known[text] for known in (plain, self.reserved) for text in _END_OF_TURN if text in known}
         self._encoder = build_bpe(vocabulary, plain)
         self._byte_counts = np.array(self._encoder.byte_counts, np.int64)
+        self._words = KnownWords(self._encoder.openers, self._on_all_cores, self._source_lengths)
         # Every turn of a conversation brings the earlier ones again.
         self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda it: len(it[0]) + int(it[1].sum()) // 16 + 32)
         self._recent_lock, self._all_cores = threading.Lock(), threading.Lock()
@@ -146,6 +148,7 @@ class Tokenizer:
     def forget(self) -> None:
         with self._recent_lock:
             self._recent.clear()
+        self._words.forget()
 
     def _pieces(self, parts: Sequence[str | int], continues: bool) -> Iterator[tuple[_Piece, bool]]:
         """Each with whether it starts with an added space."""
@@ -195,6 +198,7 @@ class Tokenizer:
             encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
         new = [piece for piece in pieces if piece not in encoded]
         for piece, tokens in zip(new, self._run(new), strict=True):
+            tokens = tokens.copy()  # or the cache would hold on to those of the whole batch
             encoded[piece] = tokens, self._source_lengths(piece, tokens)
             with self._recent_lock:
                 self._recent[piece] = encoded[piece]
@@ -202,11 +206,13 @@ class Tokenizer:
 
     def _run(self, texts: list[str]) -> list[Tokens]:
         """Long texts take turns on the library's threads. Short ones never queue there."""
-        if sum(map(len, texts)) < _PIECE_CHARACTERS:
-            encodings = [self._encoder.bpe.encode(text) for text in texts]
-        else:
-            with self._all_cores:
-                encodings = self._encoder.bpe.encode_batch_fast(texts)
+        if sum(map(len, texts)) >= _PIECE_CHARACTERS:
+            return self._words.encode(texts)
+        return [np.array(self._encoder.bpe.encode(text).ids, np.int32) for text in texts]
+
+    def _on_all_cores(self, texts: list[str]) -> list[Tokens]:
+        with self._all_cores:
+            encodings = self._encoder.bpe.encode_batch_fast(texts)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _source_lengths(self, text: str, tokens: Tokens) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Texts in which no word ends, against the library encoding them whole."""
+"""Long texts, most of them without the end of a word, against the library encoding them whole."""
 
 import base64
 import json
@@ -12,6 +12,7 @@ import tokenizers
 from gguf import TokenType
 
 from pflash.errors import ContextOverflowError
+from pflash.models import known_words
 from pflash.models import tokenizer as module
 from pflash.models.tokenizer import Bounds, Tokenizer
 from pflash.models.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS, SENTENCEPIECE, Vocabulary
@@ -33,6 +34,7 @@ ALPHABETS = {
     "punctuation": "=-*/'",
     "emoji": ["👍", "🏽", "\u200d", "❤\ufe0f"],
     "accents": ["e\u0301", "\u00e9", "a", "\u1100\u1161", "\u212b"],
+    "words": ["ab", "s", "C", "'", "'s", " ", " ", "\n", "\t", "(", "12", "e\u0301", "=\u0338", "的"],
 }
 KINDS = [*ALPHABETS, "base64", "far line ends"]
 
@@ -110,6 +112,16 @@ def test_the_library_gets_small_pieces_and_little_twice(monkeypatch, pre, kind):
     watched = Watched(tokenizer_of(pre), monkeypatch)
     tokenizer_of(pre).encode(text_of(kind, 60_000))
     assert max(watched.lengths) <= 16_385 and sum(watched.lengths) < 80_000
+
+
+def test_the_library_gets_a_word_once_until_too_many_others_have_come(monkeypatch):
+    monkeypatch.setattr(known_words, "_REMEMBERED_BYTES", 10)
+    tokenizer, watched = tokenizer_of("gpt-2"), Watched(tokenizer_of("gpt-2"), monkeypatch)
+    for words, new in ((" ab(cd", 6), ("(cd ab", 0), (" a b c", 6), (" ab(cd", 6)):
+        wanted = tokenizer._encoder.bpe.encode(words * 2000).ids
+        watched.lengths.clear()
+        tokenizer._recent.clear()
+        assert tokenizer.encode(words * 2000)[0].tolist() == wanted and sum(watched.lengths) == new
 
 
 @pytest.mark.parametrize("unit", ["12,345,6.7\n", "7", "語", " "])
