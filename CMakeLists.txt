@@ -29,6 +29,7 @@ add_library(pflash_engine STATIC
   csrc/core/file_guard.cpp
   csrc/core/tensor.cpp
   csrc/cpu/cpu_backend.cpp
+  csrc/cpu/drafting.cpp
   csrc/cpu/encoding.cpp
   csrc/cpu/experts.cpp
   csrc/cpu/fp8.cpp
@@ -60,6 +61,7 @@ add_library(pflash_engine STATIC
   csrc/score/lines.cpp
   csrc/score/reading.cpp
   csrc/score/terms.cpp
+  csrc/self_test/drafting_cases.cpp
   csrc/self_test/encoding_cases.cpp
   csrc/self_test/expert_cases.cpp
   csrc/self_test/matmul_cases.cpp

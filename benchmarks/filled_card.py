@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from pflash._native import PAGE_TOKENS
-from pflash.engine.limits import GUESSING_STREAMS, SHORT_TOKENS, SPARE_PAGES, pages_for
+from pflash.engine.limits import SHORT_TOKENS, SPARE_PAGES, pages_for
 from pflash.models.model_file import ModelFile
 from pflash.models.placement import HOST
 from pflash.prompt.renderer import Renderer
@@ -56,10 +56,10 @@ class Filling:
             await self._send("a follow-up", message, answer.text, "And more briefly?")
 
     async def places(self, reply_tokens: int) -> None:
-        """First as many streams as can guess; then as many as can run, which takes one short prompt among long ones."""
+        """First short prompts that guess; then as many as can run, which takes one short prompt among long ones."""
         parallel = self.plan["choices"]["parallel"]
         for lengths, tokens in (
-            ([100] * min(parallel, GUESSING_STREAMS), 64),
+            ([100] * parallel, 64),
             ([SHORT_TOKENS + 50] * parallel + [100], reply_tokens),
         ):
             messages = [self._message(length) for length in lengths]

@@ -25,14 +25,15 @@ _GREEDY = _native.DrawOrder(_native.DrawRule(0, 0, 1, 0, 0, 0))
 
 
 def step_seconds(decoder: _native.Decoder, start: _native.Sequence, guesses: int, accepted: int) -> float:
-    """With drawing a token, and taking back what was not accepted."""
+    """With drawing a token, and keeping what was accepted."""
     sequence, times = start.fork(), []
     for step in range(_STEPS):
         started = time.perf_counter()
-        if guesses and step:
-            decoder.rewind(sequence, sequence.length - guesses + accepted)
         feed = _native.Feed(sequence, np.arange(step, step + guesses + 1), guesses + 1, guesses > 0)
-        _native.Pass(decoder, [feed], _native.Phase.DECODE).finish_on_device().draw([0], [_GREEDY])
+        running = _native.Pass(decoder, [feed], _native.Phase.DECODE)
+        running.finish_on_device().draw([0], [_GREEDY])
+        running.keep({0: 1 + accepted} if guesses else {})
+        del running
         times.append(time.perf_counter() - started)
     return statistics.median(times)
 
@@ -45,7 +46,7 @@ def time_checks(decoder: _native.Decoder, depth: int) -> None:
     print(f"depth {depth}: a step takes {1000 * plain:.2f} ms")
     for guesses in (7, 31):
         right, wrong = (step_seconds(decoder, sequence, guesses, accepted) / plain for accepted in (guesses, 1))
-        print(f"  with {guesses} guesses {right:.2f}x, or {wrong:.2f}x if all but one are taken back")
+        print(f"  with {guesses} guesses {right:.2f}x, or {wrong:.2f}x if only one is right")
 
 
 async def time_waits(service: Service, tokens: int) -> None:

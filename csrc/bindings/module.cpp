@@ -182,6 +182,8 @@ void bind_model(py::module_& module) {
       .def("fork", &Sequence::fork)
       .def("prefix", &Sequence::prefix)
       .def("spill", &Sequence::spill, "pinned"_a = false, "pages_too"_a = false, ReleaseGil())
+      .def_property_readonly("is_on_host", &Sequence::is_on_host)
+      .def("bring_back", &Sequence::bring_back, ReleaseGil())
       .def_property_readonly("block_count", &Sequence::block_count)
       .def("read_block",
            [](const Sequence& sequence, int block) {
@@ -202,7 +204,6 @@ void bind_model(py::module_& module) {
       });
   module.def("bytes_held", &Sequence::bytes_held);
   module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("MOST_TENTATIVE_TOKENS") = kMostTentativeTokens;
   using SharedBackend = std::shared_ptr<Backend>;
   py::class_<Placement>(module, "Placement")
       .def(py::init<std::vector<SharedBackend>, std::vector<int>, SharedBackend, int>(), "backends"_a,
@@ -216,7 +217,6 @@ void bind_model(py::module_& module) {
       .def("new_sequence", &Decoder::new_sequence)
       .def("park", &Decoder::park, ReleaseGil())
       .def("unpark", &Decoder::unpark, ReleaseGil())
-      .def("rewind", &Decoder::rewind, ReleaseGil())
       .def("predict", &Decoder::predict, ReleaseGil())
       .def_property_readonly("predicts", &Decoder::predicts)
       .def_property_readonly("pages_in_use", &Decoder::pages_in_use)
@@ -262,6 +262,7 @@ void bind_model(py::module_& module) {
             pass.decoder().synchronize();
           },
           ReleaseGil())
+      .def("keep", &Pass::keep, ReleaseGil())
       .def("finish_on_device", &Pass::finish, ReleaseGil())
       .def("finish", [](Pass& pass) {
         Array<float> logits = logits_array(pass);
@@ -307,6 +308,7 @@ void bind_sampling(py::module_& module) {
       });
   py::class_<DeviceLogits>(module, "DeviceLogits")
       .def("draw", &DeviceLogits::draw, ReleaseGil())
+      .def("best", &DeviceLogits::best, ReleaseGil())
       .def("row", [](const DeviceLogits& logits, int row) {
         return computed([&] {
           std::vector<float> values(logits.rows().width);

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/drafting.h"
 #include "core/encoding.h"
 #include "core/experts.h"
 #include "core/fp8.h"
@@ -122,6 +123,8 @@ class Backend {
   // Attention may overwrite `projected`. With no rows in `out`, it only stores the keys and values.
   virtual void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
   virtual void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) = 0;
+  // Takes the states of all those nets through the batch's rows, exactly as decode does, but without their outputs.
+  virtual void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected) = 0;
   virtual void shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) = 0;
   virtual void store_heads(const HeadStore& store, Rows projected) = 0;
   virtual void add_attention_mass(const MassTask& task) = 0;
@@ -136,6 +139,10 @@ class Backend {
   virtual void undo_norm(Rows source, float epsilon, Rows product) = 0;
   // value = cap x tanh(value / cap), in F32.
   virtual void cap_softly(float cap, Rows rows) = 0;
+
+  // A block draft's. Mixed rows replace activations, or are added to F32.
+  virtual void mix_rows(const RowMix& mix, Rows in, Rows out, Write write) = 0;
+  virtual void shortlist(const ShortlistTask& task) = 0;
 
   // An encoder's. `activate` adds the bias first, and works in place. In attention, each row sees all of its span.
   virtual void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) = 0;

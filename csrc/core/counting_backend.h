@@ -42,6 +42,9 @@ class CountingBackend final : public Backend {
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows, Rows out) override {
     memory_.delta_net(layer, batch, out);
   }
+  void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected) override {
+    memory_.advanced_states(stack, batch, projected);
+  }
   void shift_rows(const RowShift&, const Batch&, Rows, Rows) override {}
   void store_heads(const HeadStore&, Rows) override {}
   void add_attention_mass(const MassTask& task) override { memory_.attention_mass(task); }
@@ -51,6 +54,8 @@ class CountingBackend final : public Backend {
   void gate_by_gelu(Rows, Rows, Rows) override {}
   void undo_norm(Rows, float, Rows) override {}
   void cap_softly(float, Rows) override {}
+  void mix_rows(const RowMix&, Rows, Rows, Write) override {}
+  void shortlist(const ShortlistTask&) override {}
   void layer_norm(const LayerNorm&, Rows, Rows) override {}
   void activate(Activation, const float*, Rows) override {}
   void attend_both_ways(const AttentionShape&, const Batch&, Rows, Rows) override {}

@@ -17,10 +17,11 @@ constexpr int kPageTokens = 256;
 // One sequence's share of a batch.
 struct Span {
   int first_row, rows;
-  int position;             // of the first row
-  int first_page;           // index into Batch::pages
-  float* recurrent;         // every delta-net layer's state, and every window's keys and values
-  bool sees_ahead = false;  // some row does
+  int position;               // of the first row
+  int first_page;             // index into Batch::pages
+  float* recurrent;           // every delta-net layer's state, and every window's keys and values
+  bool sees_ahead = false;    // some row does
+  bool is_tentative = false;  // in decode: it changes no state of a delta net, nor what it carries
 };
 
 struct RowInfo {
@@ -160,6 +161,12 @@ struct DeltaLayer {
   const float* norm;                     // [value_size]
   float epsilon;
   size_t state_offset;  // into Span::recurrent
+};
+
+// Delta nets of one shape. Their projections lie side by side in each row, `Rows::width` apart.
+struct DeltaStack {
+  std::vector<DeltaLayer> layers;
+  const DeltaLayer* on_device;  // the same
 };
 
 // Norms each F32 row and moves it down by one. A span's first row gets what the span carries, at the start of

@@ -31,6 +31,7 @@ class CpuBackend final : public Backend {
   void add_experts(const ExpertLayer& layer, const Operand& in, Rows residual, Phase phase) override;
   void attention(const AttentionLayer& layer, const Batch& batch, Rows projected, Rows out) override;
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override;
+  void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected) override;
   void shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) override;
   void store_heads(const HeadStore& store, Rows projected) override;
   void add_attention_mass(const MassTask& task) override;
@@ -40,6 +41,8 @@ class CpuBackend final : public Backend {
   void gate_by_gelu(Rows gates, Rows factors, Rows out) override;
   void undo_norm(Rows source, float epsilon, Rows product) override;
   void cap_softly(float cap, Rows rows) override;
+  void mix_rows(const RowMix& mix, Rows in, Rows out, Write write) override;
+  void shortlist(const ShortlistTask& task) override;
   void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) override;
   void activate(Activation activation, const float* bias, Rows rows) override;
   void attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out) override;

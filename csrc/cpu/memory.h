@@ -49,7 +49,8 @@ class Memory {
   Experts experts(const ExpertLayer& layer, const Operand& in, Phase phase);
   void attention(const AttentionLayer&, const Batch&, Rows) {}
   Rows delta_net(const DeltaLayer& layer, const Batch& batch, Rows out);  // one span after its convolution
-  Rows attention_mass(const MassTask& task);                              // the logits of some queries at a time
+  void advanced_states(const DeltaStack& stack, const Batch& batch, Rows) { delta_net(stack.layers[0], batch, {}); }
+  Rows attention_mass(const MassTask& task);  // the logits of some queries at a time
   void release_scratch();
 
  private:

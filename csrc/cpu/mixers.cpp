@@ -118,7 +118,7 @@ void CpuBackend::shift_rows(const RowShift& shift, const Batch& batch, Rows in, 
   for (const Span& span : batch.spans) {
     const int end = span.first_row + span.rows;
     std::copy_n(span.recurrent, in.width, out.row<float>(span.first_row));
-    for (int row = span.first_row; row < end; ++row) {
+    for (int row = span.first_row; row < end - span.is_tentative; ++row) {
       rms_norm(in.row<float>(row), shift.norm, in.width, shift.epsilon,
                row + 1 < end ? out.row<float>(row + 1) : span.recurrent);
     }
@@ -145,11 +145,12 @@ void CpuBackend::convolve(const DeltaLayer& layer, const Span& span, Rows projec
       scale_to_length(out + shape.key_at(head), shape.key_size, 1);
     }
   });
-  for (int slot = 0; slot < remembered; ++slot) {
+  for (int slot = 0; slot < remembered && !span.is_tentative; ++slot) {
     std::copy_n(input(span.rows - remembered + slot), channels, history + slot * channels);
   }
 }
 
+// With no rows in `out`, it only advances the state.
 void CpuBackend::delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) {
   const DeltaShape& shape = layer.shape;
   const int size = shape.value_size;
@@ -163,17 +164,28 @@ void CpuBackend::delta_net(const DeltaLayer& layer, const Batch& batch, Rows pro
         decays[row] = std::exp(layer.decay_rate[head] * softplus(in[shape.decay_at(head)] + layer.decay_bias[head]));
         strengths[row] = sigmoid(in[shape.strength_at(head)]);
       }
-      const Rows mixed = slice(out, span.first_row, span.rows, head * size, size);
+      float* state = span.recurrent + layer.state_offset + shape.matrix_at(head);
+      std::vector<float> passing(state, state + (span.is_tentative ? shape.key_size * size : 0));
+      std::vector<float> unread(out.count ? 0 : span.rows * size);
+      const Rows mixed = out.count ? slice(out, span.first_row, span.rows, head * size, size)
+                                   : Rows{unread.data(), TensorType::F32, span.rows, size, size};
       kernels_.scan({slice(convolved, 0, span.rows, shape.query_at(head), shape.key_size),
                      slice(convolved, 0, span.rows, shape.key_at(head), shape.key_size),
                      slice(convolved, 0, span.rows, shape.value_at(head), size), mixed, decays.data(), strengths.data(),
-                     span.recurrent + layer.state_offset + shape.matrix_at(head)});
-      for (int row = 0; row < span.rows; ++row) {
+                     span.is_tentative ? passing.data() : state});
+      for (int row = 0; row < span.rows && out.count; ++row) {
         float* values = mixed.row<float>(row);
         rms_norm(values, layer.norm, size, layer.epsilon, values);
         kernels_.silu(projected.row<float>(span.first_row + row) + shape.gate_at(head), values, size, values);
       }
     });
+  }
+}
+
+void CpuBackend::advance_states(const DeltaStack& stack, const Batch& batch, Rows projected) {
+  for (const DeltaLayer& layer : stack.layers) {
+    delta_net(layer, batch, projected, {});
+    projected.data = projected.row<float>(0) + projected.width;
   }
 }
 

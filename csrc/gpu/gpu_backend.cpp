@@ -189,6 +189,10 @@ class GpuBackend final : public Backend {
     gate_delta_output(layer, projected, out, device_.stream());
   }
 
+  void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected) override {
+    gpu::advance_states(stack, batch, projected, memory_.advanced_states(stack, batch, projected), device_.stream());
+  }
+
   void shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) override {
     gpu::shift_rows(shift, batch.tables, in, out, device_.stream());
   }
@@ -217,6 +221,12 @@ class GpuBackend final : public Backend {
   }
 
   void cap_softly(float cap, Rows rows) override { gpu::cap_softly(cap, rows, device_.stream()); }
+
+  void mix_rows(const RowMix& mix, Rows in, Rows out, Write write) override {
+    gpu::mix_rows(mix, in, out, write, device_.stream());
+  }
+
+  void shortlist(const ShortlistTask& task) override { gpu::shortlist(task, device_.stream()); }
 
   void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) override {
     gpu::layer_norm(norm, residual, normed, device_.stream());

@@ -82,6 +82,7 @@ void attend_prefill_on_hopper(const AttentionLayer& layer, const Span& span, Bat
 constexpr int kDeltaHead = 128, kDeltaTaps = 4;
 void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Stream stream);
 void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out, Stream stream);
+void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected, Rows convolved, Stream stream);
 void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream stream);
 
 // delta_scan.cu
@@ -96,6 +97,10 @@ void pool_spans(Pooling pooling, const Span* spans, Rows in, Rows out, Stream st
 
 // sampling.cu
 void draw_tokens(const DrawTask& task, Stream stream);
+
+// drafting.cu
+void mix_rows(const RowMix& mix, Rows in, Rows out, Write write, Stream stream);
+void shortlist(const ShortlistTask& task, Stream stream);
 
 // probe.cu
 void run_probe(const ProbeTask& task, Rows features, Stream stream);

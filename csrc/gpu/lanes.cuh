@@ -44,6 +44,11 @@ __device__ inline float reduce_block(float value, Combine combine) {
   return value;
 }
 
+// Of the threads with the highest score, the lowest token. Floats hold token ids exactly.
+__device__ inline int winner_of(float score, int token) {
+  return static_cast<int>(-reduce_block(score == reduce_block(score, Largest{}) ? -token : -INFINITY, Largest{}));
+}
+
 __device__ inline uint32_t pack_pair(float low, float high) {
   const half2 pair = __floats2half2_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);

@@ -195,6 +195,13 @@ Memory::DeltaNet Memory::delta_net(const DeltaLayer& layer, const Batch& batch, 
           workspace_.reserve<uint8_t>(backend_, bytes)};
 }
 
+Rows Memory::advanced_states(const DeltaStack& stack, const Batch& /*batch*/, Rows projected) {
+  const int channels = stack.layers[0].shape.channels();
+  Rows convolved = workspace_.activations(backend_, projected.count, static_cast<int>(stack.layers.size()) * channels);
+  convolved.width = channels;
+  return convolved;
+}
+
 float* Memory::attention_mass(const MassTask& task) {
   return workspace_.reserve<float>(backend_, attention_mass_floats(task));
 }

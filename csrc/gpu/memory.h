@@ -54,6 +54,7 @@ class Memory {
   ExpertMemory experts(const ExpertLayer& layer, const Operand& in, Phase phase);
   uint8_t* attention(const AttentionLayer& layer, const Batch& batch, Rows out);
   DeltaNet delta_net(const DeltaLayer& layer, const Batch& batch, Rows out);
+  Rows advanced_states(const DeltaStack& stack, const Batch& batch, Rows projected);  // convolved, side by side
   float* attention_mass(const MassTask& task);
   void* library() { return library_.reserve<uint8_t>(backend_, kLibraryBytes); }
   void release_scratch();

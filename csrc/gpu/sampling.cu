@@ -93,11 +93,6 @@ struct Logits {
   }
 };
 
-// Of the threads with the highest score, the lowest token. Floats hold token ids exactly.
-__device__ int winner_of(float score, int token) {
-  return static_cast<int>(-reduce_block(score == reduce_block(score, Largest{}) ? -token : -INFINITY, Largest{}));
-}
-
 __device__ int draw_token(const DrawRule& rule, const Logits& logits) {
   float best = -INFINITY;
   for (int i = threadIdx.x; i < logits.segments; i += kThreads) best = fmaxf(best, logits.peaks[i]);

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kRowThreads) shift_kernel(RowShift shift, Batc
   float* next = is_last ? span.recurrent : out.row<float>(row + 1);
   for (int i = threadIdx.x; i < in.width; i += kRowThreads) {
     if (is_last) out.row<float>(span.first_row)[i] = next[i];
-    next[i] = values[i] * scale * shift.norm[i];
+    if (!(is_last && span.is_tentative)) next[i] = values[i] * scale * shift.norm[i];
   }
 }
 

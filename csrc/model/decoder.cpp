@@ -30,7 +30,6 @@ Decoder::Decoder(const Placement& placement, DecoderShape shape, const TensorMap
   };
   page_pool_ = pool(&Stage::page_bytes, Use::Kv);
   state_pool_ = pool(&Stage::state_bytes, Use::State);
-  undo_pool_ = pool(&Stage::undo_bytes, Use::State);
 }
 
 std::vector<int> Decoder::stage_ends() const {
@@ -42,10 +41,6 @@ std::vector<int> Decoder::stage_ends() const {
 size_t Decoder::state_bytes_in_use() const {
   return page_pool_->blocks_in_use() * page_pool_->block_bytes() +
          state_pool_->blocks_in_use() * state_pool_->block_bytes();
-}
-
-bool Decoder::rewinds_by_redoing() const {
-  return predicts() || std::any_of(stages_.begin(), stages_.end(), [](auto& stage) { return stage->undo_row_bytes(); });
 }
 
 std::shared_ptr<Buffer> Decoder::lend_host_logits(int rows) {
@@ -77,7 +72,7 @@ void Decoder::synchronize() {
 void Decoder::park() {
   parked_ = true;
   for (const auto& stage : stages_) stage->park();
-  for (const auto& pool : {page_pool_, state_pool_, undo_pool_}) pool->trim();
+  for (const auto& pool : {page_pool_, state_pool_}) pool->trim();
 }
 
 void Decoder::unpark() {
@@ -87,33 +82,20 @@ void Decoder::unpark() {
   parked_ = false;
 }
 
-void Decoder::rewind(Sequence& sequence, int length) {
-  sequence.require_settled();
-  require(sequence.page_pool_ == page_pool_, "the sequence is another model's");
-  require(sequence.undo_.length >= 0 && sequence.undo_.length < length && length <= sequence.length_,
-          "only a part of the last tentative feed can be taken back");
-  Sequence::Undo undo = std::exchange(sequence.undo_, {});
-  if (length == sequence.length_) return;
-  if (undo.state) {
-    sequence.state_ = std::move(undo.state);
-    state_pool_->make_private(sequence.state_);
-    for (size_t stage = 0; stage < stages_.size(); ++stage) {
-      stages_[stage]->redo(sequence.state_[stage], undo.rows[stage], undo.length, length - undo.length);
-    }
-  }
-  sequence.length_ = length;
-  sequence.pages_.resize(ceil_div(length, kPageTokens));
-}
-
-std::vector<int> Decoder::predict(Sequence& sequence, int token, int count) {
+std::vector<std::vector<int>> Decoder::predict(const std::vector<Lead>& leads, int count) {
   require_loaded();
-  require(predicts() && sequence.page_pool_ == page_pool_, "the sequence's model has no prediction block");
-  require(token >= 0 && token < shape_.vocabulary && count >= 0, "a token id is outside the vocabulary");
-  sequence.require_settled();
-  sequence.make_room(sequence.length_, count);
+  require(predicts(), "the model has no prediction block");
+  require(!leads.empty() && count > 0, "there is nothing to predict");
   const int last = static_cast<int>(stages_.size()) - 1;
-  return stages_[last]->predict(sequence.pages_on(last), sequence.state_[last], sequence.length_, sequence.lags_, token,
-                                count);
+  std::vector<Stage::Lead> on_stage;
+  for (const auto& [sequence, token] : leads) {
+    require(sequence && sequence->page_pool_ == page_pool_, "the sequence is another model's");
+    require(token >= 0 && token < shape_.vocabulary, "a token id is outside the vocabulary");
+    sequence->require_settled();
+    sequence->make_room(sequence->length_, count);
+    on_stage.push_back({sequence->pages_on(last), sequence->state_[last], sequence->length_, sequence->lags_, token});
+  }
+  return stages_[last]->predict(on_stage, count);
 }
 
 }  // namespace pflash

@@ -16,6 +16,9 @@ struct Placement {
   int host_blocks = 0;                             // so many blocks
 };
 
+// A sequence, and the token that follows it.
+using Lead = std::pair<std::shared_ptr<Sequence>, int>;
+
 class Decoder {
  public:
   Decoder(const Placement& placement, DecoderShape shape, const TensorMap& tensors);
@@ -39,25 +42,20 @@ class Decoder {
   void park();
   void unpark();
 
-  // Takes back the tokens past `length` of the tentative feed that the sequence had last, as if it never had them.
-  void rewind(Sequence& sequence, int length);
   bool predicts() const { return stages_.back()->predicts(); }
-  // The prediction block's guess at the `count` tokens that follow the sequence and `token`. The sequence stays as it
-  // is.
-  std::vector<int> predict(Sequence& sequence, int token, int count);
+  // The prediction block's guesses at the `count` tokens that follow each lead. The sequences stay as they are.
+  std::vector<std::vector<int>> predict(const std::vector<Lead>& leads, int count);
 
  private:
   friend class Pass;
 
   void require_loaded() const { require(!parked_, "the model is parked"); }
-  // Otherwise the state, if there is one, has only windows, and those have room for what is taken back.
-  bool rewinds_by_redoing() const;
   // Through the host, which works between any two devices. It costs little beside the work of a stage.
   void hand_over(Backend& source, Rows from, Backend& destination, Rows to);
 
   DecoderShape shape_;
   std::vector<std::unique_ptr<Stage>> stages_;
-  std::shared_ptr<BlockPool> page_pool_, state_pool_, undo_pool_;
+  std::shared_ptr<BlockPool> page_pool_, state_pool_;
   std::vector<std::shared_ptr<Buffer>> host_logits_;
   std::vector<uint8_t> handed_over_;
   bool parked_ = false;

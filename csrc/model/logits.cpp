@@ -1,6 +1,8 @@
 #include "model/logits.h"
 
+#include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <set>
 
 #include "cpu/sampling.h"
@@ -80,6 +82,15 @@ std::vector<int> DeviceLogits::draw(const std::vector<int>& rows, const std::vec
   backend_->draw_tokens({reinterpret_cast<Draw*>(device), static_cast<int>(rows.size()), rows_.width,
                          reinterpret_cast<float*>(drawn + rows.size()), drawn});
   backend_->download(tokens.data(), drawn, tokens.size() * sizeof(int));
+  return tokens;
+}
+
+std::vector<int> DeviceLogits::best() {
+  const DrawOrder greedy{};
+  std::vector<int> rows(rows_.count);
+  std::iota(rows.begin(), rows.end(), 0);
+  std::vector<int> tokens = draw(rows, std::vector(rows.size(), &greedy));
+  std::replace(tokens.begin(), tokens.end(), kNoToken, 0);
   return tokens;
 }
 

@@ -29,6 +29,8 @@ class DeviceLogits {
   // These two wait for the device. Drawing from a row overwrites it.
   void read(int first_row, int count, float* to) const;
   std::vector<int> draw(const std::vector<int>& rows, const std::vector<const DrawOrder*>& orders);
+  // Of each row, for guessing: broken logits give token 0.
+  std::vector<int> best();
 
  private:
   std::shared_ptr<Backend> backend_;

@@ -9,7 +9,8 @@
 
 namespace pflash {
 
-constexpr int kFewLogitRows = 8;  // up to here the decode kernel beats expanding the output matrix
+constexpr int kFewLogitRows = 8;    // up to here the decode kernel beats expanding the output matrix
+constexpr int kFewUnreadRows = 16;  // with more, a pass reads prompts, and its shape is too rare to record
 constexpr int kFinished = INT_MAX;
 
 Pass::Pass(std::shared_ptr<Decoder> decoder, std::vector<Feed> feeds, Phase phase, const Pass* leader)
@@ -72,8 +73,8 @@ void Pass::validate(const Pass* leader) const {
     require(!feed.tokens.empty(), "every sequence of a pass needs at least one token");
     require(feed.logit_rows >= 0 && feed.logit_rows <= static_cast<int>(feed.tokens.size()),
             "logits were asked for more rows than there are tokens");
-    require(!feed.tentative || (phase_ == Phase::Decode && feed.tokens.size() <= kMostTentativeTokens),
-            "only a few decoded tokens can be tentative");
+    require(!feed.tentative || (phase_ == Phase::Decode && feed.tokens.size() <= kPageTokens),
+            "only decoded tokens can be tentative, and at most a page of them");
     require(feed.logit_rows == 0 || decoder_->stages_.back()->has_output(),
             "the model was loaded without its output head");
     for (const int token : feed.tokens) {
@@ -90,15 +91,8 @@ void Pass::validate(const Pass* leader) const {
           "a prefill can only follow the last pass of its one sequence");
 }
 
-// Holding on to the state makes the sequence go on in a copy.
 void Pass::prepare(const Feed& feed, int position) {
   Sequence& sequence = *feed.sequence;
-  sequence.undo_ = {};
-  if (feed.tentative) sequence.undo_.length = sequence.length_;
-  if (feed.tentative && decoder_->rewinds_by_redoing()) {
-    sequence.bring_back();
-    sequence.undo_ = {sequence.length_, sequence.state_, decoder_->undo_pool_->take()};
-  }
   const int count = static_cast<int>(feed.tokens.size());
   sequence.make_room(position, count);
   // A pass that failed to start may have left some.
@@ -114,38 +108,22 @@ void Pass::enter(int index) {
   auto memory = next.lend_memory(phase_, rows_);
   const Rows residual = memory->residual.floats(backend, rows_, decoder_->shape_.width);
   BatchBuilder builder;
-  uint8_t* undo_rows = nullptr;
+  bool is_tentative = false;
   size_t pages = 0;
   for (size_t feed = 0; feed < feeds_.size(); ++feed) {
     const Sequence& sequence = *feeds_[feed].sequence;
     builder.add(feeds_[feed].tokens, positions_[feed], sequence.pages_on(index),
                 sequence.state_ ? sequence.state_[index] : nullptr, sequence.lags_, feeds_[feed].inserts);
     pages += sequence.pages_.size();
-    if (sequence.undo_.state) {
-      undo_rows = memory->undo_rows.reserve<uint8_t>(backend, std::max<size_t>(1, rows_ * next.undo_row_bytes()));
-    }
+    if (feeds_[feed].tentative) builder.mark_tentative(), is_tentative = true;
   }
   Batch batch = builder.upload(backend, memory->tables, phase_);
   if (next.ring().window) memory->windows.open(backend, next.ring(), batch, pages);
-  if (index > 0) {
-    leave();
-    decoder_->hand_over(*stage().backend(), residual_, backend, residual);
+  if (is_tentative) {
+    traces_.push_back({memory, memory->kept_rows.reserve<uint8_t>(backend, rows_ * next.kept_row_bytes()), residual});
   }
-  stage_ = index, memory_ = std::move(memory), batch_ = std::move(batch), residual_ = residual, undo_rows_ = undo_rows;
-}
-
-// Keeps what rewinding needs.
-void Pass::leave() {
-  Backend& backend = *stage().backend();
-  const size_t bytes = stage().undo_row_bytes();
-  for (size_t index = 0; index < feeds_.size(); ++index) {
-    const Span& span = batch_.spans[index];
-    if (const BlockPool::Block& kept = feeds_[index].sequence->undo_.rows) {
-      backend.copy(kept[stage_], undo_rows_ + span.first_row * bytes, span.rows * bytes);
-      backend.copy(kept[stage_] + kMostTentativeTokens * bytes, residual_.row<float>(span.first_row),
-                   sizeof(float) * span.rows * residual_.width);
-    }
-  }
+  if (index > 0) decoder_->hand_over(*stage().backend(), residual_, backend, residual);
+  stage_ = index, memory_ = std::move(memory), batch_ = std::move(batch), residual_ = residual;
 }
 
 Rows Pass::run_until(int block) {
@@ -172,26 +150,46 @@ void Pass::run_through_mixer(int block) {
   require(!leaders_block_ || block < *leaders_block_, "a pass cannot overtake its leader");
   run_until(block);
   if (block == stage().end_block()) enter(stage_ + 1);
-  stage().run_mixer(block, batch_, residual_, *memory_, undo_rows_);
+  stage().run_mixer(block, batch_, residual_, *memory_, traces_.empty() ? nullptr : traces_.back().kept_rows);
   is_mixed_ = true;
 }
 
-void Pass::gather_logit_rows(Rows last_rows) {
-  int filled = 0;
-  for (size_t index = 0; index < feeds_.size(); ++index) {
-    const Span& span = batch_.spans[index];
-    const int count = feeds_[index].logit_rows;
-    stage().backend()->copy(last_rows.row<float>(filled), residual_.row<float>(span.first_row + span.rows - count),
-                            sizeof(float) * count * residual_.width);
-    filled += count;
+std::vector<std::pair<int, int>> Pass::logit_runs() const {
+  std::vector<std::pair<int, int>> runs;
+  int end = 0;
+  for (const Feed& feed : feeds_) {
+    end += static_cast<int>(feed.tokens.size());
+    const int first = end - feed.logit_rows;
+    if (!runs.empty() && runs.back().first + runs.back().second == first) {
+      runs.back().second += feed.logit_rows;
+    } else if (feed.logit_rows > 0) {
+      runs.emplace_back(first, feed.logit_rows);
+    }
   }
+  return runs;
+}
+
+void Pass::compute_logits(Rows last_rows, Rows logits) {
+  if (const auto runs = logit_runs(); runs.size() == 1) {
+    last_rows.data = residual_.row<float>(runs[0].first);
+  } else {
+    int filled = 0;
+    for (const auto& [first, count] : runs) {
+      stage().backend()->copy(last_rows.row<float>(filled), residual_.row<float>(first),
+                              sizeof(float) * count * residual_.width);
+      filled += count;
+    }
+  }
+  stage().compute_logits(last_rows, logits, logit_rows_ <= kFewLogitRows ? Phase::Decode : phase_);
 }
 
 // `work` is all that the present stage does.
 void Pass::replay(const std::function<void()>& work) {
   if (stage().waits_for_host() || !memory_->windows.are_in_place()) return work();
-  std::vector<uintptr_t> key{reinterpret_cast<uintptr_t>(memory_.get()), undo_rows_ != nullptr};
-  for (const Feed& feed : feeds_) key.insert(key.end(), {feed.tokens.size(), static_cast<size_t>(feed.logit_rows)});
+  // How the rows are shared out among the feeds is read on the device.
+  std::vector<uintptr_t> key{reinterpret_cast<uintptr_t>(memory_.get()), traces_.empty(), feeds_.size()};
+  key.push_back(rows_), key.push_back(batch_.longest_span());
+  for (const auto& [first, count] : logit_runs()) key.push_back(first), key.push_back(count);
   stage().backend()->replay(key, work);
 }
 
@@ -199,7 +197,8 @@ DeviceLogits Pass::finish() {
   require(memory_ != nullptr, "the pass has finished");
   require(!leaders_block_ || *leaders_block_ == kFinished, "a pass cannot overtake its leader");
   decoder_->require_loaded();
-  const bool is_replayed = phase_ == Phase::Decode && *next_block_ < 0;
+  const bool is_step = rows_ - logit_rows_ < kFewUnreadRows;
+  const bool is_replayed = phase_ == Phase::Decode && is_step && *next_block_ < 0;
   const auto run = [&](const std::function<void()>& work) { is_replayed ? replay(work) : work(); };
   while (stage().end_block() < decoder_->block_count()) {
     if (*next_block_ < stage().end_block()) run([&] { run_until(stage().end_block()); });
@@ -211,21 +210,43 @@ DeviceLogits Pass::finish() {
   DeviceLogits logits(stage().backend(), {memory_, &memory_->logits}, logit_rows_, decoder_->shape_.vocabulary);
   run([&] {
     run_until(decoder_->block_count());
-    if (logit_rows_ > 0) {
-      gather_logit_rows(last_rows);
-      stage().compute_logits(last_rows, logits.rows(), logit_rows_ <= kFewLogitRows ? Phase::Decode : phase_);
-    }
+    if (logit_rows_ > 0) compute_logits(last_rows, logits.rows());
     if (stage().predicts()) stage().follow_trunk(batch_, residual_);
   });
-  leave();
 
   for (const Feed& feed : feeds_) {
-    feed.sequence->length_ += static_cast<int>(feed.tokens.size());
+    if (!feed.tentative) feed.sequence->length_ += static_cast<int>(feed.tokens.size());
     feed.sequence->tokens_in_passes_ -= static_cast<int>(feed.tokens.size());
   }
   *next_block_ = kFinished;
   memory_.reset();
   return logits;
+}
+
+void Pass::keep(const std::map<int, int>& counts) {
+  require(*next_block_ == kFinished, "the pass has not finished");
+  decoder_->require_loaded();
+  for (const auto& [index, count] : counts) {
+    require(index >= 0 && index < static_cast<int>(feeds_.size()) && feeds_[index].tentative,
+            "that feed is not tentative");
+    Sequence& sequence = *feeds_[index].sequence;
+    sequence.require_settled();
+    const int kept = sequence.length_ - positions_[index];
+    require(0 <= kept && kept < count && count <= batch_.spans[index].rows,
+            "only more of a tentative feed can be kept");
+    sequence.make_room(sequence.length_, count - kept);
+  }
+  for (size_t stage = 0; stage < traces_.size() && !counts.empty() && decoder_->recurrent_bytes(); ++stage) {
+    std::vector<Span> spans;
+    for (const auto& [index, count] : counts) {
+      const Sequence& sequence = *feeds_[index].sequence;
+      const int kept = sequence.length_ - positions_[index];
+      spans.push_back({batch_.spans[index].first_row + kept, count - kept, sequence.length_, 0,
+                       reinterpret_cast<float*>(sequence.state_[stage])});
+    }
+    decoder_->stages_[stage]->advance(spans, traces_[stage].kept_rows, traces_[stage].residual);
+  }
+  for (const auto& [index, count] : counts) feeds_[index].sequence->length_ = positions_[index] + count;
 }
 
 }  // namespace pflash

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -11,7 +12,7 @@ struct Feed {
   std::shared_ptr<Sequence> sequence;
   std::vector<int> tokens;
   int logit_rows;          // logits are returned for this many of the last tokens
-  bool tentative = false;  // Decoder::rewind can take some of them back
+  bool tentative = false;  // the sequence gets only those that Pass::keep gives it
   // In prefill, and in order. They replace the tokens that they cover, and may begin or end outside the feed.
   std::vector<Insert> inserts = {};
 };
@@ -31,6 +32,9 @@ class Pass {
   void run_through_mixer(int block);
   // Starts the rest. A GPU may still be at work when this returns.
   DeviceLogits finish();
+  // After that, gives the sequences of some tentative feeds, by index, their first so many tokens. It can be called
+  // again for more, and the sequences can be forked in between.
+  void keep(const std::map<int, int>& counts);
 
   int logit_rows() const { return logit_rows_; }
   const Batch& batch() const { return batch_; }
@@ -45,8 +49,9 @@ class Pass {
   Stage& stage() const { return *decoder_->stages_[stage_]; }
   // Takes the stage's memory in place of the one's before, and brings the residual along.
   void enter(int stage);
-  void leave();
-  void gather_logit_rows(Rows last_rows);
+  // Runs of neighbouring rows, as the first and the count.
+  std::vector<std::pair<int, int>> logit_runs() const;
+  void compute_logits(Rows last_rows, Rows logits);
   void replay(const std::function<void()>& work);
 
   std::shared_ptr<Decoder> decoder_;
@@ -63,7 +68,14 @@ class Pass {
   std::shared_ptr<Stage::PassMemory> memory_;  // null once finished
   Batch batch_{};
   Rows residual_{};
-  uint8_t* undo_rows_ = nullptr;  // if a feed is tentative and the model has recurrent state
+
+  // What `keep` needs of each stage, if a feed is tentative.
+  struct Trace {
+    std::shared_ptr<Stage::PassMemory> memory;
+    uint8_t* kept_rows;
+    Rows residual;
+  };
+  std::vector<Trace> traces_;
 };
 
 }  // namespace pflash

@@ -12,13 +12,14 @@ void Sequence::require_settled() const {
 Sequence Sequence::fork() const {
   require_settled();
   Sequence copy = *this;
-  copy.undo_ = {};
+  if (!spilled_pages_) copy.pages_.resize(ceil_div(length_, kPageTokens));  // guesses may have reached further
   return copy;
 }
 
 void Sequence::spill(bool pinned, bool pages_too) {
   require_settled();
   if (pages_too && !pages_.empty()) {
+    pages_.resize(ceil_div(length_, kPageTokens));
     const size_t bytes = page_pool_->block_bytes();
     Buffer host = page_pool_->allocate_on_host(pages_.size(), pinned);
     for (size_t page = 0; page < pages_.size(); ++page) {

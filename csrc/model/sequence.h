@@ -19,8 +19,10 @@ class Sequence {
 
   // A snapshot, which is itself a sequence. It shares all memory with this one until either is extended.
   Sequence fork() const;
-  // Moves the recurrent state to the host, and the KV pages if asked. The next pass brings them back.
+  // Moves the recurrent state to the host, and the KV pages if asked. The next pass brings them back, if nobody has.
   void spill(bool pinned, bool pages_too);
+  void bring_back();
+  bool is_on_host() const { return spilled_pages_ != nullptr; }
   // A snapshot of the first `length` tokens. Recurrent state cannot be wound back, so it needs a model without any.
   Sequence prefix(int length) const;
 
@@ -42,25 +44,17 @@ class Sequence {
   friend class Decoder;
   friend class Pass;
 
-  // What takes back the end of a tentative feed.
-  struct Undo {
-    int length = -1;  // before the feed
-    BlockPool::Block state, rows;
-  };
-
   bool is_page(int block) const { return block < static_cast<int>(pages_.size()); }
 
   std::vector<uint8_t*> pages_on(int stage) const;
   // For `tokens` more from `position` on, in memory that no fork shares. A failure leaves the sequence as it was.
   void make_room(int position, int tokens);
-  void bring_back();
   void require_settled() const;
 
   std::shared_ptr<BlockPool> page_pool_, state_pool_;
   std::vector<BlockPool::Block> pages_;
   BlockPool::Block state_;
   std::shared_ptr<const uint8_t[]> spilled_state_, spilled_pages_;
-  Undo undo_;
   Lags lags_;
   int length_ = 0;
   int tokens_in_passes_ = 0;  // while there are any, the layers are at different positions

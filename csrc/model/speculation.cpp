@@ -1,34 +1,54 @@
-// A stage's side of speculation: taking tokens back, and the multi-token-prediction block.
-#include <algorithm>
+// A stage's side of speculation: keeping tentative tokens, and the multi-token-prediction block.
+#include <cstring>
 
 #include "model/batch.h"
 #include "model/stage.h"
 
 namespace pflash {
 
-Rows Stage::kept_projection(const Block& block, uint8_t* undo_rows, int count) const {
+Rows Stage::kept_projection(const Block& block, uint8_t* kept_rows, int count) const {
   const auto* net = std::get_if<DeltaLayer>(&block.mixer);
-  if (!undo_rows || !net) return {};
+  if (!kept_rows || !net) return {};
   const TensorType type = backend()->activation_type();
-  return {undo_rows + block.undo_offset, type, count, net->shape.projected_width(),
-          static_cast<int>(undo_row_bytes_ / row_bytes(type, 1))};
+  return {kept_rows + block.kept_offset, type, count, net->shape.projected_width(),
+          static_cast<int>(kept_row_bytes_ / row_bytes(type, 1))};
 }
 
-// Only the recurrence runs again, from the state before the feed and the projections that the pass kept.
-void Stage::redo(uint8_t* state, uint8_t* undo, int position, int count) {
-  BatchBuilder builder;
-  builder.add(std::vector<int>(count), position, {}, state);
-  const Batch batch = builder.upload(*backend(), aside_.tables, Phase::Decode);
+void Stage::stack_delta_nets() {
   for (const Block& block : blocks_) {
-    if (const auto* net = std::get_if<DeltaLayer>(&block.mixer)) {
-      const Rows unused = mixed_.activations(*backend(), count, block.mixer_out->columns());
-      backend()->delta_net(*net, batch, kept_projection(block, undo, count), unused);
-    }
+    if (const auto* net = std::get_if<DeltaLayer>(&block.mixer)) delta_nets_.layers.push_back(*net);
+  }
+  for (const DeltaLayer& net : delta_nets_.layers) {
+    require(std::memcmp(&net.shape, &delta_nets_.layers[0].shape, sizeof(DeltaShape)) == 0, "the delta nets differ");
+  }
+  const size_t bytes = sizeof(DeltaLayer) * delta_nets_.layers.size();
+  delta_nets_on_device_ = backend()->allocate(bytes, Use::Weights);
+  backend()->upload(delta_nets_on_device_.get(), delta_nets_.layers.data(), bytes);
+  delta_nets_.on_device = reinterpret_cast<DeltaLayer*>(delta_nets_on_device_.get());
+}
+
+// Only the recurrence runs again, from the projections that the pass kept.
+void Stage::advance(const std::vector<Span>& spans, uint8_t* kept_rows, Rows residual) {
+  Backend& backend = *place_.backend;
+  if (!delta_nets_.layers.empty()) {
+    Span* on_device = aside_->tables.reserve<Span>(backend, spans.size());
+    backend.upload(on_device, spans.data(), sizeof(Span) * spans.size());
+    const int stride = static_cast<int>(kept_row_bytes_ / row_bytes(backend.activation_type(), 1));
+    const int width = stride / static_cast<int>(delta_nets_.layers.size());
+    backend.advance_states(delta_nets_, {Phase::Decode, spans, {on_device, nullptr, nullptr}},
+                           {kept_rows, backend.activation_type(), residual.count, width, stride});
   }
   if (!predictor_) return;
-  const int width = shape_.width;
-  const Rows residual{undo + kMostTentativeTokens * undo_row_bytes_, TensorType::F32, count, width, width};
-  backend()->shift_rows({output_norm_, shape_.epsilon}, batch, residual, joined_.floats(*backend(), count, width));
+  const Rows last_rows = aside_->residual.floats(backend, static_cast<int>(spans.size()), residual.width);
+  BatchBuilder builder;
+  int filled = 0;
+  for (const Span& span : spans) {
+    backend.copy(last_rows.row<float>(filled++), residual.row<float>(span.first_row + span.rows - 1),
+                 sizeof(float) * residual.width);
+    builder.add({0}, 0, {}, span.recurrent);
+  }
+  backend.shift_rows({output_norm_, shape_.epsilon}, builder.upload(backend, aside_->tables, Phase::Decode), last_rows,
+                     joined_.floats(backend, filled, residual.width));
 }
 
 Stage::Predictor Stage::load_predictor(const TensorMap& tensors) {
@@ -62,28 +82,32 @@ void Stage::follow_trunk(const Batch& batch, Rows residual) {
   backend()->attention(std::get<AttentionLayer>(block.mixer), batch, projected, {});
 }
 
-// Its keys and values go past the sequence's end, where the next pass overwrites them.
-std::vector<int> Stage::predict(const std::vector<uint8_t*>& pages, const uint8_t* state, int position,
-                                const Lags& lags, int token, int count) {
+// Its keys and values go past each sequence's end, where the next pass overwrites them.
+std::vector<std::vector<int>> Stage::predict(const std::vector<Lead>& leads, int count) {
   Backend& backend = *place_.backend;
-  const Rows hidden = aside_.residual.floats(backend, 1, shape_.width);
-  const Rows unused = aside_.last_rows.floats(backend, 1, shape_.width);
-  const Rows logits = aside_.logits.values.floats(backend, 1, shape_.vocabulary);
-  backend.copy(hidden.data, state, hidden.width * sizeof(float));
+  const int rows = static_cast<int>(leads.size());
+  const Rows hidden = aside_->residual.floats(backend, rows, shape_.width);
+  const Rows unused = aside_->last_rows.floats(backend, rows, shape_.width);
+  DeviceLogits logits(place_.backend, {aside_, &aside_->logits}, rows, shape_.vocabulary);
+  for (int row = 0; row < rows; ++row)
+    backend.copy(hidden.row<float>(row), leads[row].state, hidden.width * sizeof(float));
 
-  std::vector<float> values(logits.width);
-  std::vector<int> guesses;
+  std::vector<std::vector<int>> guesses(rows);
   for (int step = 0; step < count; ++step) {
     BatchBuilder builder;
-    builder.add({token}, position + step, pages, hidden.data, lags);
-    const Batch batch = builder.upload(backend, aside_.tables, Phase::Decode);
+    for (int row = 0; row < rows; ++row) {
+      const Lead& lead = leads[row];
+      builder.add({step ? guesses[row].back() : lead.token}, lead.position + step, lead.pages, hidden.row<float>(row),
+                  lead.lags);
+    }
+    const Batch batch = builder.upload(backend, aside_->tables, Phase::Decode);
     const Rows residual = join(batch, hidden);
     run_mixer(predictor_->block, batch, residual);
     predictor_->block.feed_forward->add_to(residual, batch.phase, projected_);
-    project(*output_, predictor_->output_norm, residual, batch.phase, logits);
+    project(*output_, predictor_->output_norm, residual, batch.phase, logits.rows());
     backend.shift_rows({predictor_->output_norm, shape_.epsilon}, batch, residual, unused);  // into `hidden`
-    backend.download(values.data(), logits.data, values.size() * sizeof(float));
-    guesses.push_back(token = static_cast<int>(std::max_element(values.begin(), values.end()) - values.begin()));
+    const std::vector<int> best = logits.best();
+    for (int row = 0; row < rows; ++row) guesses[row].push_back(best[row]);
   }
   return guesses;
 }

@@ -25,6 +25,7 @@ Stage::Stage(Place place, const DecoderShape& shape, const TensorMap& tensors)
         load_block(tensors, std::to_string(index) + ".", shape_.layers[index], index < place_.hosted_end));
   }
   if (shape_.input_width) layer_inputs_.emplace(*backend(), weights_, shape_, tensors);
+  stack_delta_nets();
   if (has_predictor) predictor_ = load_predictor(tensors);
 }
 
@@ -37,8 +38,8 @@ Stage::Block Stage::load_block(const TensorMap& tensors, const std::string& pref
   const int mixed_width = std::visit([](auto shape) { return shape.mixed_width(); }, layer.mixer);
   const bool recurrent = std::holds_alternative<DeltaShape>(layer.mixer);
   const Fp8Use mixer = recurrent ? shape_.fp8.for_delta_net() : shape_.fp8.for_block();
-  block.undo_offset = undo_row_bytes_;
-  if (recurrent) undo_row_bytes_ += row_bytes(backend()->activation_type(), round_up(projected_width, 64));
+  block.kept_offset = kept_row_bytes_;
+  if (recurrent) kept_row_bytes_ += row_bytes(backend()->activation_type(), round_up(projected_width, 64));
   block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
   block.mixer_out_norm = weights_.optional_vector(tensors, prefix + "mixer_out_norm", width);
   if (block.mixer_out_norm) backend()->check_normed_rows(width, 0);
@@ -139,11 +140,11 @@ void Stage::run_mixer(const Block& block, const Batch& batch, Rows residual, Row
   backend.add_normed({block.mixer_out_norm, shape_.epsilon, Write::Add}, sums, residual);
 }
 
-void Stage::run_mixer(int index, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* undo_rows) {
+void Stage::run_mixer(int index, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* kept_rows) {
   if (layer_inputs_ && index == 0)
     memory.layer_inputs = layer_inputs_->make(batch, residual, memory.inputs, projected_);
   const Block& block = blocks_[index - place_.first_block];
-  run_mixer(block, batch, residual, kept_projection(block, undo_rows, residual.count), &memory.windows);
+  run_mixer(block, batch, residual, kept_projection(block, kept_rows, residual.count), &memory.windows);
 }
 
 void Stage::run_ffn(int index, const Batch& batch, Rows residual, const PassMemory& memory) {
@@ -171,7 +172,7 @@ std::shared_ptr<Stage::PassMemory> Stage::lend_memory(Phase phase, int rows) {
 void Stage::release_scratch() {
   for (Scratch* scratch : {&projected_, &mixed_, &joined_}) *scratch = {};
   for (auto& memory : pass_memory_) memory.clear();
-  aside_ = {};
+  *aside_ = {};
   shuttle_.release_scratch();
 }
 

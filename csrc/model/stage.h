@@ -17,8 +17,6 @@
 
 namespace pflash {
 
-constexpr int kMostTentativeTokens = 32;
-
 // Weight names:
 //   embedding, frequencies, and window_frequencies if some layers have a window
 //   output_norm and output (a drafter has neither; tied models have no `output`)
@@ -37,9 +35,18 @@ class Stage {
     int hosted_end;
   };
 
+  // Where a sequence ends, and the token that follows. Its pages have room for guesses.
+  struct Lead {
+    std::vector<uint8_t*> pages;
+    const uint8_t* state;
+    int position;
+    Lags lags;
+    int token;
+  };
+
   // What a pass must keep while another one runs.
   struct PassMemory {
-    Scratch residual, tables, last_rows, undo_rows, inputs;
+    Scratch residual, tables, last_rows, kept_rows, inputs;
     Windows windows;
     Rows layer_inputs{};  // in `inputs`
     DeviceLogits::Memory logits;
@@ -56,28 +63,25 @@ class Stage {
   const RingShape& ring() const { return ring_; }
   bool waits_for_host() const { return place_.first_block < place_.hosted_end; }
 
-  // Its shares of a KV page, of a recurrent state, and of what a tentative feed keeps. To rewind, each row keeps the
-  // projections of all delta nets, side by side. The rows of the stage's last residual follow them.
+  // Its shares of a KV page, of a recurrent state, and of what a tentative pass keeps of each row: the projections of
+  // all delta nets, side by side.
   size_t page_bytes() const { return page_bytes_; }
   size_t state_bytes() const { return sizeof(float) * state_floats_; }
-  size_t undo_row_bytes() const { return undo_row_bytes_; }
-  size_t undo_bytes() const { return kMostTentativeTokens * (undo_row_bytes_ + sizeof(float) * shape_.width); }
+  size_t kept_row_bytes() const { return kept_row_bytes_; }
 
   // Memory that no other pass has, for as long as the caller holds it.
   std::shared_ptr<PassMemory> lend_memory(Phase phase, int rows);
   void embed(const Batch& batch, Rows residual) { backend()->embed(*embedding_, batch, residual); }
-  // A delta net's projection is kept in `undo_rows`, unless that is null.
-  void run_mixer(int block, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* undo_rows);
+  // A delta net's projection is kept in `kept_rows`, unless that is null.
+  void run_mixer(int block, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* kept_rows);
   void run_ffn(int block, const Batch& batch, Rows residual, const PassMemory& memory);
   void compute_logits(Rows last_rows, Rows logits, Phase phase);
   // Brings the prediction block's keys and values up to date with the trunk.
   void follow_trunk(const Batch& batch, Rows residual);
 
-  // Takes `state` through the first `count` rows of a tentative feed that began at `position`.
-  void redo(uint8_t* state, uint8_t* undo, int position, int count);
-  // `pages` must have room for the guesses.
-  std::vector<int> predict(const std::vector<uint8_t*>& pages, const uint8_t* state, int position, const Lags& lags,
-                           int token, int count);
+  // Takes the spans' states through their rows of a tentative pass, which left `kept_rows` and `residual`.
+  void advance(const std::vector<Span>& spans, uint8_t* kept_rows, Rows residual);
+  std::vector<std::vector<int>> predict(const std::vector<Lead>& leads, int count);
 
   void release_scratch();
   void park();
@@ -89,7 +93,7 @@ class Stage {
     const Matrix *mixer_in, *mixer_out;
     std::variant<AttentionLayer, DeltaLayer> mixer;
     std::unique_ptr<FeedForward> feed_forward;
-    size_t undo_offset;  // of a delta net's projection, in a row that is kept for rewinding
+    size_t kept_offset;  // of a delta net's projection, in a kept row
   };
 
   // At each position it reads the token there and the trunk's output at the position before, which is zero at the
@@ -101,6 +105,7 @@ class Stage {
   };
 
   Block load_block(const TensorMap& tensors, const std::string& prefix, const LayerShape& layer, bool is_hosted);
+  void stack_delta_nets();
   Predictor load_predictor(const TensorMap& tensors);
   AttentionLayer load_mixer(const TensorMap& tensors, const std::string& prefix, AttentionShape shape);
   // Gives the layer its keys and values: in every page, in a ring of its own, or an earlier layer's.
@@ -111,7 +116,7 @@ class Stage {
   Rows project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out = {});
   // The prediction block's input.
   Rows join(const Batch& batch, Rows hidden);
-  Rows kept_projection(const Block& block, uint8_t* undo_rows, int count) const;
+  Rows kept_projection(const Block& block, uint8_t* kept_rows, int count) const;
   template <class Visit>
   void for_each_weights(Visit visit);
 
@@ -121,13 +126,15 @@ class Stage {
   const Matrix *embedding_ = nullptr, *output_ = nullptr;
   const float *frequencies_, *window_frequencies_ = nullptr, *output_norm_ = nullptr;
   std::vector<Block> blocks_;
-  size_t page_bytes_ = 0, state_floats_ = 0, undo_row_bytes_ = 0;
+  size_t page_bytes_ = 0, state_floats_ = 0, kept_row_bytes_ = 0;
+  DeltaStack delta_nets_{};
+  Buffer delta_nets_on_device_;
   RingShape ring_;
   std::optional<LayerInputs> layer_inputs_;
   std::optional<Predictor> predictor_;
-  Scratch projected_, mixed_, joined_;                       // dead between blocks
-  std::vector<std::shared_ptr<PassMemory>> pass_memory_[3];  // of decode passes, short ones and long ones
-  PassMemory aside_;                                         // for rewinding and predicting
+  Scratch projected_, mixed_, joined_;                                  // dead between blocks
+  std::vector<std::shared_ptr<PassMemory>> pass_memory_[3];             // of decode passes, short ones and long ones
+  std::shared_ptr<PassMemory> aside_ = std::make_shared<PassMemory>();  // for advancing and predicting
   Shuttle shuttle_;
 };
 

@@ -75,20 +75,49 @@ Work attention(AttentionShape shape, bool bias_and_norms, std::vector<Call> call
   };
 }
 
+DeltaLayer random_delta_net(Bench& bench, DeltaShape shape, size_t state_offset) {
+  Floats rates;  // from a memory of hundreds of tokens to none at all
+  for (int head = 0; head < shape.value_heads; ++head) rates.push_back(-std::pow(8.0f, head - 3.0f));
+  return {shape,
+          bench.upload(bench.normal(shape.taps * shape.channels(), 0.5f)),
+          bench.upload(rates),
+          bench.upload(bench.normal(shape.value_heads)),
+          bench.upload(bench.normal(shape.value_size, 0.2f, 1)),
+          1e-6f,
+          state_offset};
+}
+
 Work delta_net(DeltaShape shape, std::vector<Call> calls) {
   return [=](Bench& bench) {
-    Floats rates;  // from a memory of hundreds of tokens to none at all
-    for (int head = 0; head < shape.value_heads; ++head) rates.push_back(-std::pow(8.0f, head - 3.0f));
-    const DeltaLayer layer{shape,
-                           bench.upload(bench.normal(shape.taps * shape.channels(), 0.5f)),
-                           bench.upload(rates),
-                           bench.upload(bench.normal(shape.value_heads)),
-                           bench.upload(bench.normal(shape.value_size, 0.2f, 1)),
-                           1e-6f,
-                           64};
+    const DeltaLayer layer = random_delta_net(bench, shape, 64);
     return run_schedule(
         bench, calls, 1, 64 + shape.state_floats(), shape.projected_width(), shape.value_heads * shape.value_size,
         [&](const Batch& batch, Rows projected, Rows out) { bench.backend.delta_net(layer, batch, projected, out); });
+  };
+}
+
+// The states of two nets in two sequences, after some of their rows. Those are decoded, or tried with more and kept.
+Work kept_states(DeltaShape shape, bool are_tried) {
+  return [=](Bench& bench) {
+    const int floats = shape.state_floats(), width = round_up(shape.projected_width(), 64);
+    DeltaStack stack{{random_delta_net(bench, shape, 0), random_delta_net(bench, shape, floats)}, nullptr};
+    stack.on_device = bench.upload(stack.layers);
+    float* states = bench.upload(bench.normal(4 * floats, 0.1f));
+    const auto batch_of = [&](int first, int second, bool is_tentative) {
+      std::vector<Span> spans = {{0, first, 0, 0, states}, {20, second, 0, 0, states + 2 * floats}};
+      for (Span& span : spans) span.is_tentative = is_tentative;
+      return Batch{Phase::Decode, spans, {bench.upload(spans), nullptr, nullptr}};
+    };
+    Rows projected = bench.rows(bench.normal(24 * 2 * width), 2 * width, bench.backend.activation_type());
+    projected.width = width;
+    const Rows out = bench.blank_rows(24, shape.mixed_width(), projected.type);
+    Rows own = projected;
+    for (const DeltaLayer& layer : stack.layers) {
+      bench.backend.delta_net(layer, are_tried ? batch_of(20, 4, true) : batch_of(18, 2, false), own, out);
+      own.data = static_cast<uint8_t*>(own.data) + row_bytes(own.type, width);
+    }
+    if (are_tried) bench.backend.advance_states(stack, batch_of(18, 2, false), projected);
+    return bench.download({states, TensorType::F32, 4, floats, floats});
   };
 }
 
@@ -158,6 +187,8 @@ void mixer_cases(Twins& twins) {
   twins.expect_identical("delta net, whole and in chunks", delta_net(delta, whole), delta_net(delta, in_two(192)));
   twins.expect_identical("delta net, decoded singly and together", delta_net(delta, singly),
                          delta_net(delta, together));
+  twins.expect_identical("delta nets, decoded and kept afterwards", kept_states(delta, false),
+                         kept_states(delta, true));
 }
 
 }  // namespace pflash::test

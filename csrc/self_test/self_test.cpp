@@ -13,6 +13,7 @@ Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_expe
   row_step_cases(twins);
   encoding_cases(twins);
   sampling_cases(twins);
+  drafting_cases(twins);
   scoring_cases(twins);
   return twins.verdict;
 }

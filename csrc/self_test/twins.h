@@ -115,6 +115,7 @@ void fp8_cases(Twins& twins);
 void mixer_cases(Twins& twins);
 void row_step_cases(Twins& twins);
 void encoding_cases(Twins& twins);
+void drafting_cases(Twins& twins);
 void sampling_cases(Twins& twins);
 void scoring_cases(Twins& twins);
 

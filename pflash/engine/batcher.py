@@ -1,87 +1,138 @@
-"""Decodes all running replies in one pass over the weights per step.
+"""Decodes all running replies, and reads the endings of prompts, in one pass over the weights per step.
 
 One thread runs the passes and picks every token, since waking a thread per reply would leave the device idle.
 """
 
 import threading
 import time
+import traceback
+from collections.abc import Sequence
 from itertools import accumulate
 
 from pflash import _native
-from pflash.engine.limits import GUESSING_ROWS, GUESSING_STREAMS
-from pflash.engine.scheduler import Job, Priority, Scheduler
-from pflash.engine.stream import Stream
+from pflash.engine.ending import Ending
+from pflash.engine.limits import Stepping
+from pflash.engine.scheduler import Priority, Scheduler
+from pflash.engine.stream import Logits, Stream, guess_together
+
+_Rows = dict[Stream, int]  # the row of logits that each draws from next
 
 
 class Batcher:
-    def __init__(self, decoder: _native.Decoder, scheduler: Scheduler, parallel: int) -> None:
-        self._decoder, self._scheduler, self._guard = decoder, scheduler, threading.Lock()
-        self._parallel = parallel
+    def __init__(self, decoder: _native.Decoder, scheduler: Scheduler, stepping: Stepping) -> None:
+        self._decoder, self._scheduler, self._stepping, self._guard = decoder, scheduler, stepping, threading.Lock()
         self._arrived: list[Stream] = []
-        self._running: list[Stream] = []  # the thread serves for as long as either list has a stream
+        self._running: list[Stream] = []
+        self._endings: list[Ending] = []  # the oldest first
+        self._is_serving = False
 
     @property
     def has_replies_going(self) -> bool:
         with self._guard:
-            return not all(stream.has_ended for stream in self._running + self._arrived)
+            return bool(self._endings) or not all(stream.has_ended for stream in self._running + self._arrived)
 
-    def add(self, stream: Stream) -> None:
+    def add(self, work: Stream | Ending) -> None:
         with self._guard:
-            if not (self._running or self._arrived):
+            if isinstance(work, Stream):
+                self._arrived.append(work)
+            else:
+                self._endings.append(work)
+            if not self._is_serving:
                 threading.Thread(target=self._serve, name="decode", daemon=True).start()
-            self._arrived.append(stream)
+                self._is_serving = True
 
     def _serve(self) -> None:
         with self._scheduler.job(Priority.DECODE) as job:
-            streams = self._going_on()
-            while streams:
-                streams = self._step(job, streams)
+            while True:
+                self._step()
+                self._scheduler.release(job)
+                for stream in self._running:
+                    if stream.has_ended or self._scheduler.is_busy:
+                        stream.publish()
+                with self._guard:
+                    self._running = [stream for stream in self._running if not stream.has_ended]
+                    self._is_serving = bool(self._running or self._arrived or self._endings)
+                    if not self._is_serving:
+                        return
+                self._scheduler.acquire(job)
 
-    def _going_on(self) -> list[Stream]:
-        for stream in self._running:
-            if stream.has_ended or self._scheduler.is_busy:
-                stream.publish()
+    def _step(self) -> None:
+        spare, endings = self._stepping.extra_rows, []
         with self._guard:
-            self._running = [stream for stream in self._running if not stream.has_ended] + self._arrived
-            self._arrived = []
-            return self._running
-
-    def _step(self, job: Job, streams: list[Stream]) -> list[Stream]:
-        """Returns the streams of the next step."""
+            self._running, self._arrived = self._running + self._arrived, []
+            while self._endings and len(self._endings[0].tokens) - 1 <= spare:
+                endings.append(self._endings.pop(0))
+                spare -= len(endings[-1].tokens) - 1
+        outcomes: Sequence[Logits | Exception]
         try:
-            self._run_pass(streams)
+            outcomes = self._run_pass([stream for stream in self._running if stream.is_wanted()], endings, spare)
         except Exception as error:
-            for stream in streams:
+            traceback.clear_frames(error.__traceback__)  # they hold the pass's memory
+            outcomes = [error] * len(endings)
+            for stream in self._running:
                 stream.end(error)
-        with job.aside():
-            return self._going_on()
+        for index, ending in enumerate(endings):
+            ending.publish(outcomes[index])
 
-    def _run_pass(self, streams: list[Stream]) -> None:
+    def _run_pass(self, streams: list[Stream], endings: list[Ending], spare_rows: int) -> list[Logits]:
+        """Returns the logits of the endings."""
         began = time.perf_counter()
         self._decoder.unpark()
-        fed, places = {}, min(len(streams), self._parallel, GUESSING_STREAMS)
-        most = GUESSING_ROWS // places - 1
+        guess_together(streams, min(spare_rows, self._stepping.guessing_rows))
+        streams = [stream for stream in streams if not stream.has_ended]
+        if not (streams or endings):
+            return []
+        feeds = [stream.feed() for stream in streams] + [ending.feed() for ending in endings]
+        running = _native.Pass(self._decoder, feeds, _native.Phase.DECODE)
         for stream in streams:
-            if tokens := stream.next_tokens(most if places else 0, len(streams)):
-                fed[stream] = tokens
-                places -= len(tokens) > 1
-        if not fed:
-            return
-        running = _native.Pass(
-            self._decoder, [stream.feed(tokens) for stream, tokens in fed.items()], _native.Phase.DECODE
-        )
-        for stream in fed:
             stream.publish()  # their readers get to work while the device does, and so do their grammars
         logits = running.finish_on_device()
-        rows = _draw(logits, dict(zip(fed, accumulate(map(len, fed.values()), initial=0), strict=False)))
-        if len(streams) == 1:
+        starts = list(accumulate((1 + len(stream.guesses) for stream in streams), initial=0))
+        orders = _orders(logits, rows := dict(zip(streams, starts, strict=False)))
+        may_run_ahead = self._stepping.runs_ahead and not endings and starts[-1] == len(streams)
+        while orders:
+            is_steady = may_run_ahead and len(orders) == len(streams) and all(s.is_steady(len(rows)) for s in streams)
+            tokens = dict(zip(orders, logits.draw([rows[s] for s in orders], list(orders.values())), strict=True))
+            if is_steady and self._has_nothing_else() and _native.NO_TOKEN not in tokens.values():
+                del logits  # the next pass takes its memory
+                logits, began = self._run_ahead(tokens, began), time.perf_counter()
+            else:
+                rows, may_run_ahead = {s: rows[s] + 1 for s, token in tokens.items() if s.take(token)}, False
+            orders = _orders(logits, rows)
+        if kept := {index: 1 + stream.accepted for index, stream in enumerate(streams) if stream.guesses}:
+            running.keep(kept)
+        if len(feeds) == len(streams) == 1:
             streams[0].note_cost(time.perf_counter() - began)
-        while rows:
-            rows = _draw(logits, rows)
+        last_logits = [logits.row(starts[-1] + index) for index in range(len(endings))]
+        _pass_marks(running, {index: ending for index, ending in enumerate(endings, len(streams)) if ending.mark})
+        for ending, row in zip(endings, last_logits, strict=True):
+            ending.reached(row)
+        return last_logits
+
+    def _has_nothing_else(self) -> bool:
+        return not (self._arrived or self._endings or self._scheduler.is_awaited)
+
+    def _run_ahead(self, tokens: dict[Stream, int], began: float) -> _native.DeviceLogits:
+        """Starts the next step before the replies have taken their tokens. One that a token ends wastes its row."""
+        feeds = [stream.feed_of(token) for stream, token in tokens.items()]
+        logits = _native.Pass(self._decoder, feeds, _native.Phase.DECODE).finish_on_device()
+        for stream, token in tokens.items():
+            if len(tokens) == 1:
+                stream.note_cost(time.perf_counter() - began)
+            stream.take(token)
+        for stream in tokens:
+            stream.publish()
+        return logits
 
 
-def _draw(logits: _native.DeviceLogits, rows: dict[Stream, int]) -> dict[Stream, int]:
-    """One token for each stream. Returns the next rows of those that had guessed it."""
-    orders = {stream: order for stream, row in rows.items() if (order := stream.order(logits, row))}
-    tokens = logits.draw([rows[stream] for stream in orders], list(orders.values())) if orders else []
-    return {stream: rows[stream] + 1 for stream, token in zip(orders, tokens, strict=True) if stream.take(token)}
+def _orders(logits: _native.DeviceLogits, rows: _Rows) -> dict[Stream, _native.DrawOrder]:
+    return {stream: order for stream, row in rows.items() if (order := stream.order(logits, row))}
+
+
+def _pass_marks(finished: _native.Pass, marked: dict[int, Ending]) -> None:
+    """Gives each sequence its tokens, with a stop at the mark. The endings go by their feeds' indices."""
+    if marked:
+        finished.keep({index: ending.mark for index, ending in marked.items()})
+        for ending in marked.values():
+            ending.reached(None)
+        finished.keep({index: len(ending.tokens) for index, ending in marked.items()})

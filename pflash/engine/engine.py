@@ -12,7 +12,8 @@ import numpy as np
 from pflash import _native
 from pflash.config.settings import Settings
 from pflash.engine.batcher import Batcher
-from pflash.engine.limits import FEW_TOKENS, SHORT_TOKENS, SPARE_PAGES, Limits, pages_for
+from pflash.engine.ending import Ending
+from pflash.engine.limits import FEW_TOKENS, REPLY_STRIDE, SHORT_TOKENS, SPARE_PAGES, Limits, pages_for
 from pflash.engine.prefilling import Prefiller
 from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.read_ahead import ReadAhead
@@ -35,7 +36,6 @@ from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
 
 _LEAST_SNAPSHOT_GAP = 128  # tokens; a cut costs one more pass over the weights
-_FIRST_REPLY_TOKENS = 512  # that a reply may write before it has the pages for all of its limit
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Prefilled:
     logits: Logits  # of the reply's first token
     cached_tokens: int
     tally: Tally
-    reservation: Reservation | None  # if it has pages for the reply's first tokens only
+    reservation: Reservation | None  # with one, it has pages for the reply's first stride only
     raw_prompt: Tokens | None = None  # if compression left something out
 
 
@@ -76,8 +76,8 @@ class Engine:
         self.context, self._is_gpu, fp8 = limits.context, device.is_gpu, Fp8.of(settings)
         self._decoder = load_decoder(target, where, kv=limits.kv, predicts=limits.speculator == "mtp", fp8=fp8)
         self._prefiller = Prefiller(self._decoder, device, limits.chunk)
-        self._batcher, self._costs = Batcher(self._decoder, scheduler, limits.parallel), Costs()
-        self._reservations = Reservations(limits.pages, limits.parallel)
+        self._batcher, self._costs = Batcher(self._decoder, scheduler, limits.stepping), Costs()
+        self._reservations = Reservations(limits.pages, limits.parallel, limits.spilled_pages)
         self._allowed_lengths = weakref.WeakKeyDictionary[_native.Sequence, int]()  # of the running requests
         self._being_read: dict[threading.Event, Tokens] = {}  # the earliest first; each event is set at the end
         self._use(PrefixCache(self._decoder), target)
@@ -109,7 +109,7 @@ class Engine:
     ) -> AbstractContextManager[Reservation]:
         """Waits for a place. Requests that run side by side need one, and pass it to `prefill`."""
         new_tokens = len(prompt) - self.cache.restorable(prompt)
-        at_once = _pages(len(prompt) + _FIRST_REPLY_TOKENS) if new_tokens <= SHORT_TOKENS else 0
+        at_once = _pages(len(prompt) + REPLY_STRIDE) if new_tokens <= SHORT_TOKENS else 0
         return self._reservations.reserved(_pages(len(prompt) + reply_tokens), at_once, new_tokens, cancellation)
 
     def prefill(
@@ -126,23 +126,15 @@ class Engine:
             restorable = self.cache.restorable(prompt[:final])
             new_tokens = len(prompt) - restorable
             with self._scheduler.job(Priority.of(new_tokens), new_tokens, cancellation) as job:
-                _take_pages(job, reservation, restorable)
+                if reservation and not reservation.take(_pages(restorable)):
+                    with job.aside():
+                        reservation.wait_for(_pages(restorable))
                 work = self._start(job, reservation, prompt, final)
                 cached = work.sequence.length
                 job.priority, job.tokens_left = Priority.of(len(prompt) - cached), len(prompt) - cached
-                if work.logits is None:
-                    for boundary in boundaries[:-1]:
-                        if work.sequence.length + _LEAST_SNAPSHOT_GAP <= boundary < final:
-                            self._extend(work, boundary)
-                    # This cut is made with the cache off too, so that it never changes which kernels a token meets.
-                    self._extend(work, final)
-                logits = self._read_ending(work) if work.logits is None else work.logits
-                if cached < len(prompt):
-                    self.cache.add(Snapshot(prompt.copy(), work.sequence.fork(), logits))
-                self.cache.keep_warm(prompt[:boundary] for boundary in (*boundaries[:-1], final))
-                has_all = not reservation or reservation.take(reservation.pages)
-                self._allow(work, len(prompt) + (reply_tokens if has_all else min(reply_tokens, _FIRST_REPLY_TOKENS)))
-        return Prefilled(prompt, work.sequence, logits, cached, Tally(), None if has_all else reservation)
+                room = len(prompt) + (min(reply_tokens, REPLY_STRIDE) if reservation else reply_tokens)
+                logits = self._read_rest(work, [*boundaries[:-1], final], room)
+        return Prefilled(prompt, work.sequence, logits, cached, Tally(), reservation)
 
     def decode(
         self,
@@ -156,26 +148,29 @@ class Engine:
         """Every token is drawn from the target's own logits, in order, so neither guesses nor other streams can change
         the reply. Closing the generator ends it."""
         picker = Picker(Sampler(sampling), len(prefilled.logits), cancellation, guide, watch)
-        sequence = prefilled.sequence
-
-        def streamed(count: int) -> Generator[int, None, None]:
-            stream = Stream(self._decoder, sequence, count, picker, speculator, self._costs, prefilled.tally)
-            self._batcher.add(stream)
-            return stream.tokens()
-
         picker.accept(picker.order(lambda: prefilled.logits).draw(prefilled.logits))
         yield picker.token
         if not picker.goes_on or max_tokens <= 1:
             return
-        speculator, reservation = self._speculator(prefilled, cancellation), prefilled.reservation
-        with_pages = min(max_tokens, _FIRST_REPLY_TOKENS) if reservation else max_tokens
-        yield from streamed(with_pages - 1)
-        if reservation and picker.goes_on and with_pages < max_tokens:
-            reservation.wait_for(reservation.pages)
-            with self._scheduler.job():
-                self._allowed_lengths[sequence] = len(prefilled.prompt) + max_tokens
-                self._make_room(0)
-            yield from streamed(max_tokens - with_pages)
+        sequence, reservation, end = prefilled.sequence, prefilled.reservation, len(prefilled.prompt) + max_tokens
+        speculator, allowed = self._speculator(prefilled, cancellation), min(end, self._allowed_lengths[sequence])
+
+        def more() -> int:
+            """The tokens of another stride, if their pages can be had now."""
+            nonlocal allowed
+            before, wanted = allowed, min(end, allowed + REPLY_STRIDE)
+            if wanted > allowed and (not reservation or reservation.take(_pages(wanted))):
+                self._promise(sequence, allowed := wanted)
+            return allowed - before
+
+        while picker.goes_on and (picked := sequence.length + 1) < end:
+            if picked == allowed:
+                allowed = min(end, allowed + REPLY_STRIDE)
+                with self._scheduler.job() as job:
+                    self._allow(job, reservation, sequence, allowed)
+            stream = Stream(sequence, allowed - picked, more, picker, speculator, self._costs, prefilled.tally)
+            self._batcher.add(stream)
+            yield from stream.tokens()
 
     def tidy(self) -> None:
         """Makes room for the next request's snapshots. Call it after a reply; the last to end does the work."""
@@ -204,6 +199,10 @@ class Engine:
         tokens = np.zeros(max(1, min(self._limits.chunk + FEW_TOKENS // 4, self.context - 8)), np.int32)
         prefilled = self.prefill(tokens, [max(0, len(tokens) - FEW_TOKENS // 4)], 8, Cancellation())
         list(self.decode(prefilled, Sampling(temperature=0), 8, Cancellation()))
+        count = min(self._limits.stepping.prompt_tokens, len(tokens))
+        while count > 1:  # the products have a kernel for each size
+            self.prefill(tokens[:count], [], 1, Cancellation())
+            count //= 2
 
     def _speculator(self, prefilled: Prefilled, cancellation: Cancellation) -> Speculator | None:
         if model := self._draft_model:
@@ -247,11 +246,25 @@ class Engine:
                 return loaded, on_disk
         return self.cache.longest_in_memory(tokens)
 
-    def _allow(self, work: _Prefill, length: int) -> None:
+    def _allow(self, job: Job, reservation: Reservation | None, sequence: _native.Sequence, length: int) -> None:
+        """Waits until the sequence may grow that long. Meanwhile it may have to leave its pages to others."""
+
+        def spill() -> None:
+            with self._scheduler.job():
+                sequence.spill(pages_too=True)
+                self._allowed_lengths.pop(sequence, None)
+
+        if reservation and not reservation.take(_pages(length)):
+            with job.aside():
+                reservation.wait_for(_pages(length), spill)
+        self._promise(sequence, length)
+
+    def _promise(self, sequence: _native.Sequence, length: int) -> None:
         """Frees the pages that the sequence needs in order to grow that long."""
-        _take_pages(work.job, work.reservation, length)
-        self._allowed_lengths[work.sequence] = length
-        self._make_room(0)
+        self._allowed_lengths[sequence] = length
+        self._make_room(sequence.length * sequence.is_on_host)
+        if sequence.is_on_host:
+            sequence.bring_back()
 
     def _make_room(self, tokens: int) -> None:
         """For that many, and for all that the running requests are allowed to add."""
@@ -274,37 +287,48 @@ class Engine:
             for start in range(begin, end, self._prefiller.most_tokens):
                 work.job.cancellation.check()
                 self._read(work, min(end, start + self._prefiller.most_tokens))
-        if remembers and sequence.length > begin:
+        if remembers and not sequence.is_on_host and sequence.length > begin:
             self.cache.add(Snapshot(work.prompt[: sequence.length].copy(), sequence.fork(), None, work.saved_pages))
         if sequence.length < end:
             raise CancelledError
 
     def _read(self, work: _Prefill, end: int, logit_rows: int = 0) -> Logits:
-        self._allow(work, end)
+        self._allow(work.job, work.reservation, work.sequence, end)
         if (count := end - work.sequence.length) > SHORT_TOKENS or self._is_gpu:  # a CPU plans a short pass per place
             self.ahead.give_way(count)
         return self._prefiller.read(work.job, work.sequence, work.prompt[work.sequence.length : end], logit_rows)
 
-    def _read_ending(self, work: _Prefill) -> Logits:
-        end, left = len(work.prompt), len(work.prompt) - work.sequence.length
-        if left > FEW_TOKENS:
-            self._extend(work, end - (left - 1) % self._limits.chunk - 1, remembers=False)
-            logits = self._read(work, end, logit_rows=1)
-        else:
-            self._allow(work, end)
-            work.job.pause()
-            self._decoder.unpark()
-            feed = _native.Feed(work.sequence, work.prompt[-left:], 1)
-            logits = _native.Pass(self._decoder, [feed], _native.Phase.DECODE).finish()
-        row: Logits = logits[0].copy()  # the decoder wants its buffer back
-        return row
+    def _read_rest(self, work: _Prefill, boundaries: list[int], room: int) -> Logits:
+        """Leaves a snapshot at the boundaries and at the end, and the sequence able to grow to `room` tokens."""
+        prompt, sequence, final = work.prompt, work.sequence, boundaries[-1]
+        is_new, most = work.logits is None, self._limits.stepping.prompt_tokens
+
+        def reached(logits: Logits | None) -> None:
+            if is_new:
+                saved_pages = work.saved_pages if logits is None else []
+                self.cache.add(Snapshot(prompt[: sequence.length].copy(), sequence.fork(), logits, saved_pages))
+            if logits is not None:
+                self.cache.keep_warm(prompt[:boundary] for boundary in boundaries)
+
+        for boundary in boundaries[:-1]:
+            if sequence.length + _LEAST_SNAPSHOT_GAP <= boundary < final:
+                self._extend(work, boundary)
+        if len(prompt) - sequence.length > most or (prompt[sequence.length :] < 0).any():
+            # This cut is made with the cache off too, so that it never changes which kernels a token meets.
+            self._extend(work, final)
+        logits, left = work.logits, len(prompt) - sequence.length
+        if left > max(FEW_TOKENS, most):
+            self._extend(work, len(prompt) - (left - 1) % self._limits.chunk - 1, remembers=False)
+            logits = self._read(work, len(prompt), logit_rows=1)[0].copy()  # the decoder wants its buffer back
+        self._allow(work.job, work.reservation, sequence, room)
+        if logits is not None:
+            reached(logits)
+            return logits
+        ending = Ending(sequence, prompt[-left:], max(0, final - sequence.length), reached)
+        self._batcher.add(ending)
+        self._scheduler.release(work.job)  # it stays open, which keeps idle work out
+        return ending.logits()
 
 
 def _pages(tokens: int) -> int:
     return pages_for(tokens) + SPARE_PAGES
-
-
-def _take_pages(job: Job, reservation: Reservation | None, tokens: int) -> None:
-    if reservation and not reservation.take(_pages(tokens)):
-        with job.aside():
-            reservation.wait_for(_pages(tokens))

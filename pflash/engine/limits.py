@@ -8,13 +8,23 @@ from pflash.models.placement import Placement
 
 SHORT_TOKENS = 512  # up to here a prefill is short. One longer pass is open at a time, for it holds a large residual
 FEW_TOKENS = 16  # up to here the decode kernels beat expanding the weights for prefill
-GUESSING_ROWS = _native.MOST_TENTATIVE_TOKENS  # of a decode step, for all streams that guess
-GUESSING_STREAMS = 4  # of a step; each needs a second recurrent state
+MOST_GUESSES = 31  # of one reply in one step
+REPLY_STRIDE = _native.PAGE_TOKENS  # a reply takes its pages for so many tokens at a time
 SPARE_PAGES = 6  # per request: each snapshot that it takes keeps a partly filled page
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // _native.PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """What a decode step may take on besides a row for each request."""
+
+    extra_rows: int
+    guessing_rows: int  # of those
+    prompt_tokens: int  # with no more than these left, a prompt is read by a step alone
+    runs_ahead: bool  # a step can be started without waiting for its end
 
 
 @dataclass(frozen=True)
@@ -28,3 +38,5 @@ class Limits:
     speculator: str
     cached_states: int  # of snapshots; the others' recurrent states lie on the host
     placement: Placement
+    stepping: Stepping
+    spilled_pages: int  # that running requests may have beyond `pages`, since some can wait on the host

@@ -2,10 +2,13 @@
 
 A request says how many pages it may come to need, and takes them in steps. A step is granted only if all who run can
 still finish, one after another (the banker's algorithm). So a short request can use what a long one has not reached.
+
+Together they may take more than the pool has. When it runs dry, the youngest of those that wait for pages moves its own
+to the host, until there is room again.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pflash.runtime.cancellation import POLL_SECONDS, Cancellation
@@ -19,23 +22,29 @@ class Reservation:
         self.pages, self.tokens, self.is_long = pages, tokens, at_once == 0
         self.taken, self.wanted = 0, at_once
         self.overtaken, self.is_granted = 0, threading.Event()
+        self.must_spill = self.is_spilled = False
         self._pool, self._cancellation = pool, cancellation
 
     def take(self, pages: int) -> bool:
         """That many in all, if they can be had now."""
         return pages <= self.taken or self._pool.ask(self, pages, waits=False)
 
-    def wait_for(self, pages: int) -> None:
+    def wait_for(self, pages: int, spill: Callable[[], None] = lambda: None) -> None:
+        """`spill` moves what it has to the host. The caller then has to bring that back."""
         self._pool.ask(self, pages, waits=True)
         while not self.is_granted.wait(POLL_SECONDS):
             self._cancellation.check()
+            if self.must_spill:
+                spill()
+                self._pool.note_spilled(self)
         self._cancellation.check()
 
 
 class Reservations:
-    def __init__(self, pages: int, parallel: int) -> None:
-        self._pages, self._parallel, self._guard = pages, parallel, threading.Lock()
-        self._running: list[Reservation] = []
+    def __init__(self, pages: int, parallel: int, spilled_pages: int = 0) -> None:
+        self._pages, self._spilled_pages, self._parallel = pages, spilled_pages, parallel
+        self._guard = threading.Lock()
+        self._running: list[Reservation] = []  # the oldest first
         self._waiting: list[Reservation] = []  # to start, or for more pages; the oldest first
 
     @contextmanager
@@ -55,13 +64,21 @@ class Reservations:
             self._grant()
             if not (waits or reservation.is_granted.is_set()):
                 self._waiting.remove(reservation)
+            self._make_way()
             return reservation.is_granted.is_set()
+
+    def note_spilled(self, reservation: Reservation) -> None:
+        with self._guard:
+            reservation.must_spill, reservation.is_spilled = False, True
+            self._grant()
+            self._make_way()
 
     def remove(self, reservation: Reservation) -> None:
         with self._guard:
             for group in (self._running, self._waiting):
                 group[:] = [other for other in group if other is not reservation]
             self._grant()
+            self._make_way()
 
     def _grant(self) -> None:
         """The least work first, unless an earlier request has been overtaken too often."""
@@ -71,10 +88,28 @@ class Reservations:
                     earlier.overtaken += 1
                 self._running.append(chosen)
             self._waiting.remove(chosen)
-            chosen.taken, chosen.overtaken = chosen.wanted, 0
+            chosen.taken, chosen.overtaken, chosen.is_spilled = chosen.wanted, 0, False
             chosen.is_granted.set()
 
+    def _make_way(self) -> None:
+        """For one that lacks nothing but room on the device. One that is spilled waits while any other can go on."""
+        first = self._first_in_line()
+        stuck = [it for it in self._running if it in self._waiting]
+        if not first or any(it.must_spill for it in stuck) or (first.is_spilled and stuck != self._running):
+            return
+        if others := [it for it in stuck if it is not first and it.taken and not it.is_spilled]:
+            others[-1].must_spill = True
+
+    def _first_in_line(self) -> Reservation | None:
+        able = [it for it in self._running if it in self._waiting and not it.must_spill and self._is_safe(it)]
+        return min(able, key=lambda it: it.is_spilled, default=None)
+
     def _may_go(self, it: Reservation) -> bool:
+        on_device = sum(other.taken for other in self._running if other is not it and not other.is_spilled)
+        if it.must_spill or on_device + it.wanted > self._pages:
+            return False
+        if it.is_spilled and it is not self._first_in_line():
+            return False
         if it not in self._running:
             # The place beyond `parallel` keeps either kind from shutting out the other.
             alike = sum(other.is_long == it.is_long for other in self._running)
@@ -82,9 +117,12 @@ class Reservations:
                 return False
             if any(other.overtaken >= _PATIENCE for other in self._passed_by(it)):
                 return False
+        return self._is_safe(it)
+
+    def _is_safe(self, it: Reservation) -> bool:
         claims = [(other.pages - other.taken, other.taken) for other in self._running if other is not it]
         claims.append((it.pages - it.wanted, it.wanted))
-        free = self._pages - sum(taken for _, taken in claims)
+        free = self._pages + self._spilled_pages - sum(taken for _, taken in claims)
         for lacking, taken in sorted(claims):
             if lacking > free:
                 return False

@@ -13,6 +13,7 @@ from pflash.engine.limits import SHORT_TOKENS
 from pflash.runtime.cancellation import Cancellation, CancelledError
 
 SLICE_SECONDS = 0.03  # that a job may run before it gives way to a decode step
+_GATHERING_SECONDS = 0.005  # that a decode step lets short jobs go first, since they may bring it their prompts
 _SHORT_SHARE = 4  # when both wait, short jobs get this many times the device's time that long ones do
 
 
@@ -34,6 +35,7 @@ class Job:
     def __init__(self, scheduler: "Scheduler", priority: Priority, tokens: int, cancellation: Cancellation) -> None:
         self.priority, self.tokens, self.cancellation = priority, tokens, cancellation
         self.tokens_left, self.age = tokens, 0
+        self.waits_since = 0.0
         self.wanted: object = None  # what it waits to hold
         self.turn = threading.Event()
         self.scheduler = scheduler
@@ -89,6 +91,11 @@ class Scheduler:
     def is_busy(self) -> bool:
         return self._running is not None
 
+    @property
+    def is_awaited(self) -> bool:
+        """By a job that is not idle work."""
+        return any(job.priority != Priority.IDLE for job in self._waiting.copy())
+
     @contextmanager
     def job(
         self, priority: Priority = Priority.SHORT, tokens: int = 0, cancellation: Cancellation | None = None
@@ -111,6 +118,7 @@ class Scheduler:
     def acquire(self, job: Job) -> None:
         with self._guard:
             job.turn.clear()
+            job.waits_since = time.perf_counter()
             self._waiting.add(job)
             if self._running is None:
                 self._start(self._best())
@@ -123,7 +131,7 @@ class Scheduler:
                 self._count_time(job)
             if self._running in (job, None):
                 self._running = None
-                self._start(self._best())
+                self._start(self._next())
 
     def offer(self, job: Job) -> None:
         if not self._waiting and job.priority != Priority.IDLE:
@@ -151,6 +159,13 @@ class Scheduler:
             self._owed_to_long += seconds / _SHORT_SHARE
         elif job.priority == Priority.LONG and self._owed_to_long > 0:
             self._owed_to_long -= seconds
+
+    def _next(self) -> Job | None:
+        best = self._best()
+        if best and best.priority == Priority.DECODE and time.perf_counter() - best.waits_since < _GATHERING_SECONDS:
+            other = self._best(may_decode=False)
+            return other if other and other.priority == Priority.SHORT else best
+        return best
 
     def _best(self, may_decode: bool = True) -> Job | None:
         is_idle = all(job.priority == Priority.IDLE for job in self._open)

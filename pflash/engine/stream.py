@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.engine.limits import MOST_GUESSES
 from pflash.engine.sampling import Mask, Sampler
 from pflash.engine.speculation.pace import Costs, Pace
 from pflash.engine.speculation.speculator import Speculator
@@ -64,19 +65,20 @@ class Stream:
 
     def __init__(
         self,
-        decoder: _native.Decoder,
         sequence: _native.Sequence,
         left: int,
+        more: Callable[[], int],
         picker: Picker,
         speculator: Speculator | None,
         costs: Costs,
         tally: Tally,
     ) -> None:
-        self._decoder, self._sequence, self._left, self._picker = decoder, sequence, left, picker
-        self._speculator, self._costs, self._pace, self._tally = speculator, costs, Pace(costs), tally
+        """It may pick `left` tokens, and as many more as `more` allows when it is asked, with the device."""
+        self._sequence, self._left, self._more, self._picker = sequence, left, more, picker
+        self.speculator, self._costs, self._pace, self._tally = speculator, costs, Pace(costs), tally
         self._evidence = speculator.add(picker.token) if speculator else 0
-        self._guesses: list[int] = []  # of the last pass
-        self._accepted = 0
+        self.guesses: list[int] = []  # of the present pass
+        self.accepted = 0
         self._picked: list[int | Exception | None] = []  # None ends it
         self._published = SimpleQueue[int | Exception | None]()
         self._is_unwanted, self._is_released, self.has_ended = False, threading.Event(), False
@@ -92,34 +94,37 @@ class Stream:
             self._is_unwanted = True
             self._is_released.wait()
 
-    def next_tokens(self, most_guesses: int, streams: int) -> list[int]:
-        """The last token and then guesses; or nothing, if the reply has ended. The caller has the device."""
-        try:
-            if self._is_unwanted:
-                self.end()
-                return []
-            if self._guesses:
-                self._decoder.rewind(self._sequence, self._sequence.length - len(self._guesses) + self._accepted)
-                self._pace.note(len(self._guesses), self._accepted)
-            count = self._pace.guesses(self._evidence, min(self._left - 1, most_guesses), streams)
-            self._guesses, self._accepted = self._speculator.guess(count) if self._speculator and count else [], 0
-        except Exception as error:
-            self.end(error)
-            return []
-        self._tally.guessed += len(self._guesses)
-        return [self._picker.token, *self._guesses]
+    def is_wanted(self) -> bool:
+        if self._is_unwanted:
+            self.end()
+        return not self.has_ended
 
-    def feed(self, tokens: list[int]) -> _native.Feed:
+    def wanted_guesses(self, streams: int) -> int:
+        return self._pace.guesses(self._evidence, min(self._left - 1, MOST_GUESSES), streams)
+
+    def is_steady(self, streams: int) -> bool:
+        """Whether a plain step will follow this one, as far as can be told before its token is drawn."""
+        return self._left > 1 and not (self._is_unwanted or self.wanted_guesses(streams))
+
+    def try_guesses(self, guesses: list[int]) -> None:
+        self.guesses, self.accepted = guesses, 0
+        self._tally.guessed += len(guesses)
+
+    def feed(self) -> _native.Feed:
+        tokens = [self._picker.token, *self.guesses]
         return _native.Feed(self._sequence, tokens, len(tokens), tentative=len(tokens) > 1)
+
+    def feed_of(self, token: int) -> _native.Feed:
+        return _native.Feed(self._sequence, [token], 1)
 
     def note_cost(self, seconds: float) -> None:
         """Of a pass that it had to itself."""
-        self._costs.note(len(self._guesses), seconds)
+        self._costs.note(len(self.guesses), seconds)
 
     def order(self, logits: _native.DeviceLogits, row: int) -> _native.DrawOrder | None:
         """None if the reply has ended."""
         try:
-            return self._picker.order(lambda: logits.row(row))
+            return None if self.has_ended else self._picker.order(lambda: logits.row(row))
         except Exception as error:
             self.end(error)
             return None
@@ -130,29 +135,49 @@ class Stream:
             self._picker.accept(token)
             self._picked.append(token)
             self._left -= 1
+            if self._left <= MOST_GUESSES and self._picker.goes_on:
+                self._left += self._more()
             if not (self._picker.goes_on and self._left):
                 self.end()
                 return False
-            self._evidence = self._speculator.add(token) if self._speculator else 0
+            had_evidence, self._evidence = self._evidence, self.speculator.add(token) if self.speculator else 0
         except Exception as error:
             self.end(error)
             return False
-        was_guessed = token in self._guesses[self._accepted : self._accepted + 1]
-        self._accepted += was_guessed
-        self._tally.accepted += was_guessed
-        return was_guessed
+        if token in self.guesses[self.accepted : self.accepted + 1]:
+            self.accepted += 1
+            self._tally.accepted += 1
+            return True
+        if self.guesses or had_evidence:
+            self._pace.note(len(self.guesses), self.accepted)
+        return False
 
     def end(self, error: Exception | None = None) -> None:
         if not self.has_ended:
-            if self._guesses and not error:
-                self._decoder.rewind(self._sequence, self._sequence.length)  # only frees the memory for undoing
             self._picked.append(error)
             self.has_ended = True
 
     def publish(self) -> None:
-        if self.has_ended:
-            del self._sequence, self._speculator  # their memory is the request's to give back
+        if self.has_ended and not self._is_released.is_set():
+            del self._sequence, self._more, self.speculator  # their memory is the request's to give back
             self._is_released.set()
         for item in self._picked:
             self._published.put(item)
         self._picked = []
+
+
+def guess_together(streams: list[Stream], rows: int) -> None:
+    """Gives each stream its guesses for the next pass, that many at most in all. The caller has the device."""
+    wanted = {stream: count for stream in streams if (count := stream.wanted_guesses(len(streams)))}
+    counts, guessed = {}, {}
+    for served, stream in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        if stream.speculator and (count := min(wanted[stream], rows // (len(wanted) - served))):
+            counts[stream.speculator], rows = count, rows - count
+    if counts:
+        try:
+            guessed = dict(zip(counts, next(iter(counts)).guess_all(counts), strict=True))
+        except Exception as error:
+            for stream in wanted:
+                stream.end(error)
+    for stream in streams:
+        stream.try_guesses(guessed.get(stream.speculator, []) if stream.speculator else [])

@@ -9,7 +9,7 @@ import numpy as np
 
 from pflash import _native
 from pflash.config.settings import Settings
-from pflash.engine.limits import FEW_TOKENS, GUESSING_ROWS, GUESSING_STREAMS, SHORT_TOKENS, SPARE_PAGES, pages_for
+from pflash.engine.limits import SHORT_TOKENS, SPARE_PAGES, Stepping, pages_for
 from pflash.models.encoder.encoder import after_largest_pass
 from pflash.models.encoder.file import EncoderFile
 from pflash.models.fp8 import PRECISE, Fp8
@@ -76,8 +76,7 @@ class DryRuns:
         reserved = peaks_now()
         _holding(decoder, (pages + snapshot_pages) * _native.PAGE_TOKENS)
         held = self._serve(decoder, choices, context)
-        if choices.speculator != "off":
-            _guess(decoder, held, min(choices.parallel, GUESSING_STREAMS))
+        _step(decoder, held, choices.stepping)
         running = peaks_now()
         held += [_holding(decoder, 1) for _ in range(min(choices.cached_states, self._settings.cache_slots))]
         footprints = {role: _footprint(reserved[role], running[role], peaks) for role, peaks in peaks_now().items()}
@@ -102,8 +101,10 @@ class DryRuns:
         before = peaks_by_use(backend)
         decoder = self._loader(self._placed.draft_model, False, PRECISE)(backend, HALVES)
         _holding(decoder, (running_pages(choices, context) + snapshot_pages) * _native.PAGE_TOKENS)
-        held = self._serve(decoder, choices, context, decodes_together=False)
-        _run(decoder, [held[-1].fork()], 1, _native.Phase.DECODE)
+        held = self._serve(decoder, choices, context)
+        guessers = held[: (rows := choices.stepping.guessing_rows)]
+        _run(decoder, guessers[:1], rows, _native.Phase.DECODE)
+        _run(decoder, [sequence.fork() for sequence in guessers], 1, _native.Phase.DECODE)
         peaks = {use: size - before[use] for use, size in peaks_by_use(backend).items()}
         return Footprint({"draft model": sum(peaks.values())}, peaks)
 
@@ -118,10 +119,8 @@ class DryRuns:
         lines = {"drafter": sum(peaks.values()) - kept - resident, "sessions": kept}
         return Footprint(lines | ({"encoder": resident} if encoder else {}), peaks)
 
-    def _serve(
-        self, decoder: _native.Decoder, choices: Choices, context: int, decodes_together: bool = True
-    ) -> list[_native.Sequence]:
-        """The largest pass of each kind. Returns the sequences of as many requests as can run."""
+    def _serve(self, decoder: _native.Decoder, choices: Choices, context: int) -> list[_native.Sequence]:
+        """The largest prefill of each kind. Returns the sequences of as many requests as can run."""
         chunk = max(1, min(choices.chunk, context))
         _run(decoder, [_holding(decoder, context - chunk)], chunk, _native.Phase.PREFILL)
         requests = [_holding(decoder, 1) for _ in range(choices.parallel + 1)]
@@ -130,9 +129,6 @@ class DryRuns:
         tokens = np.zeros(min(chunk, SHORT_TOKENS), np.int32)
         for unfinished in [_native.Pass(decoder, [_native.Feed(s, tokens, 1)], _native.Phase.PREFILL) for s in readers]:
             unfinished.finish()
-        _run(decoder, requests[:1], FEW_TOKENS, _native.Phase.DECODE)
-        if decodes_together:
-            _run(decoder, requests, 1, _native.Phase.DECODE)
         return requests
 
     def _backend(self, role: str) -> _native.Backend:
@@ -176,16 +172,16 @@ def _run(decoder: _native.Decoder, sequences: list[_native.Sequence], tokens: in
     _native.Pass(decoder, [_native.Feed(s, np.zeros(tokens, np.int32), 1) for s in sequences], phase).finish()
 
 
-def _guess(decoder: _native.Decoder, requests: list[_native.Sequence], guessers: int) -> None:
-    """Only a few streams of a step guess. Those are left able to take their guesses back."""
-
-    def check(count: int) -> None:
-        rows = [GUESSING_ROWS // count] * count + [1] * (len(requests) - count)
-        feeds = [_native.Feed(s, np.zeros(n, np.int32), n, n > 1) for s, n in zip(requests, rows, strict=True)]
-        _native.Pass(decoder, feeds, _native.Phase.DECODE).finish()
-
+def _step(decoder: _native.Decoder, requests: list[_native.Sequence], stepping: Stepping) -> None:
+    """The largest decode step. All its extra rows but one are the first request's."""
     if decoder.predicts:
-        decoder.predict(requests[0], 0, 1)
-    check(1)
-    decoder.rewind(requests[0], requests[0].length - 1)
-    check(guessers)
+        decoder.predict([(sequence, 0) for sequence in requests[: stepping.guessing_rows]], 1)
+    tentative = bool(stepping.guessing_rows or stepping.prompt_tokens)
+    rows = [(stepping.extra_rows, max(1, stepping.guessing_rows)), (2, 1 + bool(stepping.guessing_rows))]
+    rows += [(1, 1)] * (len(requests) - 2)
+    feeds = [
+        _native.Feed(s, np.zeros(n, np.int32), read, tentative) for s, (n, read) in zip(requests, rows, strict=True)
+    ]
+    running = _native.Pass(decoder, feeds, _native.Phase.DECODE)
+    running.finish()
+    running.keep({index: count for index, (count, _) in enumerate(rows) if tentative})

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from pflash.engine.limits import Limits
+from pflash.engine.limits import Limits, Stepping
 from pflash.models.loading import KvTypes
 from pflash.models.placement import Placement
+from pflash.planning.stepping import Kernels
 
 MIB = 1 << 20
 
@@ -20,6 +21,11 @@ class Choices:
     drafter_stays: bool
     parks: bool  # the target's weights leave the device while the drafter works
     placement: Placement = field(default_factory=Placement)
+    kernels: Kernels = field(default_factory=Kernels)
+
+    @property
+    def stepping(self) -> Stepping:
+        return self.kernels.stepping(self.chunk, self.parallel, self.speculator != "off", self.placement)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Plan:
     limits: dict[str, int] = field(default_factory=dict)  # on what the target's and the drafter's back end allocate
     scored_tokens: int = 0  # the longest prompt that the drafter has room for
     peaks: dict[str, dict[str, int]] = field(default_factory=dict)  # of each back end, by role and use
+    spilled_pages: int = 0  # that running requests may have beyond `pages`, since some can wait on the host
 
     @property
     def engine_limits(self) -> Limits:
@@ -57,6 +64,8 @@ class Plan:
             it.speculator,
             it.cached_states,
             it.placement,
+            it.stepping,
+            self.spilled_pages,
         )
 
     def summary(self) -> str:

@@ -15,6 +15,7 @@ from pflash.models.placement import HOST, Placement, shared_out, stage_roles
 from pflash.models.prediction_block import prediction_block_fault
 from pflash.planning.dry_run import DryRuns, Footprint, Placed, running_pages
 from pflash.planning.plan import MIB, Choices, DevicePlan, Plan
+from pflash.planning.stepping import Kernels
 from pflash.runtime.devices import default_chunk
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _AMPLE_CONTEXT, _LEAST_CONTEXT = 65536, 4096  # speed and precision are given up
 _PLANNED_PROMPT = 131072  # tokens of a drafter session; longer prompts get the room of the other sessions
 _SNAPSHOTS_SHARE_ON_GPU, _SNAPSHOTS_SHARE_ON_CPU = 0.5, 0.25  # of what is left in the end
 _STATES_ON_HOST = 8
+_SPILLED_SHARE_OF_HOST = 0.25
 _NO_WAY = "No flag makes it fit: use a smaller quantisation, or put another engine behind --prefill-upstream-base"
 _LET_GO = "It fits if --host-blocks and --tensor-split are left to the plan"
 _MOST_TOKENS = 2**24  # of a context or a scored prompt
@@ -193,6 +195,8 @@ class _Planner:
 
         chunk = settings.chunk or default_chunk(self._is_gpu)
         best = Choices(kv("f16"), chunk, settings.parallel or 4, self._speculator, 9, True, True, False)
+        if self._target:
+            best = replace(best, kernels=Kernels.of(self._target, self._home, settings))
         yield (choices := parked(best, may_park and settings.profile == "builtin"))
         yield (choices := replace(choices, cached_states=3))
         yield (choices := replace(choices, chunk=settings.chunk or min(chunk, 4096)))
@@ -260,7 +264,17 @@ class _Planner:
             limits[stage] = footprints[stage].total + left // len(others)
         pages = running_pages(choices, context) + extra_pages
         cache_bytes = pages * page + (choices.cached_states + _STATES_ON_HOST) * state
-        return Plan(choices, context, pages, cache_bytes, devices, limits, scored, peaks)
+        spilled = self._spilled_pages(choices, context, page, state, devices)
+        return Plan(choices, context, pages, cache_bytes, devices, limits, scored, peaks, spilled)
+
+    def _spilled_pages(
+        self, choices: Choices, context: int, page: int, state: int, devices: dict[str, DevicePlan]
+    ) -> int:
+        """The last request to be spilled may pass that number by all of its own. A draft model has room for none."""
+        if HOST not in self._placed.devices or choices.speculator == "draft":
+            return 0
+        free = self._placed.capacities["cpu"] - (devices["cpu"].peak if "cpu" in devices else 0)
+        return max(0, int(_SPILLED_SHARE_OF_HOST * free - choices.parallel * state) // page - pages_for(context))
 
     def _snapshot_pages(self, choices: Choices, context: int, page: int) -> int:
         asked = self._settings.cache_mib

@@ -77,7 +77,7 @@ def open_engine(
     """Devices and schedulers go by role."""
     limits, draft_model = plan.engine_limits, None
     if launch.draft_model:
-        draft_model = DraftModel(launch.draft_model, devices["draft"], schedulers["draft"], launch.model, limits.chunk)
+        draft_model = DraftModel(launch.draft_model, devices["draft"], schedulers["draft"], launch.model, limits)
     return Engine(launch.model, devices, schedulers["target"], limits, launch.settings, disk, draft_model)
 
 

@@ -8,23 +8,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from pflash import _native
 from pflash.engine import scheduler
 from pflash.engine.limits import pages_for
 from pflash.engine.sampling import Sampling
 from pflash.engine.speculation.pace import Pace
+from pflash.engine.stream import Stream
 from pflash.runtime.cancellation import Cancellation
 from support.decoding import engine_of, guide, random_tokens
 from support.scripted import scripted_server
 from support.talks import document
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The phase and the number of sequences of every pass."""
-    seen, make = [], _native.Pass
-    monkeypatch.setattr(_native, "Pass", lambda *given: seen.append((given[2].name, len(given[1]))) or make(*given))
-    return seen
 
 
 def logits_of(engine, prompt, count):
@@ -44,7 +36,7 @@ def test_a_reply_is_the_same_alone_and_in_a_batch(synthetic, fastest, passes, mo
     draft = synthetic(preset, "q8_0") if speculator == "draft" else None
     engine, ready = engine_of(path, fastest, speculator=speculator, draft=draft), threading.Barrier(4)
     add = engine._batcher.add
-    engine._batcher.add = lambda stream: (ready.wait(), add(stream))
+    engine._batcher.add = lambda work: (isinstance(work, Stream) and ready.wait(), add(work))
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda prompt: logits_of(engine, prompt, 24), prompts))
     assert max(count for _, count in passes) > 1
@@ -61,6 +53,8 @@ def test_a_sampled_reply_is_the_same_alone_and_among_64(synthetic, fastest, pass
         return list(engine.decode(prefilled, sampling, 6, Cancellation()))
 
     def add_with_the_others(stream):
+        if not isinstance(stream, Stream):
+            return add(stream)
         with engine._scheduler.job() if ready.wait() == 0 else nullcontext():  # holds up the first step
             ready.wait()
             add(stream)
@@ -93,7 +87,7 @@ def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastes
     monkeypatch.setattr(scheduler.Job, "pause", pause_for_the_waiting_stream)
     assert_array_equal(engine.prefill(prompt, [], 1, Cancellation()).logits, wanted)
     stream.close()
-    assert np.diff(counts).tolist() == [1] * 8  # a token at each pause: between the blocks, and before each pass
+    assert np.diff(counts).tolist() == [1] * 7  # a token at each pause: before the pass, and between its blocks
     assert len(tokens) < 8000
 
 
@@ -133,7 +127,7 @@ def test_requests_wait_for_memory_and_none_fails(synthetic):
         for number in range(6):
             running.append(pool.submit(server.ask, document(9, f"text{number}_"), max_tokens=9000))
         assert [request.result().choices[0].message.content for request in running] == ["Yes."] * 6
-    assert pages_for(9000) < max(most) <= server.service.plan.pages < 3 * pages_for(9000)
+    assert 0 < max(most) < pages_for(9000) < server.service.plan.pages < 3 * pages_for(9000)
 
 
 @pytest.mark.setting("parallel")

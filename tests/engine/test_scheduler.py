@@ -1,5 +1,6 @@
 """Who gets the device, and who may start. Time is a counter here."""
 
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,11 @@ def test_a_decode_step_waits_for_one_slice(device):
     assert device.run(("a", LONG, 6, 9000, lambda step: step == 0 and device.add("d", DECODE, 1))) == "aaadaaa"
 
 
+def test_short_jobs_that_take_no_time_all_go_before_a_decode_step(device):
+    jobs = [("d", DECODE, 1), ("a", LONG, 1, 9000), ("x", SHORT, 0), ("y", SHORT, 0), *[("s", SHORT, 1)] * 2]
+    assert device.run(*jobs) == "sdsa"
+
+
 def test_short_jobs_leave_a_long_one_a_fifth_of_the_time(device):
     order = device.run(("a", LONG, 40, 9000), *[("s", SHORT, 5, 30)] * 16)
     assert order.startswith("s" * 11 + "aaa") and order.rstrip("a").count("a") == pytest.approx(20, abs=3)
@@ -138,8 +144,8 @@ def test_a_cancelled_job_stops_waiting_for_what_another_holds(device):
 
 
 class Pool:
-    def __init__(self, pages, parallel):
-        self._pool = Reservations(pages, parallel)
+    def __init__(self, *limits):
+        self._pool = Reservations(*limits)
 
     def ask(self, pages, tokens, at_once=None):
         at_once = 0 if tokens > 512 else at_once or pages
@@ -181,6 +187,37 @@ def test_pages_are_given_only_while_everyone_can_still_finish():
     assert long.take(50)
     short, second = pool.ask(90, 30, at_once=8), pool.ask(90, 30, at_once=8)
     assert granted(short, second) == [True, False] and short.take(10) and not short.take(11) and long.take(90)
+
+
+def test_when_the_pool_runs_dry_the_youngest_makes_way_and_comes_back():
+    pool = Pool(30, 4, 100)
+    old, middle, young = replies = [pool.ask(30, 30, at_once=10) for _ in range(3)]
+    pool.queue(young, 11)
+    assert not young.must_spill  # nobody would gain by it
+    pool.queue(old, 11)
+    assert [it.must_spill for it in replies] == [False, False, True]
+    pool._pool.note_spilled(young)
+    assert granted(*replies) == [True, True, False] and middle.take(19) and not middle.take(20)
+    pool.end(old)
+    assert granted(young) == [True] and not young.is_spilled
+
+
+@pytest.mark.parametrize("spilled_pages", [0, 15, 200])
+def test_replies_that_grow_at_random_all_finish_within_both_memories(spilled_pages):
+    for seed in range(40):
+        draw, pool = random.Random(seed), Pool(30, 5, spilled_pages)
+        replies = [pool.ask(draw.randint(8, 30), 30, at_once=draw.randint(1, 8)) for _ in range(7)]
+        while replies:
+            it = draw.choice([it for it in replies if it.must_spill or it.is_granted.is_set()])
+            if it.must_spill:
+                pool._pool.note_spilled(it)
+            elif it.taken == it.pages:
+                replies.remove(it), pool.end(it)
+            elif not it.take(wanted := min(it.pages, it.taken + draw.randint(1, 6))):
+                pool.queue(it, wanted)
+            on_host = sum(it.taken for it in replies if it.is_spilled)
+            assert sum(it.taken for it in replies) - on_host <= 30
+            assert on_host <= (spilled_pages and spilled_pages + 30)
 
 
 @pytest.mark.parametrize("new_tokens", [30, 9000])

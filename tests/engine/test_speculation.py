@@ -98,7 +98,7 @@ def test_the_prediction_block_follows_its_formula(seeded, predicting, fastest):
     feed(decoder, sequence, tokens[30:40], DECODE)
     with torch.no_grad():
         hidden = torch.cat([torch.zeros(1, WIDTH), trunk(torch.tensor([tokens[:40]])).last_hidden_state[0]])
-        for guess in decoder.predict(sequence, tokens[40], 6):
+        for guess in decoder.predict([(decoder.new_sequence(), 5), (sequence, tokens[40])], 6)[1]:
             output = block_output(tokens, hidden)
             logits = reference.lm_head(output)
             assert logits[guess] > logits.max() - 0.05
@@ -106,21 +106,28 @@ def test_the_prediction_block_follows_its_formula(seeded, predicting, fastest):
 
 
 @pytest.mark.parametrize("kept", [1, 3, 6])
-def test_rewinding_leaves_no_trace(predicting, fastest, kept):
+def test_tokens_that_are_not_kept_leave_no_trace(predicting, fastest, kept):
     decoder = load_decoder(ModelFile(predicting[0]), fastest.backend, kv=("q8_0", "q4_0"), predicts=True)
-    tokens, wanted = random_tokens(262), decoder.new_sequence()
+    tokens, wanted, other = random_tokens(262), decoder.new_sequence(), decoder.new_sequence()
     feed(decoder, wanted, tokens[:253])
     tried = wanted.fork()
-    _native.Pass(decoder, [_native.Feed(tried, tokens[253:259], 6, tentative=True)], DECODE).finish()
-    decoder.predict(tried, 5, 2)
-    decoder.rewind(tried, 253 + kept)
+    feeds = [
+        _native.Feed(other, tokens[:3], 1, tentative=True),
+        _native.Feed(tried, tokens[253:259], 6, tentative=True),
+    ]
+    (trial := _native.Pass(decoder, feeds, DECODE)).finish()
+    assert decoder.states_in_use == 3  # none was copied for taking tokens back
+    if kept > 1:
+        trial.keep({1: 1})
+    trial.keep({0: 2, 1: kept})
     for token in tokens[253 : 253 + kept]:
         feed(decoder, wanted, [token], DECODE)
-    assert decoder.predict(tried, 7, 4) == decoder.predict(wanted, 7, 4)
+    assert (other.length, tried.length) == (2, wanted.length)
+    assert decoder.predict([(tried, 7)], 4) == decoder.predict([(wanted, 7)], 4)
     assert_array_equal(tried.read_block(tried.block_count - 1), wanted.read_block(wanted.block_count - 1))
     assert_array_equal(feed(decoder, tried, tokens[259:], DECODE), feed(decoder, wanted, tokens[259:], DECODE))
     with pytest.raises(_native.NativeError, match="tentative"):
-        decoder.rewind(tried, tried.length - 1)
+        trial.keep({0: 2})
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.3, seed=1, presence_penalty=0.1)], ids=["greedy", "sampled"])
@@ -166,8 +173,7 @@ def test_the_length_follows_what_pays(cost, right, least, most):
     pace, counts = pace_with(cost), []
     for _ in range(300):
         counts.append(count := pace.guesses(3, 7))
-        if count:
-            pace.note(count, min(count, right))
+        pace.note(count, min(count, right))
     assert least <= np.mean(counts[100:]) <= most
 
 

@@ -99,10 +99,10 @@ def test_a_crowd_in_a_small_pool_gets_the_replies_that_each_gets_alone(synthetic
 @pytest.mark.parametrize("speculator", ["off", "draft"])
 def test_a_reply_starts_beside_one_that_has_most_pages_and_goes_on_after_it(synthetic, cpu, monkeypatch, speculator):
     monkeypatch.setattr(Pace, "guesses", lambda self, evidence, most, streams: most if evidence else 0)
-    monkeypatch.setattr(engine_module, "_FIRST_REPLY_TOKENS", 20)
-    path, prompt, got = synthetic("tiny-qwen35"), random_tokens(9).astype(np.int32), []
+    monkeypatch.setattr(engine_module, "REPLY_STRIDE", 20)
+    path, prompt, got = synthetic("tiny-qwen35"), random_tokens(230).astype(np.int32), []
     engine = engine_of(path, cpu, speculator=speculator, draft=path if speculator == "draft" else None)
-    engine._reservations = Reservations(50, 4)
+    engine._reservations = Reservations(45, 4)  # the reply's second page is one too many
 
     def reply(tokens):
         with engine.admitted(prompt, 8000, Cancellation()) as reservation:

@@ -1,11 +1,12 @@
 """Guesses what a small model with the same vocabulary would write."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 
 import numpy as np
 
 from pflash import _native
-from pflash.engine.limits import FEW_TOKENS, SHORT_TOKENS
+from pflash.engine.limits import SHORT_TOKENS, Limits
 from pflash.engine.prefilling import Prefiller
 from pflash.engine.scheduler import Priority, Scheduler
 from pflash.engine.speculation.speculator import NEUTRAL_EVIDENCE
@@ -23,10 +24,17 @@ def check_vocabulary(draft: ModelFile, target: ModelFile) -> None:
 
 
 class DraftModel:
-    def __init__(self, model: ModelFile, device: Device, scheduler: Scheduler, target: ModelFile, chunk: int) -> None:
-        self.decoder, self.scheduler, self.chunk = load_decoder(model, device.backend), scheduler, chunk
+    def __init__(
+        self, model: ModelFile, device: Device, scheduler: Scheduler, target: ModelFile, limits: Limits
+    ) -> None:
+        self.decoder, self.scheduler = load_decoder(model, device.backend), scheduler
         self.vocabulary = min(model.shape.vocabulary, target.shape.vocabulary)  # they may be padded differently
-        self.prefiller = Prefiller(self.decoder, device, chunk)
+        self.prefiller, self.rows = Prefiller(self.decoder, device, limits.chunk), limits.stepping.guessing_rows
+
+    def best_after(self, feeds: Mapping[_native.Sequence, list[int]]) -> dict[_native.Sequence, int]:
+        running = _native.Pass(self.decoder, [_native.Feed(*feed, 1) for feed in feeds.items()], _native.Phase.DECODE)
+        best = [min(token, self.vocabulary - 1) for token in running.finish_on_device().best()]
+        return dict(zip(feeds, best, strict=True))
 
 
 class DraftModelSpeculator:
@@ -36,27 +44,27 @@ class DraftModelSpeculator:
         known = np.minimum(prompt, model.vocabulary - 1)
         # A reply is waiting, so this goes before any long prompt.
         with model.scheduler.job(Priority.of(len(prompt)), min(len(prompt), SHORT_TOKENS), cancellation) as job:
-            for start in range(0, len(prompt), model.chunk):
-                cancellation.check()
-                model.prefiller.read(job, self._sequence, known[start : start + model.chunk])
+            model.prefiller.read(job, self._sequence, known)
+        cancellation.check()
 
     def add(self, token: int) -> int:
         self._unread.append(min(token, self._model.vocabulary - 1))
         return NEUTRAL_EVIDENCE
 
-    def guess(self, count: int) -> list[int]:
-        """Its own guesses go to a fork, so the sequence holds only what the target has confirmed."""
-        with nullcontext() if self._beside_target else self._model.scheduler.job(Priority.DECODE):
-            self._model.decoder.unpark()
-            unread, self._unread = self._unread, []
-            for start in range(0, len(unread), self._model.chunk):
-                guesses = [self._best_after(self._sequence, unread[start : start + self._model.chunk])]
-            fork = self._sequence.fork()
-            while len(guesses) < count:
-                guesses.append(self._best_after(fork, guesses[-1:]))
-            return guesses
+    def guess_all(self, counts: Mapping["DraftModelSpeculator", int]) -> list[list[int]]:
+        """The guesses go to forks, so each sequence holds only what the target has confirmed."""
+        model, first = self._model, dict[_native.Sequence, int]()
+        with nullcontext() if self._beside_target else model.scheduler.job(Priority.DECODE):
+            model.decoder.unpark()
+            while behind := [it for it in counts if it._unread]:
+                first |= model.best_after({it._sequence: it._take_unread(model.rows // len(behind)) for it in behind})
+            guesses = {it._sequence.fork(): [first[it._sequence]] for it in counts}
+            wanted = dict(zip(guesses, counts.values(), strict=True))
+            while short := {fork: tokens[-1:] for fork, tokens in guesses.items() if len(tokens) < wanted[fork]}:
+                for fork, token in model.best_after(short).items():
+                    guesses[fork].append(token)
+            return list(guesses.values())
 
-    def _best_after(self, sequence: _native.Sequence, tokens: list[int]) -> int:
-        phase = _native.Phase.DECODE if len(tokens) <= FEW_TOKENS else _native.Phase.PREFILL
-        logits = _native.Pass(self._model.decoder, [_native.Feed(sequence, tokens, 1)], phase).finish()
-        return int(logits[0, : self._model.vocabulary].argmax())
+    def _take_unread(self, most: int) -> list[int]:
+        taken, self._unread = self._unread[:most], self._unread[most:]
+        return taken

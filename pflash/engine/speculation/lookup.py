@@ -1,7 +1,7 @@
 """Guesses that the reply goes on copying: from the prompt, from what compression left out of it, or from itself."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -35,6 +35,9 @@ class Lookup:
         # Among equals, the place that is being copied wins, and then the latest.
         self._source = max([self._source + 1, *reversed(latest)], key=self._match)
         return max(0, self._match(self._source) - _PHRASE + 1)
+
+    def guess_all(self, counts: Mapping["Lookup", int]) -> list[list[int]]:
+        return [it.guess(count) for it, count in counts.items()]
 
     def guess(self, count: int) -> list[int]:
         following = self._tokens[self._source : self._source + count]

@@ -50,9 +50,11 @@ class Pace:
         counts = [count for count in range(most + 1) if count < _STEP or (count + 1) % _STEP == 0]
         speeds = [(1 - chance ** (count + 1)) / (1 - chance) / (1 + cost * count) for count in counts]
         best = counts[speeds.index(max(speeds))] if max(speeds) >= _LEAST_GAIN else 0
-        self._idle_steps = 0 if best else (self._idle_steps + 1) % _RETRY_STEPS
-        return best or int(self._idle_steps == 0)
+        return best or int(self._idle_steps + 1 >= _RETRY_STEPS)
 
     def note(self, guessed: int, accepted: int) -> None:
-        self._hits = _MEMORY * self._hits + accepted
-        self._misses = _MEMORY * self._misses + (accepted < guessed)
+        """Of each step that had something to guess, even if it did not."""
+        self._idle_steps = 0 if guessed else self._idle_steps + 1
+        if guessed:
+            self._hits = _MEMORY * self._hits + accepted
+            self._misses = _MEMORY * self._misses + (accepted < guessed)

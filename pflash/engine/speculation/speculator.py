@@ -1,6 +1,7 @@
 """What the engine asks of every way of guessing. An instance serves one reply."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from pflash import _native
 
@@ -11,8 +12,9 @@ class Speculator(Protocol):
     def add(self, token: int) -> int:
         """Takes the reply's next token. Returns the evidence for guessing now, as `Pace` counts it."""
 
-    def guess(self, count: int) -> list[int]:
-        """Up to `count` tokens that may follow. The caller has the target's device."""
+    def guess_all(self, counts: Mapping[Any, int]) -> list[list[int]]:
+        """For each of several speculators like this one, up to so many tokens that may follow. The caller has the
+        target's device."""
 
 
 class PredictionBlock:
@@ -25,5 +27,6 @@ class PredictionBlock:
         self._last = token
         return NEUTRAL_EVIDENCE
 
-    def guess(self, count: int) -> list[int]:
-        return self._decoder.predict(self._sequence, self._last, count)
+    def guess_all(self, counts: Mapping["PredictionBlock", int]) -> list[list[int]]:
+        predicted = self._decoder.predict([(it._sequence, it._last) for it in counts], max(counts.values()))
+        return [guesses[:count] for guesses, count in zip(predicted, counts.values(), strict=True)]
