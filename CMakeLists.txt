@@ -37,6 +37,7 @@ add_library(pflash_engine STATIC
   csrc/cpu/memory.cpp
   csrc/cpu/mixers.cpp
   csrc/cpu/row_steps.cpp
+  csrc/cpu/patches.cpp
   csrc/cpu/sampling.cpp
   csrc/cpu/scoring.cpp
   csrc/cpu/thread_pool.cpp
@@ -45,6 +46,7 @@ add_library(pflash_engine STATIC
   csrc/model/block_pool.cpp
   csrc/model/decoder.cpp
   csrc/model/encoder.cpp
+  csrc/model/encoder_blocks.cpp
   csrc/model/feed_forward.cpp
   csrc/model/insert.cpp
   csrc/model/layer_inputs.cpp
@@ -54,6 +56,7 @@ add_library(pflash_engine STATIC
   csrc/model/shuttle.cpp
   csrc/model/speculation.cpp
   csrc/model/stage.cpp
+  csrc/model/tower.cpp
   csrc/model/weights.cpp
   csrc/model/windows.cpp
   csrc/score/budget_walk.cpp
@@ -66,6 +69,7 @@ add_library(pflash_engine STATIC
   csrc/self_test/expert_cases.cpp
   csrc/self_test/matmul_cases.cpp
   csrc/self_test/mixer_cases.cpp
+  csrc/self_test/patch_cases.cpp
   csrc/self_test/product_trial.cpp
   csrc/self_test/row_step_cases.cpp
   csrc/self_test/sampling_cases.cpp

@@ -217,20 +217,42 @@ class Pooling(enum.Enum):
     MEAN = 0
     FIRST = 1
 
-class EncoderShape:
+class BlocksShape:
     def __init__(
         self,
-        vocabulary: int,
-        positions: int,
         width: int,
         blocks: int,
         heads: int,
         ffn_width: int,
         epsilon: float,
         activation: Activation,
-        pooling: Pooling,
         post_norm: bool,
+        centred_norms: bool = True,
+        is_gated: bool = False,
     ) -> None: ...
+
+class TowerShape:
+    def __init__(
+        self,
+        blocks: BlocksShape,
+        patch_side: int,
+        merge: int,
+        pools: bool,
+        turns_by_halves: bool,
+        input_epsilon: float,
+        output_width: int,
+    ) -> None: ...
+
+class Tower:
+    def __init__(self, backend: Backend, shape: TowerShape, tensors: dict[str, list[Tensor]], /) -> None: ...
+
+class TowerPass:
+    def __init__(self, tower: Tower, pixels: ArrayLike, indices: ArrayLike, weights: ArrayLike, /) -> None: ...
+    def advance(self) -> bool: ...
+    def finish(self) -> Embeddings: ...
+
+class EncoderShape:
+    def __init__(self, vocabulary: int, positions: int, blocks: BlocksShape, pooling: Pooling) -> None: ...
 
 class Encoder:
     def __init__(self, backend: Backend, shape: EncoderShape, tensors: Mapping[str, list[Tensor]], /) -> None: ...

@@ -14,6 +14,7 @@ from pflash.models.layers import DeltaNet, FeedForward
 from pflash.models.tensor_types import TYPE_NAMED
 from pflash.runtime.devices import Device, open_device, physical_cores
 from pflash_tools.synth import PRESETS, synthesize
+from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector
 from support.assets import AssetWriter
 from support.launches import Launch
 
@@ -89,6 +90,21 @@ def synthetic(tmp_path_factory):
         path = folder / f"{preset}.{type_name}.gguf"
         synthesize(PRESETS[preset], path, TYPE_NAMED[type_name.upper()])
         return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """seeing(preset) gives the paths of a tiny model from `pflash synth`, and of its projector."""
+    folder = tmp_path_factory.mktemp("seeing")
+
+    @cache
+    def make(preset):
+        model, projector = folder / f"{preset}.gguf", folder / f"{preset}-vision.gguf"
+        synthesize(PRESETS[preset], model, TYPE_NAMED["F16"], image_tokens=True)
+        synthesize_projector(PROJECTOR_PRESETS[f"{preset}-vision"], projector, TYPE_NAMED["F16"])
+        return model, projector
 
     return make
 

@@ -6,6 +6,7 @@
 #include "gpu/memory.h"
 #include "model/encoder.h"
 #include "model/pass.h"
+#include "model/tower.h"
 #include "score/budget_walk.h"
 #include "score/reading.h"
 #include "self_test/self_test.h"
@@ -321,9 +322,11 @@ void bind_sampling(py::module_& module) {
 void bind_encoder(py::module_& module) {
   py::enum_<Activation>(module, "Activation").value("GELU", Activation::Gelu).value("TANH_GELU", Activation::TanhGelu);
   py::enum_<Pooling>(module, "Pooling").value("MEAN", Pooling::Mean).value("FIRST", Pooling::First);
+  py::class_<BlocksShape>(module, "BlocksShape")
+      .def(py::init<int, int, int, int, float, Activation, bool, bool, bool>(), "width"_a, "blocks"_a, "heads"_a,
+           "ffn_width"_a, "epsilon"_a, "activation"_a, "post_norm"_a, "centred_norms"_a = true, "is_gated"_a = false);
   py::class_<EncoderShape>(module, "EncoderShape")
-      .def(py::init<int, int, int, int, int, int, float, Activation, Pooling, bool>(), "vocabulary"_a, "positions"_a,
-           "width"_a, "blocks"_a, "heads"_a, "ffn_width"_a, "epsilon"_a, "activation"_a, "pooling"_a, "post_norm"_a);
+      .def(py::init<int, int, BlocksShape, Pooling>(), "vocabulary"_a, "positions"_a, "blocks"_a, "pooling"_a);
   py::class_<Encoder, std::shared_ptr<Encoder>>(module, "Encoder")
       .def(py::init([](std::shared_ptr<Backend> backend, const EncoderShape& shape, const OwnedTensors& tensors) {
         return make_with_weights<Encoder>(tensors, std::move(backend), shape);
@@ -332,6 +335,27 @@ void bind_encoder(py::module_& module) {
         return computed(
             [&, ids = to_vector(tokens), sizes = to_vector(lengths)] { return encoder.embed(ids, sizes, blocks); });
       });
+}
+
+void bind_tower(py::module_& module) {
+  py::class_<TowerShape>(module, "TowerShape")
+      .def(py::init<BlocksShape, int, int, bool, bool, float, int>(), "blocks"_a, "patch_side"_a, "merge"_a, "pools"_a,
+           "turns_by_halves"_a, "input_epsilon"_a, "output_width"_a);
+  py::class_<Tower, std::shared_ptr<Tower>>(module, "Tower")
+      .def(py::init([](std::shared_ptr<Backend> backend, const TowerShape& shape, const OwnedTensors& tensors) {
+        return make_with_weights<Tower>(tensors, std::move(backend), shape);
+      }));
+  py::class_<TowerPass>(module, "TowerPass")
+      .def(py::init([](std::shared_ptr<Tower> tower, const Array<uint8_t>& pixels, const Array<int>& indices,
+                       const Array<float>& weights) {
+        require(tower && pixels.ndim() == 4 && pixels.shape(3) == 3, "pixels must be [tile][line][pixel][colour]");
+        const auto size = [&](int axis) { return static_cast<int>(pixels.shape(axis)); };
+        const Picture picture{pixels.data(), size(0), size(1), size(2), to_vector(indices), to_vector(weights)};
+        const py::gil_scoped_release released;
+        return std::make_unique<TowerPass>(std::move(tower), picture);
+      }))
+      .def("advance", &TowerPass::advance, ReleaseGil())
+      .def("finish", &TowerPass::finish, ReleaseGil());
 }
 
 void bind_scoring(py::module_& module) {
@@ -413,6 +437,7 @@ PYBIND11_MODULE(_native, module) {
   pflash::bind_sampling(module);
   pflash::bind_model(module);
   pflash::bind_encoder(module);
+  pflash::bind_tower(module);
   pflash::bind_scoring(module);
   pflash::bind_selection(module);
   pflash::bind_text(module);

@@ -14,6 +14,7 @@
 #include "core/experts.h"
 #include "core/fp8.h"
 #include "core/layers.h"
+#include "core/patches.h"
 #include "core/row_steps.h"
 #include "core/sampling.h"
 
@@ -145,10 +146,17 @@ class Backend {
   virtual void shortlist(const ShortlistTask& task) = 0;
 
   // An encoder's. `activate` adds the bias first, and works in place. In attention, each row sees all of its span.
+  // An encoder's. `activate` adds the bias, if any, and works in place. In attention, each row sees all of its span.
   virtual void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) = 0;
   virtual void activate(Activation activation, const float* bias, Rows rows) = 0;
   virtual void attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out) = 0;
   virtual void pool_spans(Pooling pooling, const Batch& batch, Rows in, Rows out) = 0;
+
+  // A vision tower's. Patches are F32 or activations. `adjust` can work in place.
+  virtual void cut_patches(const Pixels& pixels, Rows out) = 0;
+  virtual void add_blend(const RowBlend& blend, Rows out) = 0;
+  virtual void adjust(const Adjustment& how, Rows in, Rows out) = 0;
+  virtual void turn_heads(const GridHeads& heads, const AttentionShape& shape, Rows projected) = 0;
 
   // Runs `work`, or a recording of it. Calls with equal keys must issue the same operations on the same addresses.
   virtual void replay(const std::vector<uintptr_t>& /*key*/, const std::function<void()>& work) { work(); }

@@ -60,6 +60,10 @@ class CountingBackend final : public Backend {
   void activate(Activation, const float*, Rows) override {}
   void attend_both_ways(const AttentionShape&, const Batch&, Rows, Rows) override {}
   void pool_spans(Pooling, const Batch&, Rows, Rows) override {}
+  void cut_patches(const Pixels&, Rows) override {}
+  void add_blend(const RowBlend&, Rows) override {}
+  void adjust(const Adjustment&, Rows, Rows) override {}
+  void turn_heads(const GridHeads&, const AttentionShape&, Rows) override {}
 
  private:
   size_t footprint(size_t bytes) const override { return Memory::footprint(bytes); }

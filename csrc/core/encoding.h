@@ -9,9 +9,10 @@ namespace pflash {
 struct LayerNorm {
   const float *weight, *bias;
   float epsilon;
-  const float* offsets;      // [width], or with `positions`, [position][width]
+  const float* offsets;      // [width], or with `positions`, [position][width]; or null
   const RowInfo* positions;  // or null
   bool replaces;             // the residual too becomes its norm
+  bool is_centred = true;    // or it is an RMS norm
 
   PFLASH_SHARED const float* offsets_of(int row, int width) const {
     return offsets + (positions ? static_cast<size_t>(positions[row].position) * width : 0);

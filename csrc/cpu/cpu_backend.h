@@ -47,6 +47,10 @@ class CpuBackend final : public Backend {
   void activate(Activation activation, const float* bias, Rows rows) override;
   void attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out) override;
   void pool_spans(Pooling pooling, const Batch& batch, Rows in, Rows out) override;
+  void cut_patches(const Pixels& pixels, Rows out) override;
+  void add_blend(const RowBlend& blend, Rows out) override;
+  void adjust(const Adjustment& how, Rows in, Rows out) override;
+  void turn_heads(const GridHeads& heads, const AttentionShape& shape, Rows projected) override;
 
  private:
   uint8_t* acquire(size_t bytes) override;

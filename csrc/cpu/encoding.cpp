@@ -10,7 +10,7 @@ void CpuBackend::layer_norm(const LayerNorm& norm, Rows residual, Rows normed) {
   pool_.run(residual.count, [&](int row) {
     float *values = residual.row<float>(row), *out = normed.row<float>(row);
     const float* offsets = norm.offsets_of(row, residual.width);
-    for (int i = 0; i < residual.width; ++i) values[i] += offsets[i];
+    for (int i = 0; offsets && i < residual.width; ++i) values[i] += offsets[i];
     kernels_.layer_norm(norm, values, residual.width, out);
     if (norm.replaces) std::copy_n(out, residual.width, values);
   });
@@ -21,14 +21,18 @@ void CpuBackend::activate(Activation activation, const float* bias, Rows rows) {
 }
 
 void CpuBackend::attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out) {
-  pool_.run(static_cast<int>(batch.spans.size()) * shape.heads, [&](int index) {
-    const Span& span = batch.spans[index / shape.heads];
-    const int head = index % shape.heads, kv_head = head / shape.group();
-    const auto part = [&](Rows rows, int column) {
-      return slice(rows, span.first_row, span.rows, column, shape.head_size);
+  constexpr int kQueries = 512;  // of one task
+  const int pieces = ceil_div(batch.longest_span(), kQueries);
+  pool_.run(static_cast<int>(batch.spans.size()) * shape.heads * pieces, [&](int index) {
+    const Span& span = batch.spans[index / pieces / shape.heads];
+    const int head = index / pieces % shape.heads, kv_head = head / shape.group(), offset = index % pieces * kQueries;
+    if (offset >= span.rows) return;
+    const auto own = [&](Rows rows, int column) {
+      return slice(rows, span.first_row + offset, std::min(kQueries, span.rows - offset), column, shape.head_size);
     };
-    kernels_.attend_both_ways({part(projected, shape.query_at(head)), part(projected, shape.key_at(kv_head)),
-                               part(projected, shape.value_at(kv_head)), part(out, head * shape.head_size)});
+    const auto all = [&](int column) { return slice(projected, span.first_row, span.rows, column, shape.head_size); };
+    kernels_.attend_both_ways({own(projected, shape.query_at(head)), all(shape.key_at(kv_head)),
+                               all(shape.value_at(kv_head)), own(out, head * shape.head_size)});
   });
 }
 

@@ -92,7 +92,7 @@ void Kernels::silu(const float* in, const float* factor, int count, float* out) 
 }
 
 void Kernels::layer_norm(const LayerNorm& norm, const float* in, int count, float* out) const {
-  const double mean = std::accumulate(in, in + count, 0.0) / count;
+  const double mean = norm.is_centred * std::accumulate(in, in + count, 0.0) / count;
   double squares = 0;
   for (int i = 0; i < count; ++i) squares += (in[i] - mean) * (in[i] - mean);
   const double scale = 1 / std::sqrt(squares / count + norm.epsilon);

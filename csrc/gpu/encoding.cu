@@ -5,7 +5,8 @@ namespace pflash::gpu {
 namespace {
 
 constexpr int kThreads = 256, kNormRows = kThreads / kWarp;
-using Tile = SharedTile<64>;  // a head of 32 fills half of it
+template <int HeadSize>
+using Tile = SharedTile<HeadSize <= 64 ? 64 : 128>;  // a head may fill only a part of it
 
 // Grid: sets of rows, a warp to each. A lane only reads back what it wrote itself.
 __global__ void __launch_bounds__(kThreads) layer_norm_kernel(LayerNorm norm, Rows residual, Rows normed) {
@@ -14,15 +15,15 @@ __global__ void __launch_bounds__(kThreads) layer_norm_kernel(LayerNorm norm, Ro
   if (row >= residual.count) return;
   float* values = residual.row<float>(row);
   const float* offsets = norm.offsets_of(row, residual.width);
-  float run[kRun], other[kRun], bias[kRun], sum = 0, squares = 0;
+  float run[kRun], other[kRun] = {}, bias[kRun], sum = 0, squares = 0;
   for (int column = first; column < end; column += kSweep) {
     load_values(values + column, run);
-    load_values(offsets + column, other);
+    if (offsets) load_values(offsets + column, other);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) sum += run[i] += other[i];
-    store_values(values + column, run);
+    if (offsets) store_values(values + column, run);
   }
-  const float mean = reduce_lanes(sum, Sum{}) / residual.width;
+  const float mean = norm.is_centred * reduce_lanes(sum, Sum{}) / residual.width;
   for (int column = first; column < end; column += kSweep) {
     load_values(values + column, run);
 #pragma unroll
@@ -46,20 +47,21 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(Activation activatio
   if (piece / pieces >= rows.count) return;
   const int column = piece % pieces * 8;
   half* at = rows.row<half>(piece / pieces) + column;
-  float values[8], biases[8];
+  float values[8], biases[8] = {};
   load_values(at, values);
-  load_values(bias + column, biases);
+  if (bias) load_values(bias + column, biases);
 #pragma unroll
   for (int i = 0; i < 8; ++i) values[i] = saturate_half(activated(activation, values[i] + biases[i]));
   store_values(at, values);
 }
 
-// One head of up to kTileRows rows. The rows past `count` are zero.
+// One head of up to kTileRows rows. The rows past `count` are zero, and so is the rest of the last fragment.
 template <int HeadSize>
-__device__ void fill_head(Tile tile, Rows projected, int first_row, int count, int first_column) {
-  tile.for_each_piece<kTileThreads>([&](int row, int column, SharedAddress to) {
+__device__ void fill_head(Tile<HeadSize> tile, Rows projected, int first_row, int count, int first_column) {
+  tile.template for_each_piece<kTileThreads>([&](int row, int column, SharedAddress to) {
     const half* from = projected.row<half>(first_row + min(row, count - 1)) + first_column;
-    if (column < HeadSize) copy_async(to, from + column, row < count);
+    if (column >= round_up(HeadSize, kFragment)) return;
+    copy_async(to, from + min(column, HeadSize - 8), row < count && column < HeadSize);
   });
 }
 
@@ -67,11 +69,12 @@ __device__ void fill_head(Tile tile, Rows projected, int first_row, int count, i
 template <int HeadSize>
 __global__ void __launch_bounds__(kTileThreads)
     both_ways_kernel(AttentionShape shape, const Span* spans, Rows projected, Rows out) {
-  __shared__ __align__(128) uint8_t shared[3 * Tile::kBytes];
+  constexpr int kBytes = Tile<HeadSize>::kBytes;
+  __shared__ __align__(128) uint8_t shared[3 * kBytes];
   const Span span = spans[blockIdx.x];
   const int head = blockIdx.y, kv_head = head / shape.group(), offset = blockIdx.z * kTileRows;
   if (offset >= span.rows) return;
-  const Tile queries{shared_address(shared)}, keys{queries.base + Tile::kBytes}, values{keys.base + Tile::kBytes};
+  const Tile<HeadSize> queries{shared_address(shared)}, keys{queries.base + kBytes}, values{keys.base + kBytes};
   const int first_query = wave_index() * kWaveRows;
   const bool active = offset + first_query < span.rows;
 
@@ -130,7 +133,9 @@ void activate(Activation activation, const float* bias, Rows rows, Stream stream
 
 void attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out, Stream stream) {
   const dim3 grid(static_cast<unsigned>(batch.spans.size()), shape.heads, ceil_div(batch.longest_span(), kTileRows));
-  const auto kernel = shape.head_size == 32 ? both_ways_kernel<32> : both_ways_kernel<64>;
+  const auto kernel = shape.head_size == 32   ? both_ways_kernel<32>
+                      : shape.head_size == 64 ? both_ways_kernel<64>
+                                              : both_ways_kernel<kTowerHead>;
   launch(kernel, grid, kTileThreads, 0, stream, shape, batch.tables.spans, projected, out);
 }
 

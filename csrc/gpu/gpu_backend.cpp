@@ -46,6 +46,7 @@ class GpuBackend final : public Backend {
     const size_t room = choice == KernelChoice::Fastest ? shared_bytes_ : kGeForceSharedBytes;
     card_ = {device_.multiprocessors(), static_cast<int>(room), uses_hopper};
     if (uses_hopper) attend_prefill_ = attend_prefill_on_hopper;
+    if (uses_hopper) attend_both_ways_ = attend_both_ways_on_hopper;
     if (!is_portable_) {
       const auto blas = std::make_shared<Blas>(memory_);
       gemm_ = [blas](auto... arguments) { blas->gemm(arguments...); };
@@ -117,7 +118,8 @@ class GpuBackend final : public Backend {
   }
 
   void check_both_ways(const AttentionShape& shape) const override {
-    require(shape.head_size == 32 || shape.head_size == 64, "on a GPU, an encoder's head size must be 32 or 64");
+    require(shape.head_size == 32 || shape.head_size == 64 || shape.head_size == kTowerHead,
+            "on a GPU, an encoder's head size must be 32, 64 or 72");
   }
 
   void embed(const Matrix& table, const Batch& batch, Rows out) override {
@@ -237,11 +239,21 @@ class GpuBackend final : public Backend {
   }
 
   void attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out) override {
-    gpu::attend_both_ways(shape, batch, projected, out, device_.stream());
+    attend_both_ways_(shape, batch, projected, out, device_.stream());
   }
 
   void pool_spans(Pooling pooling, const Batch& batch, Rows in, Rows out) override {
     gpu::pool_spans(pooling, batch.tables.spans, in, out, device_.stream());
+  }
+
+  void cut_patches(const Pixels& pixels, Rows out) override { gpu::cut_patches(pixels, out, device_.stream()); }
+
+  void add_blend(const RowBlend& blend, Rows out) override { gpu::add_blend(blend, out, device_.stream()); }
+
+  void adjust(const Adjustment& how, Rows in, Rows out) override { gpu::adjust(how, in, out, device_.stream()); }
+
+  void turn_heads(const GridHeads& heads, const AttentionShape& shape, Rows projected) override {
+    gpu::turn_heads(heads, shape, projected, device_.stream());
   }
 
   // The first calls with a key run as usual. That sizes all scratch memory, and spares a passing shape its recording.
@@ -370,6 +382,7 @@ class GpuBackend final : public Backend {
   ProductCard card_;
 #endif
   std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
+  std::function<decltype(gpu::attend_both_ways)> attend_both_ways_ = gpu::attend_both_ways;
   std::function<decltype(gemm)> gemm_ = gemm;
   std::function<void(const Matrix&, const Operand&, const Memory::Product&, Rows, Write, Stream)> fp8_product_;
   std::map<std::vector<uintptr_t>, Recording> recordings_;

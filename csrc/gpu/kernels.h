@@ -90,10 +90,21 @@ void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows 
                 size_t shared_bytes, Stream stream);
 
 // encoding.cu. Widths are multiples of 8.
+constexpr int kTowerHead = 72;  // the one head size that is no power of two
 void layer_norm(const LayerNorm& norm, Rows residual, Rows normed, Stream stream);
 void activate(Activation activation, const float* bias, Rows rows, Stream stream);
 void attend_both_ways(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out, Stream stream);
 void pool_spans(Pooling pooling, const Span* spans, Rows in, Rows out, Stream stream);
+
+// cuda/hopper_both_ways.cu
+void attend_both_ways_on_hopper(const AttentionShape& shape, const Batch& batch, Rows projected, Rows out,
+                                Stream stream);
+
+// patches.cu. A head has a multiple of 8 values, and at most 128.
+void cut_patches(const Pixels& pixels, Rows out, Stream stream);
+void add_blend(const RowBlend& blend, Rows out, Stream stream);
+void adjust(const Adjustment& how, Rows in, Rows out, Stream stream);
+void turn_heads(const GridHeads& heads, const AttentionShape& shape, Rows projected, Stream stream);
 
 // sampling.cu
 void draw_tokens(const DrawTask& task, Stream stream);

@@ -18,7 +18,7 @@ constexpr int kSlices = HeadSize / kSliceWidth<HeadSize>;
 
 template <int HeadSize>
 struct RunningSoftmax {
-  static constexpr int kFragments = kSliceWidth<HeadSize> / kFragment;
+  static constexpr int kFragments = ceil_div(kSliceWidth<HeadSize>, kFragment);
   static constexpr float kNoPeak = -1e30f;  // finite, for a row may see nothing of its first tile
   Accumulator mixed[kFragments] = {};
   float peaks[2] = {kNoPeak, kNoPeak};  // of the scaled logits, in base 2, per side of an accumulator
@@ -89,7 +89,7 @@ struct RunningSoftmax {
     for (int i = 0; i < kFragments * 8; i += 2) {
       const int row = first_row + Accumulator::row(i % 8),
                 column = first_column + i / 8 * kFragment + Accumulator::column(i % 8);
-      if (row >= end_row) continue;
+      if (row >= end_row || (HeadSize % kFragment != 0 && column >= HeadSize)) continue;
       const float inverse = inverses[Accumulator::side(i % 8)];
       float values[2] = {mixed[i / 8][i % 8] * inverse, mixed[i / 8][i % 8 + 1] * inverse};
       if (shape.gated) {

@@ -18,11 +18,13 @@ Batch batch_of(Bench& bench, const std::vector<int>& lengths) {
 void row_cases(Twins& twins) {
   constexpr int kRows = 11;
   for (const int width : {96, 384}) {
-    for (const bool is_first : {false, true}) {
+    for (const int kind : {0, 1, 2}) {
+      const bool is_first = kind == 1, is_rms = kind == 2;
       twins.compare("layer norm of " + std::to_string(width), width, 1e-3, [=](Bench& bench) {
         const auto weights = [&](int count) { return bench.upload(bench.normal(count)); };
         const RowInfo* positions = is_first ? batch_of(bench, {4, kRows - 4}).tables.rows : nullptr;
-        const LayerNorm norm{weights(width), weights(width), 1e-12f, weights(kRows * width), positions, is_first};
+        const float* offsets = is_rms ? nullptr : weights(kRows * width);
+        const LayerNorm norm{weights(width), weights(width), 1e-12f, offsets, positions, is_first, !is_rms};
         const Rows residual = bench.rows(bench.normal(kRows * width, 3, 2), width, TensorType::F32);
         const Rows normed = bench.blank_rows(kRows, width, bench.backend.activation_type());
         bench.backend.layer_norm(norm, residual, normed);
@@ -68,13 +70,16 @@ Floats attend(Bench& bench, int size, const std::vector<int>& lengths, int kept)
 
 void encoding_cases(Twins& twins) {
   row_cases(twins);
-  for (const int size : {32, 64}) {
+  for (const int size : {32, 64, 72}) {
     const std::string name = "attention both ways, heads of " + std::to_string(size);
     twins.compare(name, size, 3e-3, [=](Bench& bench) { return attend(bench, size, {1, 64, 17, 131, 2}, 1000); });
     twins.expect_identical(
         name + ", alone and in a batch", [=](Bench& bench) { return attend(bench, size, {70}, 70); },
         [=](Bench& bench) { return attend(bench, size, {5, 130, 70}, 70); });
   }
+  if (twins.is_short) return;
+  twins.compare("attention both ways, many tiles", 72, 3e-3,
+                [](Bench& bench) { return attend(bench, 72, {9, 600}, 609); });
 }
 
 }  // namespace pflash::test

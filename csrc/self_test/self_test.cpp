@@ -12,6 +12,7 @@ Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_expe
   mixer_cases(twins);
   row_step_cases(twins);
   encoding_cases(twins);
+  patch_cases(twins);
   sampling_cases(twins);
   drafting_cases(twins);
   scoring_cases(twins);

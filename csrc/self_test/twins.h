@@ -116,6 +116,7 @@ void mixer_cases(Twins& twins);
 void row_step_cases(Twins& twins);
 void encoding_cases(Twins& twins);
 void drafting_cases(Twins& twins);
+void patch_cases(Twins& twins);
 void sampling_cases(Twins& twins);
 void scoring_cases(Twins& twins);
 

@@ -33,14 +33,11 @@ def locate_model(model: str, cache_dir: Path) -> Path:
         return path
     repository, wanted = parse_name(model)
     conversion = wanted or _DEFAULT_CONVERSION
-    converted = _kept_file(cache_dir / _CONVERTED_FOLDER, repository, conversion)
-    listing, downloaded, names = _known_files(repository, cache_dir)
+    converted = converted_file(cache_dir, repository, conversion)
+    listing, downloaded, names = known_files(repository, cache_dir)
     can_convert = conversion in CONVERSION_TYPES and any(name.endswith(".safetensors") for name in downloaded)
     if model_files(names) or not can_convert:
-        names = list_files(repository)
-        with suppress(OSError):  # the cache may be read-only
-            listing.parent.mkdir(parents=True, exist_ok=True)
-            listing.write_text("\n".join(names), "utf-8")
+        names = list_and_keep(repository, listing)
     if model_files(names):
         return _download_parts(repository, choose_file(repository, names, wanted), names)
 
@@ -60,10 +57,10 @@ def model_on_disk(model: str, cache_dir: Path) -> Path | None:
     if not model.startswith("hf:"):
         return Path(model).expanduser()
     repository, wanted = parse_name(model)
-    converted = _kept_file(cache_dir / _CONVERTED_FOLDER, repository, wanted or _DEFAULT_CONVERSION)
+    converted = converted_file(cache_dir, repository, wanted or _DEFAULT_CONVERSION)
     if converted.is_file():
         return converted
-    _, downloaded, names = _known_files(repository, cache_dir)
+    _, downloaded, names = known_files(repository, cache_dir)
     first = best_file(names, wanted)
     return downloaded[first] if first and _is_whole(first, downloaded) else None
 
@@ -73,7 +70,7 @@ def locate_wording(model: str, cache_dir: Path) -> Path:
     if not model.startswith("hf:"):
         return Path(model).expanduser()
     repository, wanted = parse_name(model)
-    converted = _kept_file(cache_dir / _CONVERTED_FOLDER, repository, wanted or _DEFAULT_CONVERSION)
+    converted = converted_file(cache_dir, repository, wanted or _DEFAULT_CONVERSION)
     header, downloaded = _kept_file(cache_dir / _HEADERS_FOLDER, repository, wanted), downloaded_files(repository)
     for path in (converted, header, downloaded.get(best_file(list(downloaded), wanted) or "")):
         if path and path.is_file():
@@ -94,6 +91,18 @@ def locate_wording(model: str, cache_dir: Path) -> Path:
 def list_files(repository: str) -> list[str]:
     with hub_errors(repository):
         return huggingface_hub.list_repo_files(repository)
+
+
+def list_and_keep(repository: str, listing: Path) -> list[str]:
+    names = list_files(repository)
+    with suppress(OSError):  # the cache may be read-only
+        listing.parent.mkdir(parents=True, exist_ok=True)
+        listing.write_text("\n".join(names), "utf-8")
+    return names
+
+
+def converted_file(cache_dir: Path, repository: str, type_name: str) -> Path:
+    return _kept_file(cache_dir / _CONVERTED_FOLDER, repository, type_name)
 
 
 def downloaded_files(repository: str) -> dict[str, Path]:
@@ -143,7 +152,7 @@ def _cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _known_files(repository: str, cache_dir: Path) -> tuple[Path, dict[str, Path], list[str]]:
+def known_files(repository: str, cache_dir: Path) -> tuple[Path, dict[str, Path], list[str]]:
     """The last listing's file, the downloads, and the names in both. The listing tells whether a downloaded file is
     the one meant, or only the nearest to it."""
     listing, downloaded = cache_dir / _LISTINGS_FOLDER / repository.replace("/", "--"), downloaded_files(repository)

@@ -102,7 +102,8 @@ def test_norms_can_come_first_as_in_a_vision_tower(fastest):
     weights |= {"0.mixer_in": layer.self_attn.in_proj_weight, "0.mixer_in_bias": layer.self_attn.in_proj_bias}
     weights |= {"embedding": table, "positions": positions}
     tensors = native_tensors({name: [StoredTensor.from_floats(it.detach().numpy())] for name, it in weights.items()})
-    shape = _native.EncoderShape(9, 9, 64, 1, 2, 96, 1e-5, _native.Activation.TANH_GELU, _native.Pooling.MEAN, False)
+    blocks = _native.BlocksShape(64, 1, 2, 96, 1e-5, _native.Activation.TANH_GELU, post_norm=False)
+    shape = _native.EncoderShape(9, 9, blocks, _native.Pooling.MEAN)
     ours = _native.Encoder(fastest.backend, shape, tensors).embed(np.arange(9), [9], 1)
     wanted = last(layer((table + positions)[None])).mean(1).detach().numpy()
     assert worst_row_error(ours[None], wanted) < (3e-3 if fastest.is_gpu else 1e-5)

@@ -54,7 +54,7 @@ def finish_gemma(name, model, folder):
             values *= len(values) ** -0.5
         elif name.endswith("past-f16"):
             _enlarge(key, values)
-    save_gemma_tokenizer(folder, name[:6], model.config.vocab_size)
+    save_gemma_tokenizer(folder, name[:6], model.config.get_text_config().vocab_size)
 
 
 def _enlarge(key, values):

@@ -5,6 +5,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from pflash.models.convert.conversion import convert
@@ -48,30 +49,34 @@ class SeededModel:
             return self.reference(torch.tensor(tokens, dtype=torch.long)[None]).logits[0].numpy()
 
 
+def draw_weights(model):
+    """The usual initialisation leaves norms and biases neutral and attention flat, which would hide mistakes."""
+    for key, parameter in model.named_parameters():
+        if key.endswith("A_log"):
+            parameter.uniform_(-6, 1)
+        elif parameter.ndim == 1:
+            parameter.add_(0.3 * torch.randn_like(parameter))
+        else:
+            parameter.normal_(0, parameter.shape[-1] ** -0.5)
+        parameter.copy_(parameter.half())
+
+
 def save_seeded_model(name, folder, config=None):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         config or (CONFIGS | GEMMAS)[name](), dtype=torch.float32
     ).eval()
     with torch.no_grad():
-        # The usual initialisation leaves norms and biases neutral and attention flat, which would hide mistakes.
-        for key, parameter in model.named_parameters():
-            if key.endswith("A_log"):
-                parameter.uniform_(-6, 1)
-            elif parameter.ndim == 1:
-                parameter.add_(0.3 * torch.randn_like(parameter))
-            else:
-                parameter.normal_(0, parameter.shape[-1] ** -0.5)
-            parameter.copy_(parameter.half())
-        finish_gemma(name, model, folder) if name in GEMMAS else _save_tokenizer(folder)
+        draw_weights(model)
+        finish_gemma(name, model, folder) if name in GEMMAS else save_tokenizer(folder)
     model.save_pretrained(folder)
     convert(folder, folder / "model.gguf", "f16", name)
     return SeededModel(model, folder, folder / "model.gguf")
 
 
-def _save_tokenizer(folder):
-    vocabulary = synthetic_vocabulary(replace(PRESETS["tiny-llama"], vocabulary=VOCABULARY))
-    first_reserved = vocabulary.roles["bos"]
+def save_tokenizer(folder, vocabulary=None):
+    vocabulary = vocabulary or synthetic_vocabulary(replace(PRESETS["tiny-llama"], vocabulary=VOCABULARY))
+    first_reserved = vocabulary.types.index(TokenType.CONTROL)
     plain = {text: token for token, text in enumerate(vocabulary.tokens[:first_reserved])}
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE(plain, [tuple(merge.split()) for merge in vocabulary.merges])

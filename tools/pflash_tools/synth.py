@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pflash.compression.assets.asset_file import HEAD
 from pflash.compression.assets.bundled import FOLDERS
+from pflash.errors import ModelError
 from pflash.models.architectures import ARCHITECTURES, interleaved
 from pflash.models.bpe import SPACE
 from pflash.models.convert.writing import write_model
@@ -29,6 +30,7 @@ from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
 from pflash_tools.gemma_shapes import GEMMA_PRESETS
 from pflash_tools.gemma_vocabularies import TEMPLATES, gemma_vocabulary
 from pflash_tools.random_weights import random_tensor
+from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector, with_image_marks
 
 
 def preset(
@@ -53,7 +55,8 @@ def preset(
     )
 
 
-_qwen35 = partial(preset, "qwen35", vocabulary=248320, context=262144)
+_QWEN_VOCABULARY = 248320
+_qwen35 = partial(preset, "qwen35", vocabulary=_QWEN_VOCABULARY, context=262144)
 PRESETS = {
     "qwen3.8-27b": _qwen35((24, 4, 256, 64), DeltaNet(16, 48), blocks=64, width=5120, ffn_width=17408),
     "qwen3.5-0.8b": _qwen35((8, 2, 256, 64), DeltaNet(16, 16), blocks=24, width=1024, ffn_width=3584, tied=True),
@@ -63,7 +66,7 @@ PRESETS = {
         DeltaNet(16, 32),
         blocks=40,
         width=2048,
-        vocabulary=248320,
+        vocabulary=_QWEN_VOCABULARY,
         context=262144,
         experts=Experts(256, 8, 512, 512),
     ),
@@ -100,22 +103,34 @@ CHAT_TEMPLATE = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     types = [kind.name.lower() for kind in TENSOR_TYPES]
-    parser.add_argument("preset", type=str.lower, choices=[*PRESETS, *ENCODER_PRESETS])
+    parser.add_argument("preset", type=str.lower, choices=[*PRESETS, *ENCODER_PRESETS, *PROJECTOR_PRESETS])
     parser.add_argument("output", metavar="OUT.gguf", type=Path)
     parser.add_argument("--type", type=str.lower, choices=types, default="q8_0", help="of the matrices; default: q8_0")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument(
         "--vocabulary", metavar="GGUF", type=Path, help="take this file's tokenizer; its header is enough"
     )
+    parser.add_argument("--image-tokens", action="store_true", help="give the vocabulary those that a projector needs")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    shape = PRESETS.get(arguments.preset) or ENCODER_PRESETS[arguments.preset]
-    synthesize(shape, arguments.output, TYPE_NAMED[arguments.type.upper()], arguments.seed, arguments.vocabulary)
+    kind = TYPE_NAMED[arguments.type.upper()]
+    if tower := PROJECTOR_PRESETS.get(arguments.preset):
+        if arguments.vocabulary or arguments.image_tokens:
+            raise ModelError("a projector has no vocabulary")
+        synthesize_projector(tower, arguments.output, kind, arguments.seed)
+    else:
+        shape = PRESETS.get(arguments.preset) or ENCODER_PRESETS[arguments.preset]
+        synthesize(shape, arguments.output, kind, arguments.seed, arguments.vocabulary, arguments.image_tokens)
 
 
 def synthesize(
-    shape: ModelShape | EncoderShape, path: Path, kind: TensorType, seed: int = 0, vocabulary: Path | None = None
+    shape: ModelShape | EncoderShape,
+    path: Path,
+    kind: TensorType,
+    seed: int = 0,
+    vocabulary: Path | None = None,
+    image_tokens: bool = False,
 ) -> None:
     """Those with the shapes of the default drafter and encoder pass for them, so that the bundled assets are used."""
     fixed, gains, lender = {}, {}, GgufFile(vocabulary, tensors=False) if vocabulary else None
@@ -126,6 +141,8 @@ def synthesize(
         metadata |= {STANDS_IN_FOR: _DEFAULT_ENCODER} if shape == ENCODER_PRESETS["multilingual-minilm"] else {}
     else:
         words = _padded(Vocabulary.read(lender), shape.vocabulary) if lender else synthetic_vocabulary(shape)
+        if image_tokens or shape.vocabulary == _QWEN_VOCABULARY:  # the real one has them
+            words = with_image_marks(words, shape.architecture)
         metadata = {"tokenizer.chat_template": chat_template_for(words)} | words.metadata()
         if shape == PRESETS["smollm2-135m"]:
             head = GgufFile(FOLDERS["llama:576:30:49152"] / HEAD.file_name)

@@ -4,7 +4,7 @@
 inline void layer_norm_row(const LayerNorm& norm, const float* in, int count, float* out) {
   Floats sums = splat(0.0f), squares = splat(0.0f);
   for (int i = 0; i < count; i += kLanes) sums += load(in + i);
-  const float mean = total(sums) / count;
+  const float mean = norm.is_centred * total(sums) / count;
   for (int i = 0; i < count; i += kLanes) squares = multiply_add(load(in + i) - mean, load(in + i) - mean, squares);
   const float scale = 1 / std::sqrt(total(squares) / count + norm.epsilon);
   for (int i = 0; i < count; i += kLanes) {

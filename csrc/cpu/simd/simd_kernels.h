@@ -44,7 +44,7 @@ class SimdKernels final : public Kernels {
   }
 
   void attend_both_ways(const BothWaysTask& task) const override {
-    if (task.queries.width % kLanes != 0) return Kernels::attend_both_ways(task);
+    if (task.queries.width % kItems != 0) return Kernels::attend_both_ways(task);
     for (int row = 0; row < task.queries.count; row += kPanel) attend_all_rows(task, row);
   }
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,18 @@ from pflash.models.architectures import ARCHITECTURES
 from pflash.models.convert.checkpoint import read_checkpoint, read_json
 from pflash.models.convert.checkpoint_names import Source, source_of, split_name
 from pflash.models.convert.encoder_checkpoint import ENCODER_TYPES, EncoderCheckpoint, encoder_source_name
+from pflash.models.convert.vision_checkpoint import (
+    read_vision_shape,
+    short_name,
+    to_projector_convention,
+    vision_source_name,
+)
 from pflash.models.convert.writing import write_model
 from pflash.models.encoder.shape import POSITIONS, EncoderShape
 from pflash.models.layers import DeltaNet
 from pflash.models.shape import ModelShape, tensor_shapes, unused_tensors
 from pflash.models.tensor_types import TensorType
+from pflash.models.vision.shape import VisionShape
 
 CONVERSION_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
@@ -30,10 +38,24 @@ ValuesOf = Callable[[str, tuple[int, ...]], Floats]  # by a tensor's name and sh
 
 
 def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
+    """Of a checkpoint that reads images, the text model."""
+    is_encoder = read_json(folder / "config.json").get("model_type") in ENCODER_TYPES
+    _write(_encoder(folder) if is_encoder else _decoder(folder), output, type_name, name)
+
+
+def convert_projector(folder: Path, output: Path, type_name: str, name: str) -> None:
+    _write(_tower(folder), output, type_name, name)
+
+
+def _write(
+    model: tuple[ModelShape | EncoderShape | VisionShape, dict[str, Any], ValuesOf],
+    output: Path,
+    type_name: str,
+    name: str,
+) -> None:
     import ml_dtypes  # noqa: F401  (lets safetensors read bfloat16; it can take over a second to load)
 
-    is_encoder = read_json(folder / "config.json").get("model_type") in ENCODER_TYPES
-    shape, metadata, values_of = _encoder(folder) if is_encoder else _decoder(folder)
+    shape, metadata, values_of = model
 
     def source(tensor: str, size: tuple[int, ...], kind: TensorType) -> NDArray[Any]:
         return quantize(values_of(tensor, size), GGMLQuantizationType(kind))
@@ -75,6 +97,21 @@ def _encoder(folder: Path) -> tuple[EncoderShape, dict[str, Any], ValuesOf]:
     return checkpoint.shape, checkpoint.vocabulary.metadata(), values_of
 
 
+def _tower(folder: Path) -> tuple[VisionShape, dict[str, Any], ValuesOf]:
+    shape = read_vision_shape(folder)
+    places = {name: place for key, place in _find_tensors(folder).items() if (name := short_name(key))}
+    wanted = {vision_source_name(tensor, shape) for tensor in shape.tensor_shapes()}
+    _require(folder, wanted, places)
+    if unknown := {key for key in places.keys() - wanted if key.startswith(("layers.", "deepstack"))}:
+        raise ModelError(f"{folder}: unsupported variant of {shape.kind}: it has a tensor {places[min(unknown)][1]}")
+
+    def values_of(tensor: str, size: tuple[int, ...]) -> Floats:
+        read = partial(_read_tensor, *places[vision_source_name(tensor, shape)])
+        return np.ascontiguousarray(to_projector_convention(tensor, size, shape, read))
+
+    return shape, {}, values_of
+
+
 def _read_source(source: Source, places: Places, size: tuple[int, ...]) -> Floats:
     if len(source.keys) > 1:
         return np.stack([_read_tensor(*places[key], size[1:]) for key in source.keys])
@@ -100,7 +137,9 @@ def _find_tensors(folder: Path) -> Places:
                 keys = file.keys()
         except SafetensorError as error:
             raise ModelError(f"{path} is truncated or damaged: {error}") from None
-        places |= {re.sub(r"^(model\.|language_model\.|bert\.|roberta\.)+", "", key): (path, key) for key in keys}
+        places |= {
+            re.sub(r"^(model\.|language_model\.|text_model\.|bert\.|roberta\.)+", "", key): (path, key) for key in keys
+        }
     if not places:
         raise ModelError(f"{folder} has no model*.safetensors files")
     return places

@@ -15,10 +15,11 @@ from rich.console import Console
 from rich.progress import track
 
 from pflash.errors import ModelError
-from pflash.models.encoder.shape import ARCHITECTURE, POSITIONS, TOKEN_TYPES, EncoderShape
+from pflash.models.encoder.shape import POSITIONS, TOKEN_TYPES, EncoderShape
 from pflash.models.shape import ModelShape, tensor_shapes
 from pflash.models.shape_metadata import shape_metadata
 from pflash.models.tensor_types import BLOCK_SIZES, TensorType, row_bytes
+from pflash.models.vision.shape import PATCHES, PROJECTION, VisionShape
 from pflash.runtime.devices import physical_cores
 
 # Given a tensor's name, shape and type, returns its bytes in any dtype. Called from several threads.
@@ -29,20 +30,24 @@ _VALUE_TYPES: dict[type, GGUFValueType] = {int: GGUFValueType.UINT32, bytes: GGU
 
 
 def write_model(
-    path: Path, shape: ModelShape | EncoderShape, metadata: Mapping[str, Any], kind: TensorType, source: TensorSource
+    path: Path,
+    shape: ModelShape | EncoderShape | VisionShape,
+    metadata: Mapping[str, Any],
+    kind: TensorType,
+    source: TensorSource,
 ) -> None:
     """`path` is replaced only once the whole file is written."""
     if not path.parent.is_dir() or path.is_dir():
         raise ModelError(
             f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder does not exist")
         )
-    if isinstance(shape, EncoderShape):
-        architecture, sizes, tensors = ARCHITECTURE, shape.metadata(), shape.tensor_shapes()
+    if isinstance(shape, ModelShape):
+        sizes, tensors = shape_metadata(shape), tensor_shapes(shape)
     else:
-        architecture, sizes, tensors = shape.architecture, shape_metadata(shape), tensor_shapes(shape)
+        sizes, tensors = shape.metadata(), shape.tensor_shapes()
     plan = [(name, size, _storage_type(name, size, kind)) for name, size in tensors.items()]
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    writer = GGUFWriter(partial, architecture)
+    writer = GGUFWriter(partial, shape.architecture)
     for key, value in {"general.quantization_version": 2, **sizes, **metadata}.items():
         writer.add_key_value(key, value, _VALUE_TYPES.get(type(value)) or GGUFValueType.get_type(value))
     for name, size, stored_as in plan:
@@ -68,6 +73,8 @@ def write_model(
 def _storage_type(name: str, size: tuple[int, ...], wanted: TensorType) -> TensorType:
     if len(size) == 1 or name.endswith(("ssm_conv1d.weight", "ffn_gate_inp.weight", POSITIONS, TOKEN_TYPES)):
         return GGMLQuantizationType.F32
+    if name.startswith((PATCHES, PROJECTION)):  # llama.cpp convolves with the one, and may transpose the other
+        return GGMLQuantizationType.F16
     return wanted if size[-1] % BLOCK_SIZES[wanted][0] == 0 else GGMLQuantizationType.F16
 
 

@@ -56,9 +56,10 @@ class EncoderFile:
 
     def load(self, backend: _native.Backend) -> _native.Encoder:
         shape = self.shape
-        sizes = shape.vocabulary, shape.positions, shape.width, shape.blocks, shape.heads, shape.ffn_width
+        sizes = shape.width, shape.blocks, shape.heads, shape.ffn_width
+        blocks = _native.BlocksShape(*sizes, shape.epsilon, _native.Activation.GELU, post_norm=True)
         pooling = getattr(_native.Pooling, shape.pooling.upper())
-        spec = _native.EncoderShape(*sizes, shape.epsilon, _native.Activation.GELU, pooling, post_norm=True)
+        spec = _native.EncoderShape(shape.vocabulary, shape.positions, blocks, pooling)
         try:
             return _native.Encoder(backend, spec, self._weights)
         except _native.NativeError as error:

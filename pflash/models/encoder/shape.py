@@ -1,7 +1,7 @@
 """An encoder's sizes, as llama.cpp's `bert` files state them, and the tensors that follow from them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from pflash.models.gguf_file import GgufFile
 from pflash.models.keys import Keys
@@ -16,6 +16,7 @@ _LEAST_WINDOW = 3  # a token between the two marks
 
 @dataclass(frozen=True)
 class EncoderShape:
+    architecture: ClassVar[str] = ARCHITECTURE
     vocabulary: int
     width: int
     blocks: int
