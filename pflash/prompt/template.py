@@ -20,6 +20,7 @@ from pflash.models.vocabulary import Vocabulary
 from pflash.prompt import gemma_turns
 from pflash.prompt.chat import as_object, text_part
 from pflash.prompt.dialect import EFFORTS, Dialect
+from pflash.prompt.early_exits import with_early_exits
 from pflash.prompt.settling import settle
 
 _QUESTION = {"role": "user", "content": "sample_question"}
@@ -55,7 +56,7 @@ class ChatTemplate:
             "strftime_now": lambda layout: datetime.now().strftime(layout),
         }
         self.source = source
-        self._template = environment.from_string(source)
+        self._template = environment.from_string(with_early_exits(environment.parse(source)))
         self._tokens = {"bos_token": vocabulary.text_of("bos"), "eos_token": vocabulary.text_of("eos")}
         self._tokens |= {f"{name}_token": vocabulary.tokens[token] for name, token in vocabulary.named.items()}
         self.opening = self._tokens["bos_token"] if vocabulary.adds_bos else ""

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from jinja2.sandbox import SandboxedEnvironment
 
 from pflash.prompt.chat import parse_chat
 from support.prompts import conversation, real_template, renderer
@@ -77,3 +78,11 @@ def test_snapshots_in_a_tool_loop_lie_where_the_next_prompt_agrees(name, thinks)
     end = first.boundaries()[-1]
     assert first.rendering.text[: first.offsets[end]].endswith(b"<tool_response|>")
     assert first.tokens[:end].tolist() == second.tokens[:end].tolist()
+
+
+def test_rendering_takes_work_in_proportion_to_the_messages(name, monkeypatch):
+    reads, read = [], SandboxedEnvironment.getattr
+    prompt_of(name, ASKED)
+    monkeypatch.setattr(SandboxedEnvironment, "getattr", lambda *given: reads.append(1) or read(*given))
+    counts = [prompt_of(name, ASKED + step("Oslo") * steps) and len(reads) for steps in (10, 100)]
+    assert 0 < counts[1] - counts[0] < 11 * counts[0]

@@ -141,3 +141,12 @@ def test_a_template_as_people_save_it(tmp_path):
     for saved in ("\ufeff" + source.replace("\n", "\r\n"), source + " \n\n\n", config):
         (tmp_path / "saved").write_bytes(saved.encode())
         assert opened(tmp_path / "saved").source == source
+
+
+@pytest.mark.parametrize("test", ["not it.done", "not ns.done", "ns.done", "loop.last", "not loop.first"])
+@pytest.mark.parametrize("branches", ["x{% set ns.done = it.done %}", "{% else %}y{% set ns.done = it.done %}"])
+def test_a_loop_is_left_early_only_where_that_changes_nothing(test, branches):
+    source = "{{ messages[0].content }}{% set ns = namespace(done=false) %}{% for it in items %}"
+    source += f"{{% if {test} %}}{branches}{{% endif %}}{{% endfor %}}"
+    items = [{"done": done} for done in (False, True, False, True)]
+    assert renderer(source).template.render(TALK, None, {"items": items}) == reference(source, TALK, items=items)

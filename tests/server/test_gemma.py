@@ -1,4 +1,4 @@
-"""A scripted model with Gemma's vocabularies and published templates, through each protocol's own client."""
+"""Scripted Gemma models with their published templates, through each protocol's own client."""
 
 import json
 
@@ -6,10 +6,12 @@ import jsonschema
 import ollama
 import pytest
 
+from pflash.config.resolve import resolve_settings
 from support.gemma import small_vocabulary
 from support.gguf_editing import rewrite
 from support.prompts import conversation, template_file
-from support.scripted import CHAT_TOOLS, MESSAGES_TOOLS, RESPONSES_TOOLS, WEATHER, gemma_call, scripted_server
+from support.scripted import CHAT_TOOLS, MESSAGES_TOOLS, RESPONSES_TOOLS, WEATHER, gemma_call, scripted_server, serving
+from support.talks import document
 
 ASKED, OSLO, ROME = conversation("user", "Rain?"), {"city": 'O"slo\n語', "days": 2}, {"city": "Rome", "days": 1}
 CALLS = gemma_call("weather", **OSLO) + gemma_call("weather", **ROME)
@@ -17,16 +19,16 @@ STEP = f"<|channel>thought\nHm.\n<channel|>I will look.{CALLS}<|tool_response>ma
 SUPPRESSED = "~"
 
 
-def serving(architecture, template, synthetic, folder):
+def gemma_server(architecture, template, synthetic, folder):
     words = small_vocabulary(architecture)
-    metadata = words.metadata() | {"tokenizer.ggml.suppress_tokens": [words.tokens.index(SUPPRESSED), 10**6]}
-    model = rewrite(synthetic("tiny-qwen35", "q8_0"), folder / "model.gguf", metadata)
+    metadata = {"tokenizer.ggml.suppress_tokens": [words.tokens.index(SUPPRESSED), 10**6]}
+    model = rewrite(synthetic(f"tiny-{architecture}"), folder / "model.gguf", metadata)
     return scripted_server(model, chat_template_file=template_file(template))
 
 
 @pytest.fixture(scope="module")
 def server(synthetic, tmp_path_factory):
-    with serving("gemma4", "gemma4_v10", synthetic, tmp_path_factory.mktemp("gemma")) as started:
+    with gemma_server("gemma4", "gemma4_v10", synthetic, tmp_path_factory.mktemp("gemma")) as started:
         yield started
 
 
@@ -141,8 +143,29 @@ def test_a_token_that_the_file_suppresses_is_never_drawn(server):
     assert server.ask("Hi", logit_bias=bias, max_tokens=3).choices[0].message.content == "777"
 
 
+@pytest.mark.parametrize("architecture", ["gemma3", "gemma4"])
+def test_a_drafter_with_another_tokenizer_shortens_a_result_and_the_view_stays_cached(synthetic, architecture):
+    flags = {"port": "0", "threads": "1", "threshold": "600", "chat_template_file": str(template_file(architecture))}
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    result = "".join(f"{line} 語 👍  <b>é</b>\n" for line in document(60).splitlines())
+    messages = [
+        *ASKED,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": result},
+    ]
+    with serving(
+        str(synthetic(f"tiny-{architecture}")), resolve_settings(flags, drafter=str(synthetic("tiny-llama")))
+    ) as server:
+        first = server.says("Dry.").ask(messages, tools=CHAT_TOOLS).usage
+        served, kept = first.timings["effective_prompt_tokens"], server.prompts[-1]
+        assert served < first.prompt_tokens * 0.7 and "Rain?" in kept and "\ufffd" not in kept
+        assert sum(line in kept for line in result.splitlines()) >= 2
+        later = server.ask(messages + conversation("assistant", "Dry.", "user", "Thanks."), tools=CHAT_TOOLS).usage
+        assert later.prompt_tokens_details.cached_tokens > served - 8
+
+
 def test_gemma_3_calls_tools_by_our_note(synthetic, tmp_path):
-    with serving("gemma3", "gemma3", synthetic, tmp_path) as server:
+    with gemma_server("gemma3", "gemma3", synthetic, tmp_path) as server:
         call = json.dumps({"name": "weather", "arguments": ROME})
         server.says(f"<b>So</b>:\n\n  a\n<tool_call>\n{call}\n</tool_call><end_of_turn>more")
         said = server.ask("<start_of_turn>\n\n<b>", tools=CHAT_TOOLS, max_tokens=200).choices[0].message
