@@ -21,14 +21,14 @@ struct GroupedProduct {
 template <class Format>
 struct CarriedGroup {
   const DeviceTensor& tensor;
-  uint32_t row_start;
+  uint32_t tensor_row;
   PendingGroup<Format> pending = {};
 
   __device__ static int row() { return threadIdx.x / 2; }
   __device__ static int column() { return threadIdx.x % 2 * kGroup; }
 
   __device__ void load(int start, int depth) {
-    pending.fetch(tensor, row_start + min(start + column(), depth - 1) / kGroup);
+    pending.fetch(tensor, tensor_row, min(start + column(), depth - 1) / kGroup);
   }
   __device__ void store(SharedAddress operand) const {
     float values[4][8];

@@ -20,7 +20,7 @@ __device__ inline float dot_as(const DeviceTensor& tensor, uint32_t row, const h
   for (int first = lane; first < groups; first += kAtOnce * lanes) {
     PendingGroup<Format> pending[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) pending[i].fetch(tensor, row + min(first + i * lanes, groups - 1));
+    for (int i = 0; i < kAtOnce; ++i) pending[i].fetch(tensor, row, min(first + i * lanes, groups - 1));
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int group = first + i * lanes;

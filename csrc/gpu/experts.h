@@ -12,10 +12,7 @@ struct DeviceExpertRows {
   DeviceTensor tensor;
   int first, stride;
 
-  // In groups from the start of the tensor.
-  PFLASH_SHARED uint32_t row_at(int expert, int row) const {
-    return static_cast<uint32_t>(first + expert * stride + row) * (tensor.columns / kGroup);
-  }
+  PFLASH_SHARED uint32_t row_at(int expert, int row) const { return first + expert * stride + row; }
 };
 
 struct DeviceBank {

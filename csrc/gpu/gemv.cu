@@ -85,7 +85,7 @@ __device__ inline void add_integer_dots(const GemvTask& task, const int (&rows)[
   FetchedGroup<Format> fetched[kLaneRows];
   const auto fetch = [&](int group) {
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) fetched[r].fetch(task.weights, rows[r] * groups + group);
+    for (int r = 0; r < kLaneRows; ++r) fetched[r].fetch(task.weights, rows[r], group);
   };
   if (kAhead && Block::place_in_sweep() < groups) fetch(Block::place_in_sweep());
 #pragma unroll kUnroll

@@ -7,13 +7,28 @@
 
 namespace pflash::gpu {
 
-// Weights on the device. They take as many bytes as in the file, but codes and block headers lie in separate planes,
-// so that codes can be read 16 bytes at a time. The plain float types have no headers.
+constexpr int kProductStep = 256;  // the columns that the quantised product takes at a time
+constexpr int kBandRows = 32;
+
+// Weights on the device. Codes and block headers lie in separate planes, so that codes can be read 16 bytes at a time.
+// The plain float types have no headers.
+//
+// Quantised rows of a whole number of steps lie in bands, as [band][step][row of the band], because a card's memory is
+// a tenth slower at pieces as short as one row's step. The last band is padded.
 struct DeviceTensor {
   TensorType type;
   int rows, columns;
   uint8_t *codes, *headers;
   float scale = 1;  // multiplies every value
+
+  // In groups from the start of a quantised tensor.
+  PFLASH_SHARED uint32_t place_of(uint32_t row, uint32_t group) const {
+    constexpr uint32_t kStep = kProductStep / kGroup;
+    const uint32_t groups = uint32_t(columns) / kGroup, inner = row % kBandRows;
+    if (groups % kStep != 0) return row * groups + group;
+    return (row - inner) * groups + (group / kStep * kBandRows + inner) * kStep + group % kStep;
+  }
+  int stored_rows() const { return is_quantised(type) ? round_up(rows, kBandRows) : rows; }
 };
 
 // Either side of a product in FP8.
@@ -31,8 +46,8 @@ struct Fp8Rows {
 
 constexpr int kIntegerStep = 64;  // columns of the integer product
 
-// The quantised product takes this many columns at a time, and its tokens in narrow sets or, on Hopper, in wide ones.
-constexpr int kProductStep = 256, kNarrowTokens = 32, kWideTokens = 128;
+// The quantised product takes its tokens in narrow sets or, on Hopper, in wide ones.
+constexpr int kNarrowTokens = 32, kWideTokens = 128;
 constexpr int kMostTileRows = 256, kMostProductBlocks = 192;
 
 inline size_t product_partial_floats(int rows, int columns, int tokens) {

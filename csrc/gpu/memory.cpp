@@ -63,8 +63,8 @@ struct Memory::DeviceMatrix final : Matrix {
     if (members[0].type == run.type) run.scale = members[0].scale;  // rounding to E4M3 takes it in
     for (const Tensor& member : members) run.rows += member.rows;
     const size_t row = row_bytes(run.type, run.columns), staged = std::clamp(kStagingBytes, row, run.rows * row);
-    run.codes = storage.emplace_back(memory.backend_.allocate(round_up<size_t>(run.rows * row, 4), Use::Weights)).get();
-    run.headers = run.codes + code_bytes(run.type, size_t{1} * run.rows * run.columns);
+    run.codes = storage.emplace_back(memory.backend_.allocate(run.stored_rows() * row, Use::Weights)).get();
+    run.headers = run.codes + code_bytes(run.type, size_t{1} * run.stored_rows() * run.columns);
     const Staging staging{memory.staging_.reserve<uint8_t>(memory.backend_, staged), staged};
     if (fill) fill(*this, members, run, staging);
     for (const Tensor& member : members) FileGuard::require_unchanged(member.data);

@@ -31,22 +31,33 @@ __device__ inline float norm_factor(const Operand& in, int row, int width) {
 }
 
 template <Operand::Step Step>
+struct OperandPiece {
+  float inputs[kPerThread], factors[kPerThread];
+
+  __device__ void load_weights(const Operand& in, int column) {
+    if constexpr (Step == Operand::Step::RmsNorm) load_values(in.weight + column, factors);
+  }
+  __device__ void load(const Operand& in, int row, int column, int width) {
+    load_values(in.rows.row<std::conditional_t<Step == Operand::Step::RmsNorm, float, half>>(row) + column, inputs);
+    if constexpr (Step == Operand::Step::SwiGlu) load_values(in.rows.row<half>(row) + width + column, factors);
+  }
+  __device__ void apply_step(float norm, float (&values)[kPerThread]) const {
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      values[i] = inputs[i];
+      if constexpr (Step == Operand::Step::RmsNorm) values[i] *= norm * factors[i];
+      if constexpr (Step == Operand::Step::SwiGlu) values[i] = saturate_half(silu(values[i]) * factors[i]);
+    }
+  }
+};
+
+template <Operand::Step Step>
 __device__ inline void load_stepped(const Operand& in, int row, int column, int width, float norm,
                                     float (&values)[kPerThread]) {
-  float factors[kPerThread];
-  if constexpr (Step == Operand::Step::RmsNorm) {
-    load_values(in.rows.row<float>(row) + column, values);
-    load_values(in.weight + column, factors);
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) values[i] *= norm * factors[i];
-  } else {
-    load_values(in.rows.row<half>(row) + column, values);
-  }
-  if constexpr (Step == Operand::Step::SwiGlu) {
-    load_values(in.rows.row<half>(row) + width + column, factors);
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) values[i] = saturate_half(silu(values[i]) * factors[i]);
-  }
+  OperandPiece<Step> piece;
+  piece.load_weights(in, column);
+  piece.load(in, row, column, width);
+  piece.apply_step(norm, values);
 }
 
 }  // namespace pflash::gpu

@@ -41,16 +41,20 @@ __global__ void __launch_bounds__(kRowThreads)
     stage_kernel(Operand in, Rows halves, Rows interleaved, QuantRows quantised) {
   let_next_start();
   const int own = blockIdx.y * kRowSweep + threadIdx.x * kPerThread;
-  if (Step == Operand::Step::RmsNorm && own < halves.width) prefetch(in.weight + own);
-  await_inputs();
   const int row = blockIdx.x, width = halves.width;
+  // Beside a product's copies every trip to memory is slow, so the first piece is asked for before the norm is known.
+  OperandPiece<Step> piece;
+  if (own < width) piece.load_weights(in, own);
+  await_inputs();
+  if (own < width) piece.load(in, row, own, width);
   const float norm = norm_factor<Step>(in, row, width);
   for (int start = blockIdx.y * kRowSweep; start < width; start += gridDim.y * kRowSweep) {
     const int column = start + threadIdx.x * kPerThread;
     const bool inside = column < width;
     float values[kPerThread] = {};
     if (inside) {
-      load_stepped<Step>(in, row, column, width, norm, values);
+      if (column != own) piece.load_weights(in, column), piece.load(in, row, column, width);
+      piece.apply_step(norm, values);
       if (halves.data) store_values(halves.row<half>(row) + column, values);
       if (interleaved.data) store_interleaved(interleaved.row<half>(row), column, values);
     }

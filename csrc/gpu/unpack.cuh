@@ -103,8 +103,9 @@ struct FetchedGroup {
   Words<kBytes ? 8 : 4> codes;
   Words<kTopBits<Format> == 2 ? 2 : 1> top_bits;
 
-  // `index` counts groups from the start of the tensor.
-  __device__ void fetch(const DeviceTensor& tensor, uint32_t index) { read<true>(tensor.codes, tensor.headers, index); }
+  __device__ void fetch(const DeviceTensor& tensor, uint32_t row, uint32_t index) {
+    read<true>(tensor.codes, tensor.headers, tensor.place_of(row, index));
+  }
 
   template <bool IsGlobal>
   __device__ void read(const uint8_t* all_codes, const uint8_t* headers, uint32_t index) {
@@ -234,13 +235,13 @@ __device__ inline void load_eight<format::E4M3>(const DeviceTensor& tensor, size
   for (int i = 0; i < 8; ++i) out[i] *= scale;
 }
 
-// A group of any type, asked for ahead of its use. `index` counts groups from the start of the tensor.
+// A group of any type, asked for ahead of its use.
 template <class Format, bool IsQuantised = Format::kQuantised>
 struct PendingGroup {
   static constexpr bool kLoadsEarly = FetchedGroup<Format>::kNibbles || FetchedGroup<Format>::kBytes;
   FetchedGroup<Format> fetched;
 
-  __device__ void fetch(const DeviceTensor& tensor, uint32_t index) { fetched.fetch(tensor, index); }
+  __device__ void fetch(const DeviceTensor& tensor, uint32_t row, uint32_t index) { fetched.fetch(tensor, row, index); }
   __device__ void values(const DeviceTensor& tensor, float (&out)[4][8]) const {
     WeightGroup group = unpack_group(fetched);
     group.first *= tensor.scale, group.second *= tensor.scale;
@@ -260,7 +261,9 @@ struct PendingGroup<Format, false> {
   static constexpr bool kLoadsEarly = false;
   uint32_t group;
 
-  __device__ void fetch(const DeviceTensor&, uint32_t index) { group = index; }
+  __device__ void fetch(const DeviceTensor& tensor, uint32_t row, uint32_t index) {
+    group = row * (tensor.columns / kGroup) + index;
+  }
   __device__ void values(const DeviceTensor& tensor, float (&out)[4][8]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_eight<Format>(tensor, size_t{group} * kGroup + 8 * i, out[i]);
@@ -270,9 +273,9 @@ struct PendingGroup<Format, false> {
 };
 
 template <class Format>
-__device__ inline void dequantize_group(const DeviceTensor& tensor, uint32_t index, float (&out)[4][8]) {
+__device__ inline void dequantize_group(const DeviceTensor& tensor, uint32_t row, uint32_t index, float (&out)[4][8]) {
   PendingGroup<Format> group;
-  group.fetch(tensor, index);
+  group.fetch(tensor, row, index);
   group.values(tensor, out);
 }
 

@@ -48,11 +48,14 @@ __device__ inline uint32_t device_byte(const uint8_t* codes, int at) {
 }
 
 template <class Format>
-__global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, size_t first_block, DeviceTensor to) {
+__global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, int first_row, DeviceTensor to) {
   constexpr int kStep = sizeof(Piece<Format>), kPieces = Format::kBytes / kStep;
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= count) return;
-  const size_t block = first_block + index / kPieces;
+  const uint32_t per_row = to.columns / Format::kValues, row = first_row + index / kPieces / per_row;
+  size_t block = size_t{row} * per_row + index / kPieces % per_row;
+  if constexpr (Format::kQuantised)
+    block = to.place_of(row, index / kPieces % per_row * Format::kGroups) / Format::kGroups;
   const int at = index % kPieces * kStep;
   uint8_t* target = to.codes + block * Format::kBytes + at;
   Piece<Format> piece = in[index];
@@ -72,12 +75,12 @@ __global__ void split_planes_kernel(const Piece<Format>* in, uint32_t count, siz
 
 // One thread per group. The results pass through shared memory so that a warp writes whole lines.
 template <class Format>
-__global__ void expand_kernel(DeviceTensor weights, uint32_t first_group, uint32_t groups, uint4* out) {
+__global__ void expand_kernel(DeviceTensor weights, int first_row, uint32_t groups, uint4* out) {
   __shared__ uint4 pieces[kThreads][5];  // four of eight halves each; the fifth spreads the banks
   const uint32_t block_start = blockIdx.x * kThreads;
-  if (block_start + threadIdx.x < groups) {
+  if (const uint32_t index = block_start + threadIdx.x, per_row = weights.columns / kGroup; index < groups) {
     float values[4][8];
-    dequantize_group<Format>(weights, first_group + block_start + threadIdx.x, values);
+    dequantize_group<Format>(weights, first_row + index / per_row, index % per_row, values);
 #pragma unroll
     for (int i = 0; i < 4; ++i) store_values(reinterpret_cast<half*>(&pieces[threadIdx.x][i]), values[i]);
   }
@@ -91,10 +94,10 @@ __global__ void expand_kernel(DeviceTensor weights, uint32_t first_group, uint32
 
 template <class Format>
 __global__ void embed_kernel(DeviceTensor table, const RowInfo* rows, Rows out) {
-  const uint32_t groups = table.columns / kGroup, first_group = rows[blockIdx.x].token * groups;
+  const uint32_t groups = table.columns / kGroup;
   for (uint32_t group = threadIdx.x; group < groups; group += kThreads) {
     float values[4][8];
-    dequantize_group<Format>(table, first_group + group, values);
+    dequantize_group<Format>(table, rows[blockIdx.x].token, group, values);
 #pragma unroll
     for (int i = 0; i < 4; ++i) store_values(out.row<float>(blockIdx.x) + group * kGroup + 8 * i, values[i]);
   }
@@ -107,16 +110,15 @@ void split_planes(const uint8_t* file_rows, int first_row, int rows, const Devic
     using Format = decltype(format);
     const auto count = static_cast<uint32_t>(rows * row_bytes(to.type, to.columns) / sizeof(Piece<Format>));
     launch(split_planes_kernel<Format>, ceil_div<uint32_t>(count, kThreads), kThreads, 0, stream,
-           reinterpret_cast<const Piece<Format>*>(file_rows), count,
-           size_t{1} * first_row * (to.columns / Format::kValues), to);
+           reinterpret_cast<const Piece<Format>*>(file_rows), count, first_row, to);
   });
 }
 
 void expand(const DeviceTensor& weights, int first_row, int rows, uint16_t* out, Stream stream) {
-  const uint32_t per_row = weights.columns / kGroup, groups = rows * per_row;
+  const uint32_t groups = rows * (weights.columns / kGroup);
   with_format(weights.type, [&](auto format) {
     launch(expand_kernel<decltype(format)>, ceil_div<uint32_t>(groups, kThreads), kThreads, 0, stream, weights,
-           first_row * per_row, groups, reinterpret_cast<uint4*>(out));
+           first_row, groups, reinterpret_cast<uint4*>(out));
   });
 }
 

@@ -78,7 +78,7 @@ __launch_bounds__(kMostThreads)
   const uint32_t groups = out.width / kGroup;
   const bool inside = threadIdx.x < groups;
   Share share = {};
-  if (inside) dequantize_group<Format>(weights, (first_row + blockIdx.x) * groups + threadIdx.x, share);
+  if (inside) dequantize_group<Format>(weights, first_row + blockIdx.x, threadIdx.x, share);
   const ShareCodes codes = round_row(share, rule, out);
   if (inside) reinterpret_cast<ShareCodes*>(out.codes)[size_t{blockIdx.x} * groups + threadIdx.x] = codes;
 }

@@ -6,10 +6,10 @@
 namespace pflash::gpu {
 namespace {
 
-constexpr int kThreads = 256, kTokens = 128, kOutputs = 256, kWarpSide = 64;
+constexpr int kThreads = 256, kTokens = 128, kOutputs = 128, kWarpTokens = 64, kWarpOutputs = 32;
 constexpr int kBand = 16;  // blocks walk this many token tiles before the next outputs, to stay in the L2 cache
 // A row of a slot has two groups' codes and then their scales. That length also spreads the banks.
-constexpr int kRowBytes = kIntegerStep + 16, kSlotBytes = (kTokens + kOutputs) * kRowBytes, kSlots = 3;
+constexpr int kRowBytes = kIntegerStep + 16, kSlotBytes = (kTokens + kOutputs) * kRowBytes;
 // An integer sum that starts from these bits is the float 1.5 x 2^23 plus that sum, so it needs no conversion.
 constexpr int kPlantedBits = 0x4b400000;
 constexpr float kPlanted = 12582912;
@@ -22,11 +22,12 @@ __device__ constexpr bool has_plain_codes() {
 
 // One thread per group. Codes that share a scale and have no offset stay as they are, and others are rounded anew.
 template <class Format>
-__global__ void recode_kernel(DeviceTensor weights, uint32_t first_group, uint32_t groups, QuantRows out) {
+__global__ void recode_kernel(DeviceTensor weights, int first_row, uint32_t groups, QuantRows out) {
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= groups) return;
   PendingGroup<Format> pending;
-  pending.fetch(weights, first_group + index);
+  const uint32_t per_row = weights.columns / kGroup;
+  pending.fetch(weights, first_row + index / per_row, index % per_row);
   Words<8> codes = {};
   float scale = 0;
   if constexpr (has_plain_codes<Format>()) {
@@ -49,23 +50,36 @@ __global__ void recode_kernel(DeviceTensor weights, uint32_t first_group, uint32
   out.groups[index] = {scale, -kPlanted * scale};
 }
 
-// A thread's share of the copying of one operand. Rows past its end repeat the last.
-template <int Rows>
+// A thread's share of the copying, kept in few registers: two pieces of each operand's codes, and one row's scales.
+// Rows past an operand's end are zeros.
 struct Copier {
-  QuantRows from;
-  int first, last, width;
+  static constexpr int kSweep = kThreads / 4;
+  static_assert(kTokens == 2 * kSweep && kOutputs == 2 * kSweep);
+  uint32_t starts[2];  // in the codes of the tokens, and of the outputs
+  int rows_left[2];
+  const float2* scales;
+  bool has_scales;
 
-  __device__ void copy(SharedAddress to, int column) const {
-    const auto start = [&](int row) { return uint32_t(min(first + row, last)) * width + column; };
-    const int piece = threadIdx.x % 4 * 16;
+  __device__ Copier(const QuantRows (&sides)[2], const int (&firsts)[2], const int (&ends)[2], int width) {
 #pragma unroll
-    for (int sweep = 0; sweep < Rows; sweep += kThreads / 4) {
-      const int row = sweep + threadIdx.x / 4;
-      copy_async(to + row * kRowBytes + piece, from.codes + start(row) + piece);
+    for (int side = 0; side < 2; ++side) {
+      const int row = firsts[side] + threadIdx.x / 4, scaled_row = firsts[side] + threadIdx.x % kTokens;
+      starts[side] = uint32_t(row) * width + threadIdx.x % 4 * 16, rows_left[side] = ends[side] - row;
+      if (side == 1 && threadIdx.x < kTokens) continue;
+      scales = sides[side].groups + uint32_t(scaled_row) * (width / kGroup), has_scales = scaled_row < ends[side];
     }
-    if (threadIdx.x < Rows) {
-      copy_async(to + threadIdx.x * kRowBytes + kIntegerStep, from.groups + start(threadIdx.x) / kGroup);
+  }
+
+  // Each call takes the next step.
+  __device__ void copy(const QuantRows (&sides)[2], int width, SharedAddress slot) {
+    const SharedAddress own = slot + threadIdx.x / 4 * kRowBytes + threadIdx.x % 4 * 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int side = i / 2, row = i % 2 * kSweep;
+      copy_async(own + i * kSweep * kRowBytes, sides[side].codes + (starts[side] + row * width), row < rows_left[side]);
     }
+    copy_async(slot + threadIdx.x * kRowBytes + kIntegerStep, scales, has_scales);
+    starts[0] += kIntegerStep, starts[1] += kIntegerStep, scales += kIntegerStep / kGroup;
   }
 };
 
@@ -85,27 +99,27 @@ __device__ inline void planted_products(const Words<4>& a, uint32_t b_low, uint3
 }
 
 // [token / 16][output / 8][token / 8 % 2, output % 2]
-using Sums = float[kWarpSide / 16][kWarpSide / 8][4];
+using Sums = float[kWarpTokens / 16][kWarpOutputs / 8][4];
 
 __device__ inline void add_group(const uint8_t* tokens, const uint8_t* outputs, int group, Sums& sums) {
   const int lane = lane_index(), codes_at = group * kGroup, scales_at = kIntegerStep + group * sizeof(float2);
-  Words<4> inputs[kWarpSide / 16];
-  float input_scales[kWarpSide / 8];
+  Words<4> inputs[kWarpTokens / 16];
+  float input_scales[kWarpTokens / 8];
 #pragma unroll
-  for (int i = 0; i < kWarpSide / 8; ++i) {
+  for (int i = 0; i < kWarpTokens / 8; ++i) {
     if (i % 2 == 0) inputs[i / 2] = load_quarters(tokens + (8 * i + lane % 16) * kRowBytes + codes_at + lane / 16 * 16);
     input_scales[i] = *reinterpret_cast<const float*>(tokens + (8 * i + lane / 4) * kRowBytes + scales_at);
   }
   Words<4> weights;
 #pragma unroll
-  for (int j = 0; j < kWarpSide / 8; ++j) {
+  for (int j = 0; j < kWarpOutputs / 8; ++j) {
     if (j % 2 == 0) {
       weights = load_quarters(outputs + (8 * j + lane % 8 + lane / 16 * 8) * kRowBytes + codes_at + lane / 8 % 2 * 16);
     }
     const uint8_t* own = outputs + (8 * j + lane % 4 * 2) * kRowBytes + scales_at;
     const float2 scales[2] = {*reinterpret_cast<const float2*>(own), *reinterpret_cast<const float2*>(own + kRowBytes)};
 #pragma unroll
-    for (int i = 0; i < kWarpSide / 16; ++i) {
+    for (int i = 0; i < kWarpTokens / 16; ++i) {
       int planted[4];
       planted_products(inputs[i], weights.values[j % 2 * 2], weights.values[j % 2 * 2 + 1], planted);
 #pragma unroll
@@ -121,8 +135,8 @@ template <class T>
 __device__ inline void put_sums(Sums& sums, Rows out, int first_token, int first_output, Write write) {
   const bool is_aligned = (reinterpret_cast<uintptr_t>(out.data) / sizeof(T) | out.stride) % 2 == 0;
 #pragma unroll
-  for (int index = 0; index < kWarpSide; ++index) {
-    const int i = index / 8, j = index % 8;
+  for (int index = 0; index < kWarpTokens * kWarpOutputs / 64; ++index) {
+    const int i = index / (kWarpOutputs / 8), j = index % (kWarpOutputs / 8);
     const int token = first_token + 8 * i + lane_index() / 4, output = first_output + 8 * j + lane_index() % 4 * 2;
     if (token >= out.count || output >= out.width) continue;
     T* to = out.row<T>(token) + output;
@@ -138,34 +152,24 @@ __device__ inline void put_sums(Sums& sums, Rows out, int first_token, int first
 }
 
 // Grid: token tiles of a band x output tiles x bands.
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 2)
     integer_kernel(QuantRows weights, QuantRows in, int width, Rows out, Write write) {
   extern __shared__ __align__(128) uint8_t slots[];
   const int first_token = (blockIdx.z * gridDim.x + blockIdx.x) * kTokens, first_output = blockIdx.y * kOutputs;
   if (first_token >= out.count) return;
-  const Copier<kTokens> tokens{in, first_token, out.count - 1, width};
-  const Copier<kOutputs> outputs{weights, first_output, out.width - 1, width};
-  const auto fetch = [&](int step) {
-    if (step * kIntegerStep < width) {
-      const SharedAddress slot = shared_address(slots) + step % kSlots * kSlotBytes;
-      tokens.copy(slot, step * kIntegerStep);
-      outputs.copy(slot + kTokens * kRowBytes, step * kIntegerStep);
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  };
-
-  const int warp_token = warp_index() % 2 * kWarpSide, warp_output = warp_index() / 2 * kWarpSide;
+  const QuantRows sides[] = {in, weights};
+  Copier copier(sides, {first_token, first_output}, {out.count, out.width}, width);
+  const int warp_token = warp_index() % 2 * kWarpTokens, warp_output = warp_index() / 2 * kWarpOutputs;
   Sums sums = {};
-  for (int step = 0; step < kSlots - 1; ++step) fetch(step);
+  copier.copy(sides, width, shared_address(slots));
 #pragma unroll 1
-  for (int step = 0; step * kIntegerStep < width; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kSlots - 2) : "memory");
+  for (int left = width / kIntegerStep, at = 0; left > 0; --left, at = kSlotBytes - at) {
+    finish_copies();
     __syncthreads();
-    fetch(step + kSlots - 1);  // into the slot that all have just left
-    const uint8_t* slot = slots + step % kSlots * kSlotBytes;
+    if (left > 1) copier.copy(sides, width, shared_address(slots) + kSlotBytes - at);  // all have just left that slot
 #pragma unroll
     for (int group = 0; group < kIntegerStep / kGroup; ++group) {
-      add_group(slot + warp_token * kRowBytes, slot + (kTokens + warp_output) * kRowBytes, group, sums);
+      add_group(slots + at + warp_token * kRowBytes, slots + at + (kTokens + warp_output) * kRowBytes, group, sums);
     }
   }
   const int token = first_token + warp_token, output = first_output + warp_output;
@@ -176,17 +180,17 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void recode(const DeviceTensor& weights, int first_row, int rows, QuantRows out, Stream stream) {
-  const uint32_t per_row = weights.columns / kGroup, groups = rows * per_row;
+  const uint32_t groups = rows * (weights.columns / kGroup);
   with_format(weights.type, [&](auto format) {
     launch(recode_kernel<decltype(format)>, ceil_div<uint32_t>(groups, kThreads), kThreads, 0, stream, weights,
-           first_row * per_row, groups, out);
+           first_row, groups, out);
   });
 }
 
 void integer_product(QuantRows weights, QuantRows in, int width, Rows out, Write write, Stream stream) {
   const int tiles = ceil_div(out.count, kTokens), band = tiles < kBand ? tiles : kBand;
-  launch(integer_kernel, dim3(band, ceil_div(out.width, kOutputs), ceil_div(tiles, band)), kThreads,
-         kSlots * kSlotBytes, stream, weights, in, width, out, write);
+  launch(integer_kernel, dim3(band, ceil_div(out.width, kOutputs), ceil_div(tiles, band)), kThreads, 2 * kSlotBytes,
+         stream, weights, in, width, out, write);
 }
 
 }  // namespace pflash::gpu

@@ -15,19 +15,18 @@ constexpr int kWarp = 32;
 // Until it calls `await_inputs`, which at least one of each block's threads must, a thread may only read weights.
 enum class Start { InTurn, Early };
 
+// Lets the kernel have that much shared memory on the current card, and returns whether it can start early there.
+bool prepare_kernel(const void* kernel, size_t shared_bytes);
+
 template <Start When = Start::InTurn, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, Stream stream,
             Arguments... arguments) {
-  if (shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
-          "reserve shared memory");
-  }
-  cudaFuncAttributes compiled{};
-  if (When == Start::Early) check(cudaFuncGetAttributes(&compiled, kernel), "describe a kernel");
+  const bool can_start_early = prepare_kernel(reinterpret_cast<const void*>(kernel), shared_bytes);
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, &early, compiled.ptxVersion >= 90};
+  const cudaLaunchConfig_t config{grid,   dim3(threads), shared_bytes,
+                                  stream, &early,        When == Start::Early && can_start_early};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

@@ -68,36 +68,26 @@ template <class Format>
 struct WeightSlot {
   static constexpr int kBlocks = kProductStep / Format::kValues, kCodeBytes = kBlocks * Format::kCodeBytes;
   static constexpr int kHeaderBytes = kBlocks * sizeof(typename Format::Header);
-  static constexpr int kCodeStride = (kCodeBytes + 15) / 16 * 16 | 16, kHeaderStride = (kHeaderBytes + 3) / 4 * 4;
-  static constexpr int kRowBytes = kCodeStride + kHeaderStride;
+  static constexpr int kCodeStride = kCodeBytes % 32 ? kCodeBytes : kCodeBytes + 16;
+  static constexpr int kRowBytes = kCodeStride + kHeaderBytes;
 };
 
-// Codes are read once, and must not push the activations out of the L2 cache. Headers share their lines with the next
-// steps'.
-template <int Bytes, bool IsCode>
-__device__ inline void copy_piece(SharedAddress to, const void* from) {
-  if constexpr (Bytes == 16 && IsCode) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
-  }
-}
+// Weights are read once, and must not push the activations out of the L2 cache. This is what `createpolicy` gives for
+// L2::evict_first; as a constant, it costs the copies no instructions.
+constexpr uint64_t kEvictFirst = 0x12f0000000000000;
 
-// A header that is not a whole number of words is copied with the rest of the words that it lies in.
-template <int Bytes, int Stride, bool IsCode>
-__device__ inline void copy_rows(SharedAddress to, const uint8_t* from, uint32_t stride, int rows) {
-  constexpr int kPiece = Bytes % 16 == 0 ? 16 : Bytes % 8 == 0 ? 8 : 4, kPieces = (Bytes + kPiece - 1) / kPiece;
-  constexpr int kAtOnce = kCopiers / kPieces / 2 * 2;  // even, so that a thread's rows are misaligned alike
-  const int first = threadIdx.x / kPieces, at = threadIdx.x % kPieces * kPiece;
-  const int left = first < kAtOnce ? rows - first : 0;
-  from += first * stride + at;
-  if (Bytes % 4) from -= reinterpret_cast<uintptr_t>(from) % 4;
+// A thread's share of one plane of one band's step. `from` is its own first piece.
+template <int RowBytes, int Stride>
+__device__ inline void copy_band(SharedAddress to, const uint8_t* from) {
+  __builtin_assume(threadIdx.x < kCopiers);
 #pragma unroll
-  for (int row = 0; row < kCopiers; row += kAtOnce) {
-    if (row < left) copy_piece<kPiece, IsCode>(to + (first + row) * Stride + at, from + row * stride);
+  for (int first = 0; first < kBandRows * RowBytes; first += 16 * kCopiers) {
+    const unsigned at = first + 16 * threadIdx.x;
+    if (first + 16 * kCopiers > kBandRows * RowBytes && at >= kBandRows * RowBytes) break;
+    const SharedAddress padded = to + at + at / RowBytes * (Stride - RowBytes);
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(padded), "l"(from + first),
+                 "l"(kEvictFirst)
+                 : "memory");
   }
 }
 
@@ -106,21 +96,21 @@ __device__ inline void copy_rows(SharedAddress to, const uint8_t* from, uint32_t
 template <class Format>
 __device__ inline void copy_weights(const ProductTask& task, Ring ring) {
   using Slot = WeightSlot<Format>;
+  constexpr int kBandsInFlight = (32 << 10) / (kBandRows * Slot::kCodeBytes);
   int first_row = task.begin() / task.steps * task.tile_rows, step = task.begin() % task.steps;
 #pragma unroll 1
   for (int unit = task.begin(); unit < task.end(); ++unit) {
-    const SharedAddress codes = ring.start_filling(), headers = codes + task.tile_rows * Slot::kCodeStride;
+    const size_t index = static_cast<size_t>(first_row) * task.steps + step * kBandRows;
+    const uint8_t* codes = task.weights.codes + index * Slot::kCodeBytes + 16 * threadIdx.x;
+    const uint8_t* headers = task.weights.headers + index * Slot::kHeaderBytes + 16 * threadIdx.x;
+    const SharedAddress slot = ring.start_filling(), slot_headers = slot + task.tile_rows * Slot::kCodeStride;
+    const int rows = min(task.tile_rows, task.weights.rows - first_row);
 #pragma unroll 1
-    for (int row = 0; row < task.tile_rows; row += kCopiers) {
-      const size_t index = static_cast<size_t>(first_row + row) * task.steps + step;
-      const int rows = min(kCopiers, task.weights.rows - first_row - row);
-      asm volatile("cp.async.commit_group; cp.async.wait_group 3;" ::: "memory");
-      copy_rows<Slot::kHeaderBytes, Slot::kHeaderStride, false>(headers + row * Slot::kHeaderStride,
-                                                                task.weights.headers + index * Slot::kHeaderBytes,
-                                                                task.steps * Slot::kHeaderBytes, rows);
-      copy_rows<Slot::kCodeBytes, Slot::kCodeStride, true>(codes + row * Slot::kCodeStride,
-                                                           task.weights.codes + index * Slot::kCodeBytes,
-                                                           task.steps * Slot::kCodeBytes, rows);
+    for (int row = 0; row < rows; row += kBandRows) {
+      asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kBandsInFlight - 1) : "memory");
+      copy_band<Slot::kHeaderBytes, Slot::kHeaderBytes>(slot_headers + row * Slot::kHeaderBytes, headers);
+      copy_band<Slot::kCodeBytes, Slot::kCodeStride>(slot + row * Slot::kCodeStride, codes);
+      codes += task.steps * kBandRows * Slot::kCodeBytes, headers += task.steps * kBandRows * Slot::kHeaderBytes;
     }
     ring.finish_filling();
     if (++step == task.steps) step = 0, first_row += task.tile_rows;

@@ -14,6 +14,7 @@ namespace {
 constexpr int kLaneRows = 4, kWarpRows = kLaneRows * kWarp / kQuad;
 constexpr int kMostThreads = 2 * kCopiers + kMostTileRows / kWarpRows * kWarp;
 constexpr int kGatherThreads = 256;
+constexpr int kSmallKernelBytes = 8 << 10;  // of shared memory, for those that run beside a narrow set
 
 // For each pair of a lane's rows: [token / 8][row of the pair][token % 2].
 template <int Tokens>
@@ -78,11 +79,10 @@ struct WideSet {
 };
 
 template <class Format>
-__device__ inline HalfGroup read_group(const ProductTask& task, const uint8_t* slot, int row, int step, int group,
+__device__ inline HalfGroup read_group(const ProductTask& task, const uint8_t* slot, int row, int group,
                                        SharedAddress table) {
   using Slot = WeightSlot<Format>;
-  const int misalignment = Slot::kHeaderBytes % 4 ? (row * task.steps + step) % 2 * 2 : 0;
-  const uint8_t* headers = slot + task.tile_rows * Slot::kCodeStride + row * Slot::kHeaderStride + misalignment;
+  const uint8_t* headers = slot + task.tile_rows * Slot::kCodeStride + row * Slot::kHeaderBytes;
   FetchedGroup<Format> fetched;
   fetched.template read<false>(slot + row * Slot::kCodeStride, headers, group);
   return widen_group(fetched, table);
@@ -102,6 +102,7 @@ __device__ inline void store_partials(const ProductTask& task, int tile, int row
 
 template <class Format, class Set>
 __device__ inline void multiply_tiles(const ProductTask& task, Ring weights, Ring inputs, SharedAddress table) {
+  constexpr int kSidesAtOnce = Set::kTokens == 8 && kHasPairedNibbles<Format> ? 2 : 1;  // as registers allow
   const int row = (threadIdx.x - 2 * kCopiers) / kQuad * kLaneRows;
   await_inputs();
   for (int unit = task.begin(), tile = unit / task.steps; unit < task.end(); ++tile) {
@@ -109,13 +110,12 @@ __device__ inline void multiply_tiles(const ProductTask& task, Ring weights, Rin
 #pragma unroll 1
     for (const int end = min(task.end(), (tile + 1) * task.steps); unit < end; ++unit) {
       const uint8_t* slot = weights.take();
-#pragma unroll 1
+#pragma unroll kSidesAtOnce
       for (int side = 0; side < 2; ++side) {
         Groups groups;
 #pragma unroll
         for (int r = 0; r < kLaneRows; ++r) {
-          groups[r] = read_group<Format>(task, slot, row + r, unit - tile * task.steps,
-                                         side * kQuad + lane_index() % kQuad, table);
+          groups[r] = read_group<Format>(task, slot, row + r, side * kQuad + lane_index() % kQuad, table);
         }
         Set::multiply(groups, inputs.take(), sums);
         inputs.give_back();
@@ -205,11 +205,10 @@ int shared_bytes(int tile_rows, int weight_slots, int input_bytes) {
 
 template <class Format, class Set>
 void multiply_set(ProductTask task, const ProductCard& card, Stream stream) {
-  constexpr int kUsualBytes = 195 << 10;  // past this, the L1 cache is too small for the headers
   const auto bytes = [&](int weight_slots, int input_slots) {
     return shared_bytes<Format>(task.tile_rows, weight_slots, input_slots * Set::kSlotBytes);
   };
-  const int limit = Set::kTokens > 16 ? card.shared_bytes : std::min(card.shared_bytes, kUsualBytes);
+  const int limit = card.shared_bytes - (Set::kTokens > 16 ? 0 : kSmallKernelBytes);
   task.weight_slots = task.input_slots = 2;
   while (task.input_slots < 4 && bytes(2, task.input_slots + 1) <= limit) ++task.input_slots;
   while (task.weight_slots < kMostSlots && bytes(task.weight_slots + 1, task.input_slots) <= limit) ++task.weight_slots;
@@ -229,6 +228,7 @@ template <class Format>
 void multiply_sets(ProductTask task, const ProductCard& card, Stream stream) {
   using Largest = NarrowSet<kNarrowTokens>;
   const bool is_roomy = shared_bytes<Format>(kMostTileRows, 2, 2 * Largest::kSlotBytes) <= card.shared_bytes;
+  static_assert(kMostTileRows / 2 % kBandRows == 0);
   task.tile_rows = is_roomy ? kMostTileRows : kMostTileRows / 2;
   task.steps = task.weights.columns / kProductStep;
   task.units = ceil_div(task.weights.rows, task.tile_rows) * task.steps;
