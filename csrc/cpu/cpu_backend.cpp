@@ -12,6 +12,7 @@
 namespace pflash::cpu {
 namespace {
 
+constexpr int kDecodeRuns = 3, kPrefillRuns = 16;  // of a product, for each thread
 constexpr std::align_val_t kAlignment{64};
 constexpr size_t kHugePage = 2 << 20;
 
@@ -101,27 +102,38 @@ void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Writ
     if (in_fp8) round_row(target, width, ScaleRule::Amax);
     if (memory.quantised) kernels_.quantize(target, width, memory.quantised + size_t{1} * row * groups);
   });
-  multiply(weights, {{}, slice(memory.staged, 0, count, 0, width), memory.quantised, out, write, phase});
-}
-
-void CpuBackend::multiply(const Matrix& weights, MatmulTask whole) {
-  // Decode streams weights from memory, so its tasks are long runs; prefill wants them short, for balance.
-  const int tasks_per_thread = whole.phase == Phase::Decode ? 4 : 16;
-  const int step =
-      round_up(ceil_div(whole.out.width, pool_.threads() * tasks_per_thread), whole.phase == Phase::Decode ? 8 : 32);
-  std::vector<MatmulTask> tasks;
+  std::vector<MatmulTask> products;
   int first_output = 0;
   for (const Tensor& part : parts_of(weights)) {
-    for (int row = 0; row < part.rows; row += step) {
-      MatmulTask& task = tasks.emplace_back(whole);
-      task.weights = {part.row(row), part.type, std::min(step, part.rows - row), part.columns, part.scale};
-      task.out = slice(whole.out, 0, whole.out.count, first_output + row, task.weights.rows);
-    }
+    products.push_back({part, slice(memory.staged, 0, count, 0, width), memory.quantised,
+                        slice(out, 0, count, first_output, part.rows), write, phase});
     first_output += part.rows;
   }
-  pool_.run(static_cast<int>(tasks.size()), [&](int index) {
-    if (weights.is_in_fp8(whole.phase)) return multiply_rounded(kernels_, tasks[index], weights.fp8().rule);
-    kernels_.matmul(tasks[index]);
+  multiply(products, in_fp8 ? std::optional(weights.fp8().rule) : std::nullopt);
+}
+
+// Cuts the products' outputs, laid end to end, into runs of equal work. Decode streams weights from memory, so its runs
+// are long; prefill wants them short, for balance.
+void CpuBackend::multiply(const std::vector<MatmulTask>& products, std::optional<ScaleRule> fp8) {
+  const bool is_decode = products.front().phase == Phase::Decode;
+  const int runs = pool_.threads() * (is_decode ? kDecodeRuns : kPrefillRuns), step = is_decode ? 4 : 32;
+  const auto row_work = [](const MatmulTask& it) { return int64_t{it.weights.columns} * it.in.count; };
+  std::vector<int64_t> starts{0};
+  for (const MatmulTask& it : products) starts.push_back(starts.back() + it.weights.rows * row_work(it));
+  pool_.run(runs, [&](int run) {
+    const int64_t begin = starts.back() * run / runs, end = starts.back() * (run + 1) / runs;
+    for (size_t index = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1; starts[index] < end;
+         ++index) {
+      MatmulTask task = products[index];
+      const auto row_at = [&](int64_t work) {
+        const int64_t row = round_up<int64_t>(std::max<int64_t>(0, work - starts[index]) / row_work(task), step);
+        return static_cast<int>(std::min<int64_t>(row, task.weights.rows));
+      };
+      const int first = row_at(begin), rows = row_at(end) - first;
+      task.weights.data = task.weights.row(first), task.weights.rows = rows;
+      task.out = slice(task.out, 0, task.out.count, first, rows);
+      if (rows > 0) fp8 ? multiply_rounded(kernels_, task, *fp8) : kernels_.matmul(task);
+    }
   });
 }
 

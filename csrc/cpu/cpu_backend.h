@@ -56,7 +56,7 @@ class CpuBackend final : public Backend {
   uint8_t* acquire(size_t bytes) override;
   void release(uint8_t* data) noexcept override;
 
-  void multiply(const Matrix& weights, MatmulTask whole);
+  void multiply(const std::vector<MatmulTask>& products, std::optional<ScaleRule> fp8 = std::nullopt);
   void gate_row_by_gelu(float* gates, const float* factors, int count, float* out) const;
   void convolve(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved);
 

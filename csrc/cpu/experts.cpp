@@ -68,20 +68,16 @@ void CpuBackend::add_experts(const ExpertLayer& layer, const Operand& in, Rows r
   const auto add_tasks = [&](int expert, const ExpertRows& rows, Rows from, Rows to, int first_output, int outputs) {
     const Tensor& all = parts_of(*rows.matrix)[0];
     const int first = starts[expert], count = starts[expert + 1] - first;
-    const int step = round_up(ceil_div(outputs * static_cast<int>(choices.size()), count * pool_.threads() * 8), 32);
-    for (int output = 0; output < outputs; output += step) {
-      const Tensor weights{all.row(rows.first + expert * rows.stride + output), all.type,
-                           std::min(step, outputs - output), all.columns, all.scale};
-      tasks.push_back({weights, slice(from, first, count, 0, all.columns), quantised(expert, first, all.columns),
-                       slice(to, first, count, first_output + output, weights.rows), Write::Replace, phase});
-    }
+    const Tensor weights{all.row(rows.first + expert * rows.stride), all.type, outputs, all.columns, all.scale};
+    tasks.push_back({weights, slice(from, first, count, 0, all.columns), quantised(expert, first, all.columns),
+                     slice(to, first, count, first_output, outputs), Write::Replace, phase});
   };
   const auto run_experts = [&](auto add) {
     tasks.clear();
     for (int expert = 0; expert < shape.ratings(); ++expert) {
       if (starts[expert + 1] > starts[expert]) add(expert, layer.bank_of(expert));
     }
-    pool_.run(static_cast<int>(tasks.size()), [&](int index) { kernels_.matmul(tasks[index]); });
+    multiply(tasks);
   };
 
   pool_.run(static_cast<int>(choices.size()), [&](int index) {
@@ -104,12 +100,14 @@ void CpuBackend::add_experts(const ExpertLayer& layer, const Operand& in, Rows r
   run_experts([&](int expert, const ExpertBank& bank) {
     add_tasks(expert, bank.down, memory.hidden, memory.sorted, 0, width);
   });
-  pool_.run(residual.count, [&](int token) {
+  const int pieces = ceil_div(pool_.threads(), residual.count), piece = round_up(ceil_div(width, pieces), 16);
+  pool_.run(residual.count * pieces, [&](int task) {
+    const int token = task / pieces, begin = task % pieces * piece, end = std::min(width, begin + piece);
     float* sums = residual.row<float>(token);
     for (int slot = 0; slot < slots; ++slot) {
       const Choice choice = choices[token * slots + slot];
       const float* result = memory.sorted.row<float>(choice.row);
-      for (int i = 0; i < width; ++i) sums[i] += choice.weight * result[i];
+      for (int i = begin; i < end; ++i) sums[i] += choice.weight * result[i];
     }
   });
 }

@@ -38,13 +38,12 @@ void CpuBackend::store_heads(const HeadStore& store, Rows projected) {
 void CpuBackend::add_attention_mass(const MassTask& task) {
   const int size = task.head_size;
   const Tensor keys{reinterpret_cast<const uint8_t*>(task.keys), TensorType::F32, task.key_count, size};
-  const HostMatrix matrix({keys}, {});
   const Rows all_queries{const_cast<float*>(task.queries), TensorType::F32, task.query_count, size, size};
   const Rows room = memory_.attention_mass(task);
   for (int first = 0; first < task.query_count; first += room.count) {
     const int count = std::min(room.count, task.query_count - first);
     const Rows logits = slice(room, 0, count, 0, room.width);
-    multiply(matrix, {{}, slice(all_queries, first, count, 0, size), nullptr, logits, Write::Replace, Phase::Prefill});
+    multiply({{keys, slice(all_queries, first, count, 0, size), nullptr, logits, Write::Replace, Phase::Prefill}});
     pool_.run(count, [&](int row) {
       float* values = logits.row<float>(row);
       for (int key = 0; key < task.key_count; ++key) {
