@@ -1,4 +1,6 @@
 // Prepares the input of a matrix product: norm or SwiGLU, then F16 or 8 bits.
+#include <algorithm>
+
 #include "gpu/operand.cuh"
 
 namespace pflash::gpu {
@@ -92,7 +94,9 @@ void stage(const Operand& in, Rows halves, Rows interleaved, QuantRows quantised
   const auto kernel = in.step == Step::RmsNorm  ? stage_kernel<Step::RmsNorm>
                       : in.step == Step::SwiGlu ? stage_kernel<Step::SwiGlu>
                                                 : stage_kernel<Step::None>;
-  launch<Start::Early>(kernel, grid, kRowThreads, 0, stream, in, halves, interleaved, quantised);
+  const int threads =
+      std::min(kRowThreads, round_up(ceil_div(halves.width, kPerThread), 64));  // whole waves on any card
+  launch<Start::Early>(kernel, grid, threads, 0, stream, in, halves, interleaved, quantised);
 }
 
 }  // namespace pflash::gpu
