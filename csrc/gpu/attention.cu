@@ -125,15 +125,16 @@ __device__ inline void attend_tiles(const AttentionLayer& layer, Queries queries
   }
 }
 
-// Grid: slices of heads x query tiles, longest first. Heads run together because they read the same keys.
+// Grid: slices of heads x query tiles, longest first, x spans. Heads run together because they read the same keys.
 template <int HeadSize>
 __global__ void __launch_bounds__(kThreads)
-    prefill_kernel(AttentionLayer layer, Span span, Sight of_span, uint8_t* const* pages, Rows projected, Rows out,
-                   bool roomy) {
+    prefill_kernel(AttentionLayer layer, SpanSet set, uint8_t* const* pages, Rows projected, Rows out, bool roomy) {
   const int head = blockIdx.x / kSlices<HeadSize>, slice = blockIdx.x % kSlices<HeadSize>;
   const int offset = (gridDim.y - 1 - blockIdx.y) * kTileRows;
+  const Span span = set.spans[blockIdx.z];
+  if (offset >= span.rows) return;
   const int first_row = span.first_row + offset, count = min(kTileRows, span.rows - offset);
-  const Sight sight = of_span.from(offset);
+  const Sight sight = Sight(set.sights[blockIdx.z]).from(offset);
   const KeyRange range{pages + span.first_page, head / layer.shape.group(), sight.first_key(0) / kTileRows * kTileRows,
                        sight.last_key(count - 1) + 1};
   RunningSoftmax<HeadSize> state;
@@ -243,14 +244,13 @@ struct TileMemory {
 
 }  // namespace
 
-void attend_prefill(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected, Rows out,
+void attend_prefill(const AttentionLayer& layer, const SpanSet& set, uint8_t* const* pages, Rows projected, Rows out,
                     size_t shared_bytes, Stream stream) {
   with_head_size(layer.shape.head_size, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
     const TileMemory<kSize> memory(shared_bytes);
-    launch(prefill_kernel<kSize>, dim3(layer.shape.heads * kSlices<kSize>, ceil_div(span.rows, kTileRows)), kThreads,
-           memory.bytes, stream, layer, span, layer.shape.sight(span, tables.rows), tables.pages, projected, out,
-           memory.roomy);
+    launch(prefill_kernel<kSize>, dim3(layer.shape.heads * kSlices<kSize>, ceil_div(set.longest, kTileRows), set.count),
+           kThreads, memory.bytes, stream, layer, set, pages, projected, out, memory.roomy);
   });
 }
 

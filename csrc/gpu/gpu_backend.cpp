@@ -39,8 +39,8 @@ class GpuBackend final : public Backend {
         is_portable_(choice == KernelChoice::Portable),
         shared_bytes_(is_portable_ ? kLeastSharedBytes : device_.shared_bytes()),
         memory_(*this, uses_library(PFLASH_GPU, is_portable_)) {
-    attend_prefill_ = [this](const AttentionLayer& layer, const Span& span, BatchTables tables, Rows in, Rows out,
-                             Stream stream) { attend_prefill(layer, span, tables, in, out, shared_bytes_, stream); };
+    attend_prefill_ = [this](const AttentionLayer& layer, const SpanSet& set, uint8_t* const* pages, Rows in, Rows out,
+                             Stream stream) { attend_prefill(layer, set, pages, in, out, shared_bytes_, stream); };
 #ifndef PFLASH_HIP
     const bool uses_hopper = choice == KernelChoice::Fastest && device_.is_hopper();
     const size_t room = choice == KernelChoice::Fastest ? shared_bytes_ : kGeForceSharedBytes;
@@ -169,12 +169,15 @@ class GpuBackend final : public Backend {
       float* partials = reinterpret_cast<float*>(workspace);
       return attend_decode(layer, batch.tables, projected, partials, out, shared_bytes_, device_.stream());
     }
+    if (!layer.has_halves()) {
+      for (const Span& span : batch.spans) attend_widened(layer, span, batch.tables, projected, workspace, out);
+      return;
+    }
+    SpanSet set{};
     for (const Span& span : batch.spans) {
-      if (layer.has_halves()) {
-        attend_prefill_(layer, span, batch.tables, projected, out, device_.stream());
-      } else {
-        attend_widened(layer, span, batch.tables, projected, workspace, out);
-      }
+      set.add(span, layer.shape.sight(span, batch.tables.rows));
+      if (set.count < SpanSet::kMost && &span != &batch.spans.back()) continue;
+      attend_prefill_(layer, std::exchange(set, {}), batch.tables.pages, projected, out, device_.stream());
     }
   }
 
@@ -300,11 +303,13 @@ class GpuBackend final : public Backend {
     const int length = span.position + span.rows - unseen_pages * kPageTokens;
     uint8_t* const* pages = tables.pages + std::exchange(span.first_page, -unseen_pages) + unseen_pages;
     const AttentionShape part = Memory::widened_part(whole, most_widened_tokens(whole, span));
-    tables.pages = reinterpret_cast<uint8_t**>(memory);
+    SpanSet set{};
+    set.add(span, whole.sight(span, tables.rows));
     for (int head = 0; head < whole.heads; head += part.heads) {
       const AttentionLayer wide =
           widen_pages(layer, pages, length, head / whole.group(), part, memory, device_.stream());
-      attend_prefill_(wide, span, tables, columns_of(projected, whole.query_at(head), part.query_at(part.heads)),
+      attend_prefill_(wide, set, reinterpret_cast<uint8_t**>(memory),
+                      columns_of(projected, whole.query_at(head), part.query_at(part.heads)),
                       columns_of(out, head * whole.head_size, part.heads * whole.head_size), device_.stream());
     }
   }

@@ -69,13 +69,24 @@ void store_heads(const HeadStore& store, Rows projected, Stream stream);
 
 // attention.cu. Prefill reads F16 pages only.
 constexpr int kMaxGroup = 64;  // query heads per KV head
-void attend_prefill(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected, Rows out,
+// Those of one launch. A short span alone, such as a drafter's window, would leave most of a card idle.
+struct SpanSet {
+  static constexpr int kMost = 24;
+  Span spans[kMost];
+  Sight sights[kMost];
+  int count = 0, longest = 0;
+
+  void add(const Span& span, const Sight& sight) {
+    spans[count] = span, sights[count++] = sight, longest = std::max(longest, span.rows);
+  }
+};
+void attend_prefill(const AttentionLayer& layer, const SpanSet& set, uint8_t* const* pages, Rows projected, Rows out,
                     size_t shared_bytes, Stream stream);
 void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows projected, float* workspace, Rows out,
                    size_t shared_bytes, Stream stream);
 
 // cuda/hopper_attention.cu
-void attend_prefill_on_hopper(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected,
+void attend_prefill_on_hopper(const AttentionLayer& layer, const SpanSet& set, uint8_t* const* pages, Rows projected,
                               Rows out, Stream stream);
 
 // delta_net.cu. A head's state is [value][key].

@@ -94,10 +94,10 @@ __device__ void read_tiles(uint32_t queries, TileRing<HeadSize, kStages> keys, T
 
 #endif
 
-// Grid: slices of heads x query tiles, longest first.
+// Grid: slices of heads x query tiles, longest first, x spans.
 template <int HeadSize>
-__global__ void __launch_bounds__(kThreads, 1) hopper_prefill_kernel(AttentionLayer layer, Span span, Sight of_span,
-                                                                     uint8_t* const* pages, Rows projected, Rows out) {
+__global__ void __launch_bounds__(kThreads, 1)
+    hopper_prefill_kernel(AttentionLayer layer, SpanSet set, uint8_t* const* pages, Rows projected, Rows out) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr int kWidth = kSliceWidth<HeadSize>, kParts = kSlices<HeadSize>;
   using Tile = SharedTile<kWidth>;
@@ -109,8 +109,10 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill_kernel(AttentionLa
 
   const int head = blockIdx.x / kParts, slice = blockIdx.x % kParts;
   const int offset = (gridDim.y - 1 - blockIdx.y) * kBlockQueries;
+  const Span span = set.spans[blockIdx.z];
+  if (offset >= span.rows) return;
   const int first_row = span.first_row + offset, count = min(kBlockQueries, span.rows - offset);
-  const Sight sight = of_span.from(offset);
+  const Sight sight = Sight(set.sights[blockIdx.z]).from(offset);
   const int begin = sight.first_key(0) / kTileRows * kTileRows, length = sight.last_key(count - 1) + 1;
   const int tiles = ceil_div(length - begin, kTileRows);
   const int reader = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);  // tells the compiler that a warp agrees on it
@@ -159,13 +161,13 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill_kernel(AttentionLa
 
 }  // namespace
 
-void attend_prefill_on_hopper(const AttentionLayer& layer, const Span& span, BatchTables tables, Rows projected,
+void attend_prefill_on_hopper(const AttentionLayer& layer, const SpanSet& set, uint8_t* const* pages, Rows projected,
                               Rows out, Stream stream) {
   with_head_size(layer.shape.head_size, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
-    launch(hopper_prefill_kernel<kSize>, dim3(layer.shape.heads * kSlices<kSize>, ceil_div(span.rows, kBlockQueries)),
-           kThreads, kSharedBytes<kSize>, stream, layer, span, layer.shape.sight(span, tables.rows), tables.pages,
-           projected, out);
+    launch(hopper_prefill_kernel<kSize>,
+           dim3(layer.shape.heads * kSlices<kSize>, ceil_div(set.longest, kBlockQueries), set.count), kThreads,
+           kSharedBytes<kSize>, stream, layer, set, pages, projected, out);
   });
 }
 
