@@ -50,7 +50,7 @@ class Sentences:
         )
         is_label = (ends[:, 0] - firsts[lines] < _LABEL) & is_start[lines] & (characters[ends[:, 0] - 1] <= ord("Z"))
         within = np.where(ends[:, 1] <= firsts[next_lines], starts[next_lines], ends[:, 1])[~is_label]
-        cuts = np.unique(np.concatenate([starts[:-1][is_start], within, document.part_starts]))
+        cuts = np.sort(np.concatenate([starts[:-1][is_start], within, document.part_starts]))
         long = np.flatnonzero(np.diff(cuts) > _LONGEST).tolist()
         cuts = np.unique(np.concatenate([cuts, *(self._at_spaces(*cuts[at : at + 2]) for at in long)]))
         self.cuts = cuts

@@ -19,6 +19,7 @@ _PASTED_LINE = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _PARAGRAPH_BREAK = re.compile(rb"\n(?:[ \t\r]*\n)+")
+_USUAL_PARAGRAPH = 4096  # bytes, at most
 _QUESTION_MARK = re.compile(r"\?(?!\w)|？".encode())
 _SENTENCE_END = re.compile(r"[.!?](?= )|。|！|？".encode())
 
@@ -40,10 +41,10 @@ def closing_request_start(ending: bytes) -> int:
 
 def edge_paragraphs(text: bytes) -> tuple[Span, Span]:
     """The first paragraph and the last, which are the same if there is only one."""
-    breaks = list(_PARAGRAPH_BREAK.finditer(text))
-    if not breaks:
+    if not (first := _PARAGRAPH_BREAK.search(text)):
         return Span(0, len(text)), Span(0, len(text))
-    return Span(0, len(text[: breaks[0].start()].rstrip())), Span(breaks[-1].end(), len(text))
+    *_, last = [*_PARAGRAPH_BREAK.finditer(text, len(text) - _USUAL_PARAGRAPH)] or _PARAGRAPH_BREAK.finditer(text)
+    return Span(0, len(text[: first.start()].rstrip())), Span(last.end(), len(text))
 
 
 def prose_blocks(text: bytes) -> tuple[Span | None, Span | None]:

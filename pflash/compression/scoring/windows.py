@@ -29,11 +29,13 @@ def window_size(context: int) -> int:
 def windows_of(tokens: Tokens, rows: Span, size: int) -> list[Span]:
     """Each has from half of `size` to all of it, and ends where a hash of the tokens is lowest. So after an edit or
     an inserted question the cuts soon fall on the same text again."""
-    cuts = [rows.begin]
+    cuts, places = [rows.begin], np.arange(*rows)
+    hashes = np.zeros(rows.size, np.uint64)
+    for back, mixer in enumerate(_MIXERS):
+        hashes += (tokens.take(places - back, mode="wrap").astype(np.uint64) + 1) * mixer
     while rows.end - cuts[-1] > size:
-        options = np.arange(cuts[-1] + (size + 1) // 2, cuts[-1] + size + 1)
-        hashes = (tokens[options[:, None] - np.arange(len(_MIXERS))].astype(np.uint64) + 1) @ _MIXERS
-        cuts.append(int(options[::-1][hashes[::-1].argmin()]))
+        last = cuts[-1] + size
+        cuts.append(last - int(hashes[last - size // 2 - rows.begin : last + 1 - rows.begin][::-1].argmin()))
     return [Span(*pair) for pair in pairwise([*cuts, rows.end])]
 
 
