@@ -149,7 +149,7 @@ def synthesize(
             fixed[f"blk.{shape.blocks // 2}.attn_norm.weight"] = head.tensors[f"{HEAD.prefix}.fingerprint"].floats()
         if isinstance(shape.layers[0].feed_forward, Experts) and not shape.tied:
             # Random mixers add nearly the same to every token, which would send all tokens to the same few experts.
-            gains["token_embd.weight"] = math.sqrt(shape.width * shape.blocks) / 2
+            gains["token_embd.weight"] = 2 * math.sqrt(shape.width * shape.blocks)
         if shape.has_rope_divisors:
             fixed[ROPE_DIVISORS] = proportional_divisors(shape, 0.25)
         for block, it in shape.attentions.items():
