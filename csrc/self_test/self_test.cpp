@@ -3,9 +3,9 @@
 
 namespace pflash::test {
 
-Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_experts) {
+Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_experts, const std::string& only) {
   cpu::CpuBackend reference(*cpu::available_kernels().back(), std::clamp(std::thread::hardware_concurrency(), 1u, 8u));
-  Twins twins{backend, reference, is_short};
+  Twins twins{backend, reference, is_short, only};
   matmul_cases(twins);
   if (with_fp8) fp8_cases(twins);
   if (with_experts) expert_cases(twins);

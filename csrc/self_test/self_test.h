@@ -14,7 +14,7 @@ struct Verdict {
 };
 
 // A launch must not depend on FP8 or experts if it has none, so their cases are asked for separately.
-Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_experts);
+Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_experts, const std::string& only = "");
 
 // The seconds that a typical product of a long prefill takes.
 double time_long_product(Backend& backend);

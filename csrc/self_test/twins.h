@@ -77,11 +77,13 @@ using Work = std::function<Floats(Bench&)>;
 
 struct Twins {
   Backend &fast, &reference;
-  bool is_short;  // one case for each kernel, and no more
+  bool is_short;     // one case for each kernel, and no more
+  std::string only;  // what the names of the cases to run contain
   Verdict verdict = {};
 
   // The error is relative, and taken over each row of `width` values, so that one bad row cannot hide among many.
   void compare(const std::string& name, int width, double tolerance, const Work& work) {
+    if (name.find(only) == std::string::npos) return;
     Bench fast_side(fast), reference_side(reference);
     auto on_reference = std::async(std::launch::async, work, std::ref(reference_side));
     const Floats got = work(fast_side), wanted = on_reference.get();
@@ -98,7 +100,7 @@ struct Twins {
   }
 
   void expect_identical(const std::string& name, const Work& one, const Work& other) {
-    if (is_short) return;
+    if (is_short || name.find(only) == std::string::npos) return;
     Bench first(fast), second(fast);
     report(name + ": results differ", one(first) == other(second));
   }
