@@ -30,7 +30,7 @@ def test_every_converted_architecture_starts_the_same(seeded, cpu, name):
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4-mixture", "gemma4-small"])
 def test_so_does_every_gemma_past_its_window(seeded, cpu, name):
-    assert_same_greedy_start(seeded(name).gguf, cpu, 8, PROMPT * 4)
+    assert len(set(assert_same_greedy_start(seeded(name).gguf, cpu, 8, PROMPT * 9))) > 4
 
 
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1"])

@@ -27,4 +27,6 @@ def assert_same_greedy_start(path, device, count, prompt=PROMPT):
     while len(tokens) < count:
         tokens.append(int(feed(decoder, sequence, tokens[-1:], DECODE)[0].argmax()))
     echo = "".join(vocabulary.tokens[token] for token in opening) + prompt
-    assert theirs.stdout == echo.encode() + b"".join(map(tokenizer.token_bytes, tokens)) + b"\n"
+    ours = b"".join(map(tokenizer.token_bytes, tokens)).replace(b"\0", b"")  # it prints C strings
+    assert theirs.stdout == echo.encode() + ours + b"\n"
+    return tokens

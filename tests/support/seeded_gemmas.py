@@ -50,6 +50,8 @@ def finish_gemma(name, model, folder):
     for key, values in model.state_dict().items():
         if key.endswith("layer_scalar"):
             values.uniform_(0.6, 1.1)
+        elif key == "model.norm.weight":  # of both signs, or a tied head would only repeat the last token
+            values.normal_(-1 if name.startswith("gemma3") else 0, 1)
         elif key.endswith("k_norm.weight") and name.startswith("gemma4"):  # its attention has no scale of its own
             values *= len(values) ** -0.5
         elif name.endswith("past-f16"):
