@@ -34,6 +34,7 @@ from pflash.models.tokenizer import Tokens, shared_length
 from pflash.runtime.cancellation import POLL_SECONDS, Cancellation, CancelledError
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
+from pflash.runtime.memory import host_bytes
 
 _LEAST_SNAPSHOT_GAP = 128  # tokens; a cut costs one more pass over the weights
 
@@ -91,7 +92,15 @@ class Engine:
             layout = "/".join(dict.fromkeys(limits.kv)) + mtp * self._decoder.predicts + fp8.mark
             saved = SavedSnapshots(disk, target.file, layout, device, scheduler, settings)
         max_bytes = limits.cache_bytes if settings.cache_mib is None else settings.cache_mib << 20 or sys.maxsize
-        cache = PrefixCache(self._decoder, settings.cache_slots, max_bytes, limits.cached_states, saved, device.is_gpu)
+        # A card's room for pages says nothing of the host's, where a state can take a gigabyte.
+        spilled = (
+            host_bytes() // 2
+            if device.is_gpu and settings.cache_mib is None and self._decoder.recurrent_bytes
+            else sys.maxsize
+        )
+        cache = PrefixCache(
+            self._decoder, settings.cache_slots, max_bytes, limits.cached_states, saved, device.is_gpu, spilled
+        )
         self._use(cache, target)
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Snapshots of the target, so that a prompt pays only for what is new in it."""
 
+import sys
 import time
 from collections.abc import Iterable
 
@@ -28,9 +29,10 @@ class PrefixCache:
         device_states: int = 0,
         saved: SavedSnapshots | None = None,
         is_on_gpu: bool = False,
+        spilled_bytes: int = sys.maxsize,
     ) -> None:
         self._decoder, self._slots, self._max_bytes, self._saved = decoder, slots, max_bytes, saved
-        self._device_states = device_states
+        self._device_states, self._host_states = device_states, spilled_bytes // max(1, decoder.recurrent_bytes)
         self._least_spilled_tokens = decoder.recurrent_bytes // _BYTES_SPILLED_PER_TOKEN if is_on_gpu else 0
         self._snapshots: list[Snapshot] = []  # the least recently used first
 
@@ -152,9 +154,11 @@ class PrefixCache:
         ]
 
     def spill_states(self, keeping: int) -> None:
-        """Of the older snapshots, those that are quicker to make again are dropped."""
+        """Of the older snapshots, those that are quicker to make again are dropped, as are those that the host has no
+        room for."""
         count = max(0, len(self) - keeping)
         older = [snapshot for snapshot in self._snapshots[:count] if len(snapshot.tokens) >= self._least_spilled_tokens]
+        del older[: max(0, len(older) - self._host_states)]
         self._snapshots = older + self._snapshots[count:]
         for snapshot in older:
             snapshot.sequence.spill()

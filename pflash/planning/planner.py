@@ -203,7 +203,7 @@ class _Planner:
         yield (choices := replace(choices, parallel=settings.parallel or 2))
         if self._is_gpu and settings.residency != "persistent":
             yield (choices := replace(choices, sessions_stay=False))
-        if self._target and self._target.shape.attention.head_size % 32 == 0:
+        if self._target and all(it.head_size % 32 == 0 for it in self._target.shape.attentions.values()):
             yield (choices := replace(choices, kv=kv("q8_0")))
         yield (choices := replace(choices, parallel=settings.parallel or 1, chunk=settings.chunk or min(chunk, 2048)))
         yield parked(choices, may_park)

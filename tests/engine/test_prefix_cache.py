@@ -42,6 +42,16 @@ def test_a_gpu_drops_a_state_that_is_quicker_to_make_again_than_to_move(engine_f
     assert [len(prompt) for prompt in prompts if cache.restorable(prompt)] == kept
 
 
+def test_the_oldest_states_go_when_the_host_has_no_room(engine_for):
+    decoder = engine_for("tiny-gemma4")._decoder
+    cache = PrefixCache(decoder, 9, 1 << 30, 1, spilled_bytes=2 * decoder.recurrent_bytes + 1)
+    prompts = [np.full(n, n, np.int32) for n in range(1, 6)]
+    for prompt in prompts:
+        feed(decoder, sequence := decoder.new_sequence(), prompt)
+        cache.add(Snapshot(prompt, sequence, None))
+    assert [cache.restorable(prompt) for prompt in prompts] == [0, 0, 3, 4, 5]
+
+
 def history_tokens(*turns):
     return len(prompt_of(*turns)) - len(renderer().tokenizer.encode("assistant\n")[0]) - 1
 
