@@ -20,7 +20,7 @@ import numpy as np
 
 import pflash
 from luce_server.assembly import open_service
-from luce_server.service import SWITCH_SECONDS, tune_memory
+from luce_server.service import SWITCH_SECONDS
 from pflash.compression.scoring.inquiry import Inquiry
 from pflash.compression.views.room import Room
 from pflash.config.command_line import add_server_flags, given_flags
@@ -28,6 +28,7 @@ from pflash.config.resolve import resolve_settings
 from pflash.prompt.chat import parse_chat
 from pflash.prompt.prompt import Span
 from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.memory import tune_memory
 from pflash_tools.bench_lookups import lookup_pipeline
 from pflash_tools.evaluation.suite.cases import materials
 
@@ -38,7 +39,8 @@ PROSE = ("faq-whole.en.txt", "history-whole.en.txt", "articles.txt", "story.txt"
 STAGES = {
     "judge": ("judging/",),
     "waiting for the encoder": ("side_job.py",),
-    "waiting for the survey and the closure's reading": ("reading.py:reading_of", "thread.py:shutdown"),
+    "waiting for the survey": ("kinds.py:survey",),
+    "closure, and waiting for its reading": ("asked_for.py:",),
     "encoder, for the questions": ("embedder.py",),
     "tokenising for the drafter": ("meter.py:for_drafter",),
     "rendering and tokenising the view": ("scene.py:serve",),
@@ -47,7 +49,6 @@ STAGES = {
     "drafter, attention mass": ("window_mass", "head_scorer.py:_attention"),
     "fusion": ("scorer.py",),
     "material": ("material/",),
-    "closure": ("closure/",),
     "paging and the rest": ("",),
 }
 
@@ -86,9 +87,7 @@ class Sampler:
     def by_stage(self):
         stages = {stage: Counter() for stage in STAGES}
         for stack, seconds in self.seconds.items():
-            own = [f"{file}:{name}" for file, name in stack if PACKAGE in file or name == "shutdown"] or [
-                "/the benchmark"
-            ]
+            own = [f"{file}:{name}" for file, name in stack if PACKAGE in file] or ["/the benchmark"]
             stage = next(stage for stage, marks in STAGES.items() if any(it in "\n".join(own) for it in marks))
             stages[stage][own[0].rpartition("/")[2]] += seconds
         return stages

@@ -20,6 +20,7 @@ from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Prompt
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.side_process import SideProcess
 
 Embed = Callable[[Sequence[str], int], NDArray[np.float32]]  # texts, and how many of the blocks read them
 Judge = Callable[[Chat, Embed | None], Judgement]
@@ -46,8 +47,9 @@ class Meter:
         second: SecondEncoding | None,
         restorable: Callable[[Tokens], int],
         cancellation: Cancellation,
+        side: SideProcess | None,
     ) -> None:
-        self.renderer, self.cancellation = renderer, cancellation
+        self.renderer, self.cancellation, self.side = renderer, cancellation, side
         self.scores: Scores | None = None
         self.judgement: Judgement | None = None
         self._judge = judge

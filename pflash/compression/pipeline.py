@@ -28,6 +28,7 @@ from pflash.prompt.prompt import Prompt
 from pflash.prompt.quoting import quoted
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.side_process import SideProcess
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +59,13 @@ class Pipeline:
         restorable: Callable[[Tokens], int] = lambda _: 0,
         trace: SelectionTrace | None = None,
         catches_up: bool = False,
+        side: SideProcess | None = None,
         judge: Judge = judge,
     ) -> None:
         """`renderer` is the target's. Without a scorer, every prompt is served raw. Threads may share a pipeline."""
         self._renderer, self._scorer, self._restorable = renderer, scorer, restorable
         self._store, self._trace, self._catches_up = store or ViewStore(), trace, catches_up
-        self._judge = judge
+        self._side, self._judge = side, judge
         self._other_policies: dict[Callable[[], Policy], Policy] = {}
         self._same_tokens = scorer is not None and scorer.tokenizer.vocabulary == renderer.tokenizer.vocabulary
 
@@ -83,7 +85,7 @@ class Pipeline:
                 raw = Prompt.encode(rendering, self._renderer.tokenizer, bounds)
             prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
             if scorer and len(raw) <= settings.max_raw_tokens:
-                meter = Meter(self._renderer, scorer, self._judge, second, self._restorable, cancellation)
+                meter = Meter(self._renderer, scorer, self._judge, second, self._restorable, cancellation, self._side)
                 prepared = self._compress(meter, prepared, scorer.spec.tuned(settings), room)
         if not room.fits(len(prepared.served.prompt)):
             raise room.overflow(len(raw), _raw_limit(settings) if scorer else "")
@@ -104,6 +106,10 @@ class Pipeline:
         if not room.fits(len(prepared.served.prompt)):
             raise room.overflow(len(raw))
         return prepared
+
+    def close(self) -> None:
+        if self._side:
+            self._side.close()
 
     def forget(self) -> None:
         """Empties every cache in memory."""

@@ -83,7 +83,7 @@ class Tokenizer:
         self.stop_tokens |= {known[text] for known in (plain, self.reserved) for text in _END_OF_TURN if text in known}
         self._encoder = build_bpe(vocabulary, plain)
         self._byte_counts = np.array(self._encoder.byte_counts, np.int64)
-        self._words = KnownWords(self._encoder.openers, self._on_all_cores, self._source_lengths)
+        self._words = KnownWords(self._encoder.openers, self._run_library, self._source_lengths)
         # Every turn of a conversation brings the earlier ones again.
         self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda it: len(it[0]) + int(it[1].sum()) // 16 + 32)
         self._recent_lock, self._all_cores = threading.Lock(), threading.Lock()
@@ -205,14 +205,15 @@ class Tokenizer:
         return encoded
 
     def _run(self, texts: list[str]) -> list[Tokens]:
-        """Long texts take turns on the library's threads. Short ones never queue there."""
-        if sum(map(len, texts)) >= _PIECE_CHARACTERS:
-            return self._words.encode(texts)
-        return [np.array(self._encoder.bpe.encode(text).ids, np.int32) for text in texts]
+        return self._words.encode(texts) if sum(map(len, texts)) >= _PIECE_CHARACTERS else self._run_library(texts)
 
-    def _on_all_cores(self, texts: list[str]) -> list[Tokens]:
-        with self._all_cores:
-            encodings = self._encoder.bpe.encode_batch_fast(texts)
+    def _run_library(self, texts: list[str]) -> list[Tokens]:
+        """Long texts take turns on the library's threads. Short ones never queue there."""
+        if sum(map(len, texts)) < 3 * _PIECE_CHARACTERS:
+            encodings = [self._encoder.bpe.encode(text) for text in texts]
+        else:
+            with self._all_cores:
+                encodings = self._encoder.bpe.encode_batch_fast(texts)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _source_lengths(self, text: str, tokens: Tokens) -> NDArray[np.int64]:

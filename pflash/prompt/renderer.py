@@ -31,9 +31,10 @@ class _Markers:
     closing: str
 
     @classmethod
-    def absent_from(cls, client_data: object) -> "_Markers":
+    def absent_from(cls, messages: list[dict[str, Any]], other_data: object) -> "_Markers":
+        rest = [[message | {"content": ""} for message in messages], other_data]  # long texts are slow to escape
         try:
-            text = json.dumps(client_data, ensure_ascii=False)
+            text = "".join([json.dumps(rest, ensure_ascii=False), *(message["content"] for message in messages)])
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the messages and tools must be JSON data: {error}") from None
         used = set(text) if any(chr(code) in text for code in _MARKER_CODES[0][:3]) else set()
@@ -43,7 +44,7 @@ class _Markers:
         return cls(*free)
 
     def remove(self, text: str) -> str:
-        return re.sub(f"{self.opening}\\d+{self.opening}|{self.closing}", "", text)
+        return re.sub(f"{self.opening}\\d+{self.opening}", "", text).replace(self.closing, "")
 
 
 class Renderer:
@@ -96,7 +97,7 @@ class Renderer:
 
     def render(self, chat: Chat) -> Rendering:
         fields = [message.for_template() for message in chat.messages]
-        markers = _Markers.absent_from([fields, chat.tools, dict(chat.template_options)])
+        markers = _Markers.absent_from(fields, [chat.tools, dict(chat.template_options)])
         tools, options = _shield([chat.tools, dict(chat.template_options)], self._reserved, markers)
         messages = [
             _shield(item, self._controls if self._has_markup(item) else self._reserved, markers) for item in fields

@@ -1,12 +1,25 @@
 """How much memory a device has for us, and how much a back end has taken."""
 
+import ctypes
+import gc
 import os
+import platform
 from pathlib import Path
 
 from pflash import _native
 
 _MEMINFO = Path("/proc/meminfo")
 _KEPT_FOR_THE_HOST = 2 << 30  # for the server's own process and the snapshots that it spills
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. Without them, each of compression's arrays faults its pages in anew.
+_MALLOC_OPTIONS = {-1: 64 << 20, -2: 16 << 20, -3: 32 << 20}
+
+
+def tune_memory() -> None:
+    """For a process that only serves, once its models are loaded."""
+    gc.freeze()  # or each full collection walks the vocabularies, while every request waits
+    gc.set_threshold(50_000)  # a long prompt makes that many objects, and collecting took a tenth of its compression
+    for option, size in _MALLOC_OPTIONS.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def available_bytes(backend: _native.Backend) -> int:

@@ -1,6 +1,7 @@
 """Loads what a launch names, and puts the service together from it."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 
 from luce_server.catch_up import CatchUp
@@ -15,6 +16,7 @@ from pflash.compression.drafter import Drafter
 from pflash.compression.pipeline import Pipeline
 from pflash.compression.placement import PlacedScorer, Residency
 from pflash.compression.saved_views import view_shelf
+from pflash.compression.views.apart import side_process
 from pflash.compression.views.store import ViewStore
 from pflash.config.settings import Settings
 from pflash.engine.engine import Engine
@@ -56,7 +58,10 @@ def open_service(model: str | None, settings: Settings, make_pipeline: Callable[
         target = LocalTarget(launch, renderer, engine, devices["target"])
     to_park = engine if plan.choices.parks else None
     scorer = PlacedScorer(residency, schedulers["drafter"], to_park) if residency else None
-    pipeline = make_pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace, settings.catches_up)
+    # On a CPU, the drafter's passes outlast all other work.
+    is_host_bound = scorer and settings.safeguards and devices["drafter"].is_gpu and (os.cpu_count() or 1) > 2
+    side = side_process() if is_host_bound else None
+    pipeline = make_pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace, settings.catches_up, side)
     catch_up = None
     if engine and settings.catches_up:
         backlog = Shelf(disk, "backlog", launch.model.file.identity) if disk else None

@@ -8,12 +8,13 @@ import sys
 
 from luce_server.app import drain, listening
 from luce_server.assembly import open_service
-from luce_server.service import Service, tune_memory
+from luce_server.service import Service
 from pflash.compression.assets.default_drafter import default_drafter, follows_the_target
 from pflash.config.command_line import add_server_flags, add_version_flag, describe_values, run_command
 from pflash.config.llama_server_line import read_server_line
 from pflash.config.resolve import Given, resolve_with_sources
 from pflash.runtime.devices import describe_devices
+from pflash.runtime.memory import tune_memory
 
 log = logging.getLogger(__name__)
 

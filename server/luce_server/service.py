@@ -1,10 +1,7 @@
 """The one request path: the target accepts a request, the pipeline prepares its prompt, and the target answers."""
 
 import asyncio
-import ctypes
-import gc
 import logging
-import platform
 import sys
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -55,17 +52,6 @@ _FRAME_TOKENS = 16  # that a template puts around a message
 SWITCH_SECONDS = 0.0005
 
 _MOST_REFITS = 3
-
-# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. Without them, each of compression's arrays faults its pages in anew.
-_MALLOC_OPTIONS = {-1: 64 << 20, -2: 16 << 20, -3: 32 << 20}
-
-
-def tune_memory() -> None:
-    """For a process that only serves, once its models are loaded."""
-    gc.freeze()  # or each full collection walks the vocabularies, while every request waits
-    gc.set_threshold(50_000)  # a long prompt makes that many objects, and collecting took a tenth of its compression
-    for option, size in _MALLOC_OPTIONS.items() if platform.libc_ver()[0] == "glibc" else ():
-        ctypes.CDLL(None).mallopt(option, size)
 
 
 class Service:
@@ -168,6 +154,7 @@ class Service:
             await part.close()
         if self.catch_up:
             await asyncio.to_thread(self.catch_up.close)
+        self._pipeline.close()
         if self._disk:
             await asyncio.to_thread(self._disk.close, self.settings.disk_flush_seconds)
 

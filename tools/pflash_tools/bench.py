@@ -13,13 +13,13 @@ from rich.table import Table
 
 from luce_server.app import listening
 from luce_server.assembly import open_service
-from luce_server.service import tune_memory
 from pflash.config.command_line import add_server_flags, given_flags
 from pflash.config.resolve import parse_value, resolve_settings
 from pflash.config.settings import TABLE
 from pflash.engine.sampling import Sampling
 from pflash.errors import PflashError, SettingsError
 from pflash.prompt.chat import parse_json
+from pflash.runtime.memory import tune_memory
 from pflash_tools.bench_lookups import lookup_pipeline
 from pflash_tools.bench_targets import OtherServer, OwnServer, Sample
 from pflash_tools.options import count

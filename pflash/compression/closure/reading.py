@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from threading import Lock, Thread
+from threading import Lock
 
 from pflash.compression.closure.chains import Steps
 from pflash.compression.closure.code import Code
@@ -36,10 +36,6 @@ def reading_of(layouts: Sequence[Layout]) -> Reading:
     with slot.lock:
         slot.reading = slot.reading or Reading(layouts)
         return slot.reading
-
-
-def read_ahead(layouts: Sequence[Layout]) -> None:
-    Thread(target=reading_of, args=[layouts], name="closure").start()
 
 
 @dataclass

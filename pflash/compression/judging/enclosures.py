@@ -1,6 +1,7 @@
 """Takes out of a message what fences and tags mark as material, or as a front end's own words."""
 
 import re
+from functools import lru_cache
 
 SEPARATOR = b"\n\n---\n\n"
 
@@ -21,6 +22,7 @@ def is_tool_result(text: bytes) -> bool:
     return bool(_RESULT.match(text)) and not _REPLY.search(text)
 
 
+@lru_cache(maxsize=1)  # finding the latest turn asks, and then reading it does
 def outside_enclosures(text: bytes) -> tuple[bytes, bool]:
     """With a separator in the place of each, and whether any held material. What is never closed encloses nothing."""
     text = b"\n" + text.replace(b"\r\n", b"\n")

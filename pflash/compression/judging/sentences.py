@@ -27,7 +27,9 @@ def sentence_cuts(text: bytes) -> Positions:
         cuts += [
             leads[(data[leads] == a) & (data[leads + 1] == b) & (data[leads + 2] == c)] + 3 for a, b, c in _WIDE_STOPS
         ]
-    return np.unique(np.concatenate([[0, len(text)], np.concatenate(cuts) - _PADDING]))
+    is_cut = np.zeros(len(text) + 1, np.bool_)  # far quicker than `unique`
+    is_cut[np.concatenate(cuts) - _PADDING] = is_cut[[0, -1]] = True
+    return np.flatnonzero(is_cut)
 
 
 def split_sentences(text: str) -> list[str]:

@@ -1,6 +1,5 @@
 """The encoder as compression uses it: within a job of its device, and never twice for a recent text."""
 
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -50,10 +49,10 @@ class Embedder:
     def _remember(self, made: dict[_Key, bytes]) -> None:
         """By hand, since a general cache would take a tenth of the time that a long prompt has."""
         with self._lock:
-            self._held += sum(self._size(key) for key in made if key not in self._recent)
+            self._held += self._size([key for key in made if key not in self._recent])
             self._recent.update(made)
             while self._held > self._capacity:
-                self._held -= self._size(self._recent.popitem(last=False)[0])
+                self._held -= self._size([self._recent.popitem(last=False)[0]])
 
-    def _size(self, key: _Key) -> int:
-        return sys.getsizeof(key[0]) + 4 * self.width + _ENTRY_BYTES
+    def _size(self, keys: list[_Key]) -> int:
+        return sum(text.__sizeof__() for text, _ in keys) + len(keys) * (4 * self.width + _ENTRY_BYTES)

@@ -1,7 +1,7 @@
 """Runs the drafter over a prompt, finds the question, and returns each token's share of its attention."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from pflash.compression.assets.asset_file import Floats
 from pflash.compression.assets.loading import Assets
 from pflash.compression.assets.probes import RequestProbe
 from pflash.compression.scoring.diagnostics import write_request_features
@@ -61,32 +62,33 @@ class HeadScorer:
             if not np.isfinite(inquiry.window_mass).all():  # this also waits for the device
                 return Scores(inquiry.window_mass)
             forward_ms = 1000 * (time.perf_counter() - started)
-            scores = self._scores(job, inquiry, pieces, self._ask(inquiry))
+            scores = self._scores(job, inquiry, pieces, self._ask(job, inquiry))
             if self._observe and (probe := self._assets.request_probe):
                 self._observe(inquiry, probe, partial(self._scores, job, inquiry, pieces), forward_ms)
         return replace(scores, forward_ms=forward_ms)
 
     def _read(self, task: Task, job: Job, pieces: SideJob[Pieces | None]) -> Inquiry:
         length, assets = len(task.prompt), self._assets
-        helper = ThreadPoolExecutor(1, "meanwhile")
 
         def meanwhile() -> None:
+            thread = ThreadPoolExecutor(1, "meanwhile")
+            thread.submit(task.meanwhile)
+            thread.shutdown(wait=False)
             pieces.start()
-            helper.submit(task.meanwhile)
 
         if assets.head.in_windows or length > self._context:
             session = self._windows.read(task.prompt, task.query, self.sessions, job, meanwhile)
         else:
             meanwhile()
             session = self._whole_prompt.read(task.prompt, task.query, self.sessions, job)
-        boundaries, logits = None, np.zeros(length, np.float32)
-        if probe := assets.segment_probe:
-            probabilities = probe.probabilities(session.reading.probe_values(0).reshape(-1, length))
-            boundaries = Boundaries(probabilities[0], probabilities[-1], probe.rules)
-        if assets.request_probe and assets.request_probe.network:
-            logits = session.reading.probe_values(len(assets.networks) - 1)
+        outputs = [session.reading.probe_values(index) for index in range(len(assets.networks))]
         with job.aside():
-            helper.shutdown()
+            boundaries, logits = None, np.zeros(length, np.float32)
+            if probe := assets.segment_probe:
+                probabilities = probe.probabilities(outputs[0].reshape(-1, length))
+                boundaries = Boundaries(probabilities[0], probabilities[-1], probe.rules)
+            if assets.request_probe and assets.request_probe.network:
+                logits = outputs[-1]
             return Inquiry(task, session, boundaries, logits)
 
     def _read_pieces(self, task: Task, job: Job) -> Pieces | None:
@@ -98,7 +100,7 @@ class HeadScorer:
             texts = as_read(task.prompt.rendering.text, spans)
         return Pieces(spans, self._embedder.embed(texts, job))
 
-    def _ask(self, inquiry: Inquiry) -> Asked:
+    def _ask(self, job: Job, inquiry: Inquiry) -> Asked:
         settings, probe, stage2 = inquiry.task.settings, self._assets.request_probe, self._assets.stage2
         if ask := strategies(settings).ask:
             return ask(inquiry)
@@ -107,7 +109,8 @@ class HeadScorer:
         if settings.feature_trace:
             write_request_features(settings.feature_trace, inquiry)
         if settings.query_parser == "probe":
-            asked = ask_by_sentences(inquiry) if inquiry.task.query.is_left_to_probe else Asked()
+            with job.aside():
+                asked = ask_by_sentences(inquiry) if inquiry.task.query.is_left_to_probe else Asked()
         else:
             asked = ask_by_runs(inquiry, probe, partial(stage2, inquiry) if stage2 else None)
             if settings.query_candidates or settings.query_pin:
@@ -144,7 +147,12 @@ class HeadScorer:
         reranking = None
         if reranker and self._embedder and (read := pieces.result()):
             embed = partial(self._embedder.embed, job=job)
-            inside = read.within(prompt.rendering.text, _byte_runs(prompt, material), embed)
+
+            def with_the_questions(texts: Sequence[str]) -> Floats:
+                """They share the pass, and are then remembered."""
+                return embed([*texts, *fusion.texts])[: len(texts)]
+
+            inside = read.within(prompt.rendering.text, _byte_runs(prompt, material), with_the_questions)
             reranking = Reranking(reranker, inside, embed(fusion.texts))
         with job.aside():
             return fusion.scores(mass, spec.ranker, reranking)

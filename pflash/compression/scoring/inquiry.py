@@ -32,7 +32,7 @@ class Task:
     settings: Settings
     keep_ratio: float
     # Host work for another thread, during the drafter's passes. Before or after them, the two threads would only hand
-    # Python's lock back and forth. It may not be run, and its errors are dropped.
+    # Python's lock back and forth. It may not be run, nobody waits for it, and its errors are dropped.
     meanwhile: Callable[[], None] = field(default=lambda: None, compare=False)
 
     @property

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,12 +95,17 @@ class Segmenter:
         assert self.boundaries is not None
         preference = self.boundaries.splits.astype(np.float64)
         if self.boundaries.rules.line_aligned:
-            text, offsets = self.prompt.rendering.text, self.prompt.offsets
-            blank_ends = [match.end() - 1 for match in _TEXT_ENDS[0].finditer(text)]
-            for newlines in (np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")), blank_ends):
-                following = np.searchsorted(offsets, newlines, "right")
+            for newlines in _newlines(self.prompt.rendering.text):
+                following = np.searchsorted(self.prompt.offsets, newlines, "right")
                 preference[following[following < len(preference)]] += 2
         return preference
+
+
+@lru_cache(maxsize=1)  # the scorer and the view each cut the prompt
+def _newlines(text: bytes) -> tuple[Cuts, Cuts]:
+    """All of them, and those that end a run of blank lines."""
+    blank_ends = np.array([match.end() - 1 for match in _TEXT_ENDS[0].finditer(text)], np.int64)
+    return np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")), blank_ends
 
 
 def tokens_touching(cuts: Cuts, pinned: Mask) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pflash.compression.closure.dependencies import closure
 from pflash.compression.closure.pointers import pointed_at
+from pflash.compression.views.apart import apart
 from pflash.compression.views.neighbours import neighbours
 from pflash.compression.views.priorities import Priority, Stretch
 from pflash.compression.views.scene import Scene
@@ -28,14 +29,14 @@ def asked_for(
         for message, stretch in found:  # evidence in another message may still depend on these
             seeds[message].append(stretch.span)
         order = list(seeds)
-        for it in closure([scene.layout(message) for message in order], list(seeds.values()), request):
+        for it in apart(scene, order, closure, [*map(scene.layout, order)], list(seeds.values()), request):
             found.append((order[it.text], Stretch(it.span, Priority.DEPENDED_ON, it.reason)))
     return [(message, stretch) for message, stretch in found if message in wanted]
 
 
 def pointers(scene: Scene, messages: Sequence[int], request: str) -> list[tuple[int, Stretch]]:
     sources = [call.compact_arguments if (call := scene.tools.answered.get(message)) else "" for message in messages]
-    found = pointed_at(request, [scene.layout(message) for message in messages], sources)
+    found = apart(scene, messages, pointed_at, request, [*map(scene.layout, messages)], sources)
     return [(messages[it.text], Stretch(it.span, Priority.POINTED_AT, it.reason)) for it in found]
 
 

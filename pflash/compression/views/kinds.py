@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from threading import Lock
 
-from pflash.compression.closure.reading import reading_of
 from pflash.compression.judging.judgement import Need
 from pflash.compression.material import Origin, Part, parts
+from pflash.compression.views.apart import MUCH_BYTES, apart, read_ahead
 from pflash.compression.views.priorities import Priority, Stretch
 from pflash.compression.views.scene import Scene
 from pflash.prompt.prompt import Span
 
 LITTLE_BYTES = 2048  # of prose beside other material; less is not worth the drafter's pass
-_MUCH_BYTES, _OPENING_BYTES = 1 << 16, 1 << 13
+_OPENING_BYTES = 1 << 13
 _HEAD_LINES, _HEAD_BYTES = 2, 1024  # of a table
 
 
@@ -22,7 +23,7 @@ def by_kind(scene: Scene, message: int) -> list[Stretch]:
         return [Stretch(Span(0, len(text)), priority, judgement.reason)]
     if message not in scene.parts:
         scene.models.cancellation.check()
-        scene.parts[message] = parts(text, judgement.request, _need_of_material(scene), _origin(scene, message))
+        scene.parts[message] = _parts(scene, message, _need_of_material(scene))
     return list(map(_stretch, scene.parts[message]))
 
 
@@ -31,7 +32,7 @@ def under_a_ceiling(scene: Scene, message: int) -> list[Stretch]:
     found, layout = scene.parts[message], scene.layout(message)
     stretches = list(map(_stretch, found))
     if _need_of_material(scene) == "everything" and any(part.kind == "log" for part in found):
-        folded = map(_stretch, parts(layout.text, scene.judgement.request, "work", _origin(scene, message)))
+        folded = map(_stretch, _parts(scene, message, "work"))
         stretches = [it._replace(priority=max(it.priority, Priority.REPEATED)) for it in folded]
     for kind, run in groupby(found, lambda part: part.kind):
         if kind == "records":
@@ -45,7 +46,7 @@ def under_a_ceiling(scene: Scene, message: int) -> list[Stretch]:
 def start_early(scene: Scene, messages: Sequence[int]) -> None:
     """Much text that opens with prose to score needs the drafter whatever follows, so it is surveyed meanwhile."""
     sizes = {message: len(scene.chat.messages[message].data) for message in messages if message not in scene.parts}
-    if sum(sizes.values()) < _MUCH_BYTES or not scene.settings.safeguards or scene.judgement.need != "passages":
+    if sum(sizes.values()) < MUCH_BYTES or not scene.settings.safeguards or scene.judgement.need != "passages":
         return
     layout = scene.layout(largest := max(sizes, key=sizes.__getitem__))
     opening = layout.text[: layout.safe_cut(_OPENING_BYTES)]
@@ -53,12 +54,21 @@ def start_early(scene: Scene, messages: Sequence[int]) -> None:
     if 2 * sum(part.span.size for part in found if part.fate == "scored") <= max(len(opening), 2 * LITTLE_BYTES):
         return
 
+    one_at_a_time = Lock()
+
     def survey() -> None:
-        for message in messages:
-            by_kind(scene, message)
-        reading_of([scene.layout(message) for message in messages])
+        with one_at_a_time:
+            read_ahead(scene, messages)
+            for message in messages:
+                by_kind(scene, message)
 
     scene.score_now(survey)
+    survey()  # waits for the one under way
+
+
+def _parts(scene: Scene, message: int, need: Need) -> list[Part]:
+    text = scene.chat.messages[message].data
+    return apart(scene, [message], parts, text, scene.judgement.request, need, _origin(scene, message))
 
 
 def _origin(scene: Scene, message: int) -> Origin:

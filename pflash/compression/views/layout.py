@@ -34,6 +34,9 @@ class Layout:
         self.line_ends: Positions = lines[:, 1].copy()
         self._starts: list[int] = self.line_starts.tolist()  # single lookups are far quicker in a list
 
+    def __reduce__(self) -> tuple[type["Layout"], tuple[bytes, LayoutKind]]:
+        return Layout, (self.text, self.kind)
+
     @classmethod
     def best(cls, role: str, text: bytes) -> "Layout":
         if role == "system":

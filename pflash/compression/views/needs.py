@@ -6,8 +6,8 @@ Text is left out only on evidence that the request can do without it. A first qu
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pflash.compression.closure.reading import read_ahead
 from pflash.compression.selection.budget import widened
+from pflash.compression.views.apart import read_ahead
 from pflash.compression.views.asked_for import asked_for, is_a_place, names_a_place, pointers, request_lines
 from pflash.compression.views.kinds import LITTLE_BYTES, by_kind, start_early, under_a_ceiling
 from pflash.compression.views.priorities import Priority, Stretch
@@ -45,7 +45,7 @@ def needs(scene: Scene, messages: Sequence[int], share: float = 1, is_follow_up:
         return Needs(found, is_scored)
 
     if is_scored:
-        read_ahead([scene.layout(message) for message in messages])
+        read_ahead(scene, messages)
     if is_cramped:
         found = {message: under_a_ceiling(scene, message) for message in messages}
     is_sure = is_scored and _is_confident(scene, found)

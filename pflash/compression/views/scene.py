@@ -27,6 +27,7 @@ from pflash.prompt.pins import Mask, droppable_messages, droppable_spans, pinned
 from pflash.prompt.prompt import MessageSpan, Prompt, Span
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.side_process import SideProcess
 
 
 class Models(Protocol):
@@ -34,6 +35,7 @@ class Models(Protocol):
 
     renderer: Renderer
     cancellation: Cancellation
+    side: SideProcess | None
 
     def for_drafter(self, prompt: Prompt) -> Prompt: ...
     def judge(self, chat: Chat) -> Judgement: ...
@@ -74,6 +76,7 @@ class Scene:
         self.last = len(chat.messages) - 1
         self.latest_selection: Decision | None = None  # over the whole prompt; for the trace
         self.parts: dict[int, list[Part]] = {}  # by message; see `needs`
+        self.read_ahead: set[tuple[int, ...]] = set()  # the messages of each reading that was begun
         self._layouts: dict[int, Layout] = {}
         self._segments: dict[bool, Segments] = {}
         self._counts: dict[str, int] = {}
