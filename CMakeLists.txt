@@ -24,6 +24,7 @@ endif()
 include(cmake/ChooseBackend.cmake)
 find_package(Threads REQUIRED)
 
+# The back ends, and all else that the native tests run.
 add_library(pflash_engine STATIC
   csrc/core/backend.cpp
   csrc/core/file_guard.cpp
@@ -42,28 +43,8 @@ add_library(pflash_engine STATIC
   csrc/cpu/scoring.cpp
   csrc/cpu/thread_pool.cpp
   csrc/gpu/memory.cpp
-  csrc/model/batch.cpp
-  csrc/model/block_pool.cpp
-  csrc/model/decoder.cpp
-  csrc/model/encoder.cpp
-  csrc/model/encoder_blocks.cpp
-  csrc/model/feed_forward.cpp
-  csrc/model/insert.cpp
-  csrc/model/layer_inputs.cpp
   csrc/model/logits.cpp
-  csrc/model/pass.cpp
-  csrc/model/sequence.cpp
-  csrc/model/shuttle.cpp
-  csrc/model/speculation.cpp
-  csrc/model/stage.cpp
-  csrc/model/tower.cpp
-  csrc/model/weights.cpp
-  csrc/model/windows.cpp
   csrc/score/budget_walk.cpp
-  csrc/score/head.cpp
-  csrc/score/lines.cpp
-  csrc/score/reading.cpp
-  csrc/score/terms.cpp
   csrc/self_test/drafting_cases.cpp
   csrc/self_test/encoding_cases.cpp
   csrc/self_test/expert_cases.cpp
@@ -71,6 +52,7 @@ add_library(pflash_engine STATIC
   csrc/self_test/mixer_cases.cpp
   csrc/self_test/patch_cases.cpp
   csrc/self_test/product_trial.cpp
+  csrc/self_test/random_input.cpp
   csrc/self_test/row_step_cases.cpp
   csrc/self_test/sampling_cases.cpp
   csrc/self_test/scoring_cases.cpp
@@ -78,6 +60,7 @@ add_library(pflash_engine STATIC
 get_target_property(test_sources pflash_engine SOURCES)
 list(FILTER test_sources INCLUDE REGEX self_test)
 set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -O1)  # they only make input
+set_source_files_properties(csrc/self_test/random_input.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-sanitize=all")
 target_include_directories(pflash_engine PUBLIC csrc)
 target_link_libraries(pflash_engine PUBLIC Threads::Threads)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -87,6 +70,29 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # Or GCC loads a tile's operands too early, and spills its sums.
   set_source_files_properties(csrc/cpu/arm/neon.cpp PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
+
+add_library(pflash_models STATIC
+  csrc/model/batch.cpp
+  csrc/model/block_pool.cpp
+  csrc/model/decoder.cpp
+  csrc/model/encoder.cpp
+  csrc/model/encoder_blocks.cpp
+  csrc/model/feed_forward.cpp
+  csrc/model/insert.cpp
+  csrc/model/layer_inputs.cpp
+  csrc/model/pass.cpp
+  csrc/model/sequence.cpp
+  csrc/model/shuttle.cpp
+  csrc/model/speculation.cpp
+  csrc/model/stage.cpp
+  csrc/model/tower.cpp
+  csrc/model/weights.cpp
+  csrc/model/windows.cpp
+  csrc/score/head.cpp
+  csrc/score/lines.cpp
+  csrc/score/reading.cpp
+  csrc/score/terms.cpp)
+target_link_libraries(pflash_models PUBLIC pflash_engine)
 
 set(engine pflash_engine)
 if(NOT backend STREQUAL "cpu")
@@ -98,7 +104,7 @@ if(PFLASH_BINDINGS)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/text.cpp)
   target_compile_options(_native PRIVATE -O1)  # it is thin, and slow to compile
-  target_link_libraries(_native PRIVATE ${engine})
+  target_link_libraries(_native PRIVATE pflash_models ${engine})
   set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS _native DESTINATION pflash)
 endif()

@@ -1,6 +1,7 @@
 // Runs the same seeded work on a fast back end and on the reference, and compares the results.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <future>
@@ -11,6 +12,7 @@
 #include "core/backend.h"
 #include "core/half.h"
 #include "self_test/self_test.h"
+#include "self_test/twister.h"
 
 namespace pflash::test {
 
@@ -22,15 +24,10 @@ class Bench {
   explicit Bench(Backend& device) : backend(device) {}
 
   Backend& backend;
-  std::mt19937 random{7};
+  Twister random{7};
 
   // Exact in F16, so that both sides start from the same values.
-  Floats normal(size_t count, float deviation = 1, float mean = 0) {
-    std::normal_distribution<float> distribution(mean, deviation);
-    Floats values(count);
-    for (float& value : values) value = half_to_float(float_to_half(distribution(random)));
-    return values;
-  }
+  Floats normal(size_t count, float deviation = 1, float mean = 0);
 
   template <class T>
   T* upload(const std::vector<T>& values) {
