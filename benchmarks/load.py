@@ -4,6 +4,7 @@ long a short one takes beside them. It starts its own servers on loopback, and r
 import argparse
 import asyncio
 import base64
+import io
 import json
 import os
 import random
@@ -22,9 +23,11 @@ from typing import Any
 
 import aiohttp
 from gguf import GGMLQuantizationType
+from PIL import Image
 
 from pflash.engine.scheduler import SLICE_SECONDS
-from pflash_tools.synth import preset, synthesize
+from pflash_tools.synth import PRESETS, preset, synthesize
+from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector
 
 CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
 ROUTES = (CHAT, "/v1/completions", "/v1/responses", "/v1/messages", COUNT)
@@ -87,6 +90,21 @@ def tools(number: int) -> dict[str, Any]:
     schema, first = {"type": "object", "properties": {"path": {"type": "string"}}}, next(_numbers)
     declared = [{"name": f"tool{first}_{n}", "description": prose(2), "input_schema": schema} for n in range(number)]
     return asking(COUNT, "Hello.") | {"tools": declared}
+
+
+def image_file(picture: Image.Image, kind: str = "PNG") -> bytes:
+    picture.save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def noise(side: int) -> Image.Image:
+    return Image.frombytes("RGB", (side, side), random.Random(next(_numbers)).randbytes(3 * side * side))
+
+
+def showing(*files: bytes) -> dict[str, Any]:
+    """For Messages. Each is labelled as a PNG."""
+    sources = ({"type": "base64", "media_type": "image/png", "data": base64.b64encode(it).decode()} for it in files)
+    return {"messages": [{"role": "user", "content": [{"type": "image", "source": source} for source in sources]}]}
 
 
 def encoded(body: dict[str, Any]) -> bytes:
@@ -257,6 +275,34 @@ async def check_refusing(table: Table, model: str) -> None:
                 await table.refusal(proxy, "60 MB of digits, proxy", route, encoded(asking(route, digits)))
 
 
+async def check_images(table: Table, _: str) -> None:
+    photo, largest = image_file(noise(2000)), image_file(Image.new("1", (8192, 8192)))
+    bad = {
+        "a PNG of 12 MB, cut short": showing(photo[:-100_000]),
+        "a PNG of 67 million pixels, cut short": showing(image_file(Image.new("RGBA", (8192, 8192)))[:-1000]),
+        "a JPEG labelled as a PNG": showing(image_file(noise(2000), "JPEG")),
+        "12 MB of text labelled as a PNG": showing(one_piece("digits", 12 * MB).encode()),
+        "a PNG of 900 million pixels": showing(image_file(Image.new("1", (30_000, 30_000)))),
+        "an image of 40 MB": showing(photo + bytes(28 * MB)),
+        "400 PNGs of 67 million pixels": showing(*[largest] * 400),
+        "5,000 images": showing(*[image_file(noise(8))] * 5000),
+    }
+    growing: dict[str, tuple[Make, int]] = {
+        "pixels": (lambda pixels: showing(image_file(noise(round(pixels**0.5)))), 400_000),
+        "images": (lambda number: showing(*(image_file(noise(64)) for _ in range(number))), 40),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        model, projector = Path(folder, "model.gguf"), Path(folder, "projector.gguf")
+        synthesize(PRESETS["tiny-qwen35"], model, GGMLQuantizationType.Q8_0, image_tokens=True)
+        synthesize_projector(PROJECTOR_PRESETS["tiny-qwen35-vision"], projector, GGMLQuantizationType.F16)
+        async with serving(str(model), "--mmproj", str(projector), **_RETURNS_MEMORY) as server:
+            for name, body in bad.items():
+                await table.refusal(server, name, "/v1/messages", data := encoded(body))
+                await table.beside(server, f"{name}, refused", "/v1/messages", [data])
+            for name, (make, size) in growing.items():
+                await table.growth(server, f"{name}, counted", COUNT, make, size)
+
+
 async def check_sharing(table: Table, model: str) -> None:
     async with serving(model, *_COMPRESSING) as server:
         for stage, lines, fields in (("scored", 1500, {}), ("prefilled", 350, {"model": "any:full"})):
@@ -267,6 +313,7 @@ async def check_sharing(table: Table, model: str) -> None:
 
 def main() -> int:
     parts = {"serving": check_serving, "counting": check_counting, "refusing": check_refusing, "sharing": check_sharing}
+    parts["images"] = check_images
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct:q8_0")
     parser.add_argument("--only", choices=parts, action="append", help="run this part of the table")

@@ -60,7 +60,9 @@ class Meter:
         self._read_at: float | None = None  # when the drafter's last pass ended
 
     def for_drafter(self, prompt: Prompt) -> Prompt:
-        return self._second.of(prompt.rendering) if self._second else prompt
+        if self._second:
+            return self._second.of(prompt.rendering)
+        return Prompt.of_text(prompt.rendering, self.renderer.tokenizer) if prompt.images else prompt
 
     def judge(self, chat: Chat) -> Judgement:
         embed = getattr(self._scorer, "embed", None)

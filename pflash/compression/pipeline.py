@@ -15,6 +15,7 @@ from pflash.compression.tracing.selection_trace import SelectionTrace
 from pflash.compression.views import unified
 from pflash.compression.views.caught_up import view_to_continue
 from pflash.compression.views.moved_material import with_material_put_back
+from pflash.compression.views.old_images import without_old_images
 from pflash.compression.views.reasons import Reasoned, reasoned
 from pflash.compression.views.room import Room, threshold
 from pflash.compression.views.scene import Outcome, Policy, Scene, Served
@@ -43,6 +44,7 @@ class Prepared:
     scored: tuple[Prompt, Mass] | None = None  # in the drafter's tokens, if it read them
     details: dict[str, Any] = field(default_factory=dict)  # of how the drafter found the question
     abandoned: Tokens | None = None  # what the earlier view had served, if this turn leaves it for the whole history
+    omitted_images: int = 0  # the oldest, which `chat` has markers for
 
     @property
     def reasons(self) -> dict[int, list[Reasoned]]:
@@ -83,12 +85,17 @@ class Pipeline:
                 if second:
                     second.begin(rendering)
                 raw = Prompt.encode(rendering, self._renderer.tokenizer, bounds)
-            prepared = Prepared(chat, len(raw), Served(View(), chat, raw))
+                sent_tokens, images = len(raw), len(chat.images)
+                tokenizer, shortens = self._renderer.tokenizer, settings if scorer else None
+                if images and (fewer := without_old_images(chat, raw, tokenizer, room, shortens)) is not chat:
+                    chat, raw = fewer, self._renderer.prompt(fewer, bounds)
+            prepared = Prepared(chat, sent_tokens, Served(View(), chat, raw))
             if scorer and len(raw) <= settings.max_raw_tokens:
                 meter = Meter(self._renderer, scorer, self._judge, second, self._restorable, cancellation, self._side)
                 prepared = self._compress(meter, prepared, scorer.spec.tuned(settings), room)
         if not room.fits(len(prepared.served.prompt)):
             raise room.overflow(len(raw), _raw_limit(settings) if scorer else "")
+        prepared = replace(prepared, omitted_images=images - len(chat.images))
         return prepared if prepared.served.prompt is raw else replace(prepared, raw=raw.tokens)
 
     def prepare_verbatim(self, chat: Chat, settings: Settings, room: Room, cancellation: Cancellation) -> Prepared:

@@ -19,13 +19,13 @@ class SecondEncoding:
     def begin(self, rendering: Rendering) -> None:
         if len(rendering.text) >= _LEAST_BYTES:
             thread, bounds = ThreadPoolExecutor(1, "tokenising"), Bounds(cancellation=self._stop)
-            self._begun = rendering, thread.submit(Prompt.encode, rendering, self._tokenizer, bounds)
+            self._begun = rendering, thread.submit(Prompt.of_text, rendering, self._tokenizer, bounds)
             thread.shutdown(wait=False)
 
     def of(self, rendering: Rendering) -> Prompt:
         if not self._begun or self._begun[0] is not rendering:
             self.close()
-            return Prompt.encode(rendering, self._tokenizer, Bounds(cancellation=self._cancellation))
+            return Prompt.of_text(rendering, self._tokenizer, Bounds(cancellation=self._cancellation))
         while not wait([self._begun[1]], POLL_SECONDS).done:
             self._cancellation.check()
         return self._begun[1].result()

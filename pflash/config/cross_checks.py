@@ -22,6 +22,9 @@ _NEED_A_TARGET = (
     "speculator",
     "metadata",
     "draft",
+    "projector",
+    "image_least_tokens",
+    "image_most_tokens",
 )
 _STRICT_HEAD = "PFLASH_SELECT_MODE and the head scorer"
 

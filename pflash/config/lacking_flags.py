@@ -6,9 +6,10 @@ _ELSEWHERE = "put luce_server in front of llama-server with --prefill-upstream-b
 SAMPLERS = "the samplers here are --temp, --top-k, --top-p, --min-p and the three penalties, in a fixed order"
 
 _LLAMA_SERVER = {
-    r"-mmu?|-mmdev|--mmproj.*|--mtmd-.*|--video-.*|--media-path|--vision-.*": (
-        f"images cannot be read yet. Leave it out to serve text alone; for images, {_ELSEWHERE}"
-    ),
+    r"-mmu|--mmproj-url|--vision-.*": "name a file or an hf: repository with --mmproj",
+    r"-mmdev|--mmproj-.*|--mtmd-.*": "leave it out; images are encoded one at a time, on the target's first device",
+    r"--media-path": "the server opens no path that a request names; send images as data URLs",
+    r"--video-.*": f"for video, {_ELSEWHERE}",
     r"--samplers|--sampl\w+-seq": SAMPLERS,
     r"-l|--logit-bias": "send logit_bias in each request",
     r"-r|--reverse-prompt": "send stop in each request",

@@ -118,6 +118,8 @@ _SPECIAL: dict[str, dict[str, str | None]] = {
     "default_seed": {"-1": None},
     "default_rep_window": {"-1": _UNLIMITED},
     "default_effort": {"default": None},
+    "image_least_tokens": {"-1": None},
+    "image_most_tokens": {"-1": None},
 }
 
 RULES: dict[str, Rule] = {
@@ -156,11 +158,12 @@ RULES: dict[str, Rule] = {
     **_switch("--ui --webui", chat_page="on"),
     **_switch("--no-ui --no-webui", chat_page="off"),
     **_switch("--no-cache-prompt", cache_slots="0"),
+    **_switch("--no-mmproj --no-mmproj-auto", projector="off"),
     # Always so here
     **_needless(
         """--jinja --metrics --slots --props --no-slots --cache-prompt -cb --cont-batching -kvu --kv-unified -kvo
-        --kv-offload --no-context-shift --no-prefill-assistant --no-skip-chat-parsing --no-mmproj --no-mmproj-auto
-        --no-mmproj-offload --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent --spec-default
+        --kv-offload --no-context-shift --no-prefill-assistant --no-skip-chat-parsing
+        --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent --spec-default
         -bs --backend-sampling --no-models-autoload""",
         "nothing",
     ),
@@ -171,7 +174,7 @@ RULES: dict[str, Rule] = {
         --op-offload --no-op-offload --warmup --no-warmup -nocb --no-cont-batching -no-kvu --no-kv-unified --perf
         --no-perf --cache-idle-slots --no-cache-idle-slots -e --escape --no-escape -v --verbose --log-verbose
         --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --no-log-jsonl
-        --mmproj-auto --mmproj-offload""",
+        --mmproj-auto --mmproj-offload --no-mmproj-offload""",
         "nothing",
     ),
     **_needless(
@@ -194,7 +197,7 @@ RULES: dict[str, Rule] = {
     # They only tune something that is refused
     **_needless(
         """--keep --xtc-threshold --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker
-        --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent --image-min-tokens --image-max-tokens"""
+        --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent"""
     ),
     **_lacking("--xtc-probability --dry-multiplier --dynatemp-range --mirostat", SAMPLERS, 0),
     **_lacking("--typical --typical-p", SAMPLERS, 1),

@@ -161,6 +161,27 @@ class Settings:
         "A Jinja template to use in place of the model's own.",
         llama="--chat-template-file",
     )
+    projector: str | None = _entry(
+        "--mmproj",
+        or_off(MODEL),
+        "auto",
+        "The projector, with which the model reads images. auto takes the one that an hf: model comes with.",
+        llama="-mm --mmproj",
+    )
+    image_least_tokens: int | None = _entry(
+        "--image-min-tokens",
+        integer(4, 16384),
+        None,
+        "A smaller image is scaled up to this, if the model takes any size.",
+        llama="--image-min-tokens",
+    )
+    image_most_tokens: int | None = _entry(
+        "--image-max-tokens",
+        integer(4, 16384),
+        None,
+        "A larger image is scaled down to this, if the model takes any size.",
+        llama="--image-max-tokens",
+    )
     template_variables: dict[str, Any] | None = _entry(
         "--chat-template-kwargs",
         JSON_OBJECT,

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from pflash.engine.reservations import Reservation, Reservations
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.scheduler import Job, Priority, Scheduler
+from pflash.engine.sight import Sight, images_within, stretch_end
 from pflash.engine.snapshot import Snapshot
 from pflash.engine.speculation.draft_model import DraftModel, DraftModelSpeculator
 from pflash.engine.speculation.lookup import Lookup
@@ -31,6 +32,8 @@ from pflash.models.fp8 import Fp8
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.models.tokenizer import Tokens, shared_length
+from pflash.models.vision.projector import Projector
+from pflash.prompt.images import PlacedImage, outside_embeddings
 from pflash.runtime.cancellation import POLL_SECONDS, Cancellation, CancelledError
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
@@ -58,6 +61,7 @@ class _Prefill:
     sequence: _native.Sequence
     saved_pages: list[str]  # of the snapshot that it started from
     logits: Logits | None  # if that was of this very prompt
+    images: Sequence[PlacedImage] = ()
 
 
 class Engine:
@@ -70,6 +74,7 @@ class Engine:
         settings: Settings,
         disk: Disk | None = None,
         draft_model: DraftModel | None = None,
+        projector: Projector | None = None,
     ) -> None:
         """Devices go by role."""
         device, where = devices["target"], limits.placement.on({role: it.backend for role, it in devices.items()})
@@ -77,6 +82,7 @@ class Engine:
         self.context, self._is_gpu, fp8 = limits.context, device.is_gpu, Fp8.of(settings)
         self._decoder = load_decoder(target, where, kv=limits.kv, predicts=limits.speculator == "mtp", fp8=fp8)
         self._prefiller = Prefiller(self._decoder, device, limits.chunk)
+        self.sight = Sight(projector, device) if projector else None
         self._batcher, self._costs = Batcher(self._decoder, scheduler, limits.stepping), Costs()
         self._reservations = Reservations(limits.pages, limits.parallel, limits.spilled_pages)
         self._allowed_lengths = weakref.WeakKeyDictionary[_native.Sequence, int]()  # of the running requests
@@ -128,9 +134,11 @@ class Engine:
         reply_tokens: int,
         cancellation: Cancellation,
         reservation: Reservation | None = None,
+        images: Sequence[PlacedImage] = (),
     ) -> Prefilled:
         """`boundaries` are where later prompts may part from this one, ascending; the last opens the reply."""
-        final = min(boundaries[-1] if boundaries else len(prompt), len(prompt) - 1)
+        after_images = max((at + len(image.tokens) for at, image in images), default=0)
+        final = min(max(boundaries[-1], after_images) if boundaries else len(prompt), len(prompt) - 1)
         with self._reading(prompt[:final], not reservation or reservation.is_long, cancellation):
             restorable = self.cache.restorable(prompt[:final])
             new_tokens = len(prompt) - restorable
@@ -138,7 +146,7 @@ class Engine:
                 if reservation and not reservation.take(_pages(restorable)):
                     with job.aside():
                         reservation.wait_for(_pages(restorable))
-                work = self._start(job, reservation, prompt, final)
+                work = replace(self._start(job, reservation, prompt, final), images=images)
                 cached = work.sequence.length
                 job.priority, job.tokens_left = Priority.of(len(prompt) - cached), len(prompt) - cached
                 room = len(prompt) + (min(reply_tokens, REPLY_STRIDE) if reservation else reply_tokens)
@@ -200,7 +208,7 @@ class Engine:
     def _use(self, cache: PrefixCache, target: ModelFile) -> None:
         self.cache, blocks = cache, target.shape.blocks
         self.ahead = ReadAhead(
-            self._decoder, blocks, self._limits.chunk, cache, self._scheduler, self._pages_for_idling
+            self._decoder, blocks, self._limits.chunk, cache, self._scheduler, self._pages_for_idling, self.sight
         )
 
     def _warm_up(self) -> None:
@@ -293,19 +301,27 @@ class Engine:
         """Remembers the result, or what was finished when the client left: it will probably try again."""
         sequence, begin = work.sequence, work.sequence.length
         with suppress(CancelledError):
-            for start in range(begin, end, self._prefiller.most_tokens):
+            while (start := sequence.length) < end:
                 work.job.cancellation.check()
-                self._read(work, min(end, start + self._prefiller.most_tokens))
-        if remembers and not sequence.is_on_host and sequence.length > begin:
+                farthest = min(end, start + self._prefiller.most_tokens)
+                self._read(work, stretch_end(work.images, work.prompt, start, farthest, end, self._limits.chunk))
+        is_resumable = not sequence.is_on_host and sequence.length == outside_embeddings(work.prompt, sequence.length)
+        if remembers and is_resumable and sequence.length > begin:
             self.cache.add(Snapshot(work.prompt[: sequence.length].copy(), sequence.fork(), None, work.saved_pages))
         if sequence.length < end:
             raise CancelledError
 
     def _read(self, work: _Prefill, end: int, logit_rows: int = 0) -> Logits:
         self._allow(work.job, work.reservation, work.sequence, end)
-        if (count := end - work.sequence.length) > SHORT_TOKENS or self._is_gpu:  # a CPU plans a short pass per place
-            self.ahead.give_way(count)
-        return self._prefiller.read(work.job, work.sequence, work.prompt[work.sequence.length : end], logit_rows)
+        job, tokens = work.job, work.prompt[work.sequence.length : end]
+        if self.sight and (images := images_within(work.images, work.prompt, work.sequence.length, end)):
+            with job.holding(self.sight):
+                self.ahead.give_way()
+                inserts = self.sight.inserts(job, images)
+                return self._prefiller.read(job, work.sequence, tokens, logit_rows, inserts, self.sight.reads_at_once)
+        if len(tokens) > SHORT_TOKENS or self._is_gpu:  # a CPU plans a short pass per place
+            self.ahead.give_way(len(tokens))
+        return self._prefiller.read(job, work.sequence, tokens, logit_rows)
 
     def _read_rest(self, work: _Prefill, boundaries: list[int], room: int) -> Logits:
         """Leaves a snapshot at the boundaries and at the end, and the sequence able to grow to `room` tokens."""

@@ -1,5 +1,6 @@
 """Reads tokens into a sequence while other jobs use the device too."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import count, pairwise
 
@@ -25,21 +26,34 @@ class Prefiller:
         self._unbroken_tokens = SHORT_TOKENS if device.is_gpu else 0  # a GPU is quick, and idles at each stop
         self.most_tokens = chunk * (1 + _CHUNKS_PER_STAGE * (len(stages) - 1))  # of one call to `read`
 
-    def read(self, job: Job, sequence: _native.Sequence, tokens: Tokens, logit_rows: int = 0) -> NDArray[float32]:
+    def read(
+        self,
+        job: Job,
+        sequence: _native.Sequence,
+        tokens: Tokens,
+        logit_rows: int = 0,
+        inserts: Sequence[_native.Insert] = (),
+        is_one_chunk: bool = False,
+    ) -> NDArray[float32]:
         """A pass for each chunk, with a pause before and between blocks. Each stage works on another chunk at once.
         Once the job is cancelled, no further chunk is begun."""
+        chunk = len(tokens) if is_one_chunk else self._chunk
+
+        def feed(start: int) -> _native.Feed:
+            rows = logit_rows if start + chunk >= len(tokens) else 0
+            return _native.Feed(sequence, tokens[start : start + chunk], rows, inserts=list(inserts))
+
         job.pause()
         with job.holding(self) if len(tokens) > SHORT_TOKENS else nullcontext():
             self._decoder.unpark()
-            if len(tokens) <= min(self._unbroken_tokens, self._chunk):
-                logits = self._pass(_native.Feed(sequence, tokens, logit_rows), None).finish()
+            if len(tokens) <= min(self._unbroken_tokens, chunk):
+                logits = self._pass(feed(0), None).finish()
             else:
-                logits = self._read_in_steps(job, sequence, tokens, logit_rows)
+                logits = self._read_in_steps(job, list(map(feed, range(0, len(tokens), chunk))), len(tokens))
         job.tokens_left = max(0, job.tokens_left - len(tokens))
         return logits
 
-    def _read_in_steps(self, job: Job, sequence: _native.Sequence, tokens: Tokens, logit_rows: int) -> NDArray[float32]:
-        chunks = [tokens[start : start + self._chunk] for start in range(0, len(tokens), self._chunk)]
+    def _read_in_steps(self, job: Job, chunks: list[_native.Feed], tokens: int) -> NDArray[float32]:
         steps = len(self._reached) + (len(chunks) - 1) * self._stage_steps
         passes: list[_native.Pass] = []
         finished = 0
@@ -47,8 +61,7 @@ class Prefiller:
             # The oldest goes first, so that it has left a stage's memory before the next one asks for it.
             for index in range(finished, min(len(chunks), step // self._stage_steps + 1)):
                 if index == len(passes):
-                    feed = _native.Feed(sequence, chunks[index], logit_rows if index + 1 == len(chunks) else 0)
-                    passes.append(self._pass(feed, passes[-1] if passes else None))
+                    passes.append(self._pass(chunks[index], passes[-1] if passes else None))
                 if (block := self._reached[step - index * self._stage_steps]) < self._reached[-1]:
                     passes[index].start_until(block)
                 else:
@@ -58,7 +71,7 @@ class Prefiller:
             if finished == len(chunks):
                 break
             self._decoder.synchronize()
-            job.pause(len(tokens) * (step + 1) // steps)
+            job.pause(tokens * (step + 1) // steps)
             self._decoder.unpark()
         return logits
 

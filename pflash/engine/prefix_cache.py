@@ -12,6 +12,7 @@ from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.scheduler import Job
 from pflash.engine.snapshot import Snapshot
 from pflash.models.tokenizer import Tokens, shared_length
+from pflash.prompt.images import outside_embeddings
 
 LIVE_SECONDS = 300  # after its latest request, a conversation counts as live for this long
 _WHOLE_PROMPTS = 2  # they serve only an identical request, so few are worth a slot
@@ -53,7 +54,9 @@ class PrefixCache:
         """Attention can go on from any prefix of a snapshot; recurrent blocks only from its end."""
         best: tuple[Snapshot | None, int] = None, 0
         for snapshot in reversed(self._snapshots):
-            shared = shared_length(snapshot.tokens, tokens) if snapshot.logits is None else 0
+            shared = outside_embeddings(
+                tokens, shared_length(snapshot.tokens, tokens) if snapshot.logits is None else 0
+            )
             if shared > best[1] and (shared == len(snapshot.tokens) or not self._decoder.recurrent_bytes):
                 best = snapshot, shared
         return best

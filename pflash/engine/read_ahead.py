@@ -4,7 +4,8 @@ The memory plan has no room for this work. So whoever has the device may take it
 """
 
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ from pflash import _native
 from pflash.engine.limits import FEW_TOKENS, SHORT_TOKENS
 from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.scheduler import Job, Priority, Scheduler
+from pflash.engine.sight import Sight, images_within, stretch_end
 from pflash.engine.snapshot import Snapshot
 from pflash.models.tokenizer import Tokens
+from pflash.prompt.images import PlacedImage
 from pflash.runtime.cancellation import Cancellation
 
 # A request waits for one block of a pass, whose time grows with the pass's tokens and with their depth.
@@ -25,6 +28,7 @@ _MOST_TOKENS, _MOST_TOKENS_TIMES_DEPTH = 4096, 4096 * 131072
 class Reading:
     tokens: Tokens
     stops: list[int]  # where a request may part from them, ascending
+    images: Sequence[PlacedImage] = ()  # their pixels are not saved, so one from before a restart has none
 
 
 class Step(NamedTuple):
@@ -41,10 +45,11 @@ class ReadAhead:
         cache: PrefixCache,
         scheduler: Scheduler,
         usable_pages: Callable[[], int],
+        sight: Sight | None = None,
     ) -> None:
         """`usable_pages` may be in use, once running requests have what they were promised."""
         self._decoder, self._blocks, self._chunk = decoder, blocks, min(chunk, _MOST_TOKENS)
-        self._cache, self._scheduler, self._usable_pages = cache, scheduler, usable_pages
+        self._cache, self._scheduler, self._usable_pages, self._sight = cache, scheduler, usable_pages, sight
         self._held: list[object] = []  # the only lasting references to the step's sequence and pass
         self._is_long: bool | None = None  # of that pass
 
@@ -94,15 +99,29 @@ class ReadAhead:
 
         stop = next((stop for stop in reading.stops if stop > start), len(tokens))
         end = min(stop, start + max(1, min(self._chunk, _MOST_TOKENS_TIMES_DEPTH // (start + 1))))
-        self._decoder.unpark()
-        feed = _native.Feed(sequence, tokens[start:end])
-        running = self._hold(_native.Pass(self._decoder, [feed], _native.Phase.PREFILL))
-        sequence, self._is_long = self._hold(sequence), end - start > SHORT_TOKENS
-        del feed
-        for block in range(1, self._blocks + 1):
-            running.run_until(block)
-            job.pause_or_stop()
-        running.finish()
+        end = stretch_end(reading.images, tokens, start, end, stop, self._chunk)
+        inserts, size = [], self._chunk
+        if self._sight and (images := images_within(reading.images, tokens, start, end)):
+            sequence = self._hold(sequence)
+            with job.holding(self._sight):
+                inserts = self._sight.inserts(job, images)
+            sequence, size = sequence.fork(), end - start if self._sight.reads_at_once else size
+            self.give_way()
+        elif (tokens[start:end] < 0).any():
+            return Step(0, 0)
+        pieces = [
+            tokens[begin : min(end, begin + size)] for begin in range(start, end, size)
+        ]  # several of a large image
+        feeds = self._hold(deque(_native.Feed(sequence, piece, inserts=inserts) for piece in pieces))
+        sequence, inserts = self._hold(sequence), []
+        for piece in pieces:
+            self._decoder.unpark()
+            running = self._hold(_native.Pass(self._decoder, [feeds.popleft()], _native.Phase.PREFILL))
+            self._is_long = len(piece) > SHORT_TOKENS
+            for block in range(1, self._blocks + 1):
+                running.run_until(block)
+                job.pause_or_stop()
+            running.finish()
         snapshot = Snapshot(tokens[:end].copy(), sequence.fork(), None, saved_pages, is_passing=end < stop)
         cache.add_ahead(snapshot, since, replaced() if replaced else None)
         if end == stop:

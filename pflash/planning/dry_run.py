@@ -16,6 +16,7 @@ from pflash.models.fp8 import PRECISE, Fp8
 from pflash.models.loading import HALVES, Loader, decoder_loader
 from pflash.models.model_file import ModelFile
 from pflash.models.placement import HOST
+from pflash.models.vision.projector import Projector
 from pflash.planning.plan import Choices
 from pflash.runtime.memory import peaks_by_use
 
@@ -33,6 +34,7 @@ class Placed:
     devices: Mapping[str, str]  # by role: the target's stages, drafter, draft, and the host if weights may stay there
     capacities: Mapping[str, int]  # by device
     encoder: EncoderFile | None = None  # on the drafter's back end
+    projector: Projector | None = None  # on the target's first
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class DryRuns:
 
     def __init__(self, placed: Placed, settings: Settings) -> None:
         self._placed, self._settings = placed, settings
-        self._loader = cache(self._new_loader)
+        self._loader, self._largest_image = cache(self._new_loader), cache(self._encode_largest_image)
         self.generating, self.scoring = cache(self._generating), cache(self._scoring)
 
     def block_bytes(self, choices: Choices) -> tuple[int, int]:
@@ -80,6 +82,8 @@ class DryRuns:
         running = peaks_now()
         held += [_holding(decoder, 1) for _ in range(min(choices.cached_states, self._settings.cache_slots))]
         footprints = {role: _footprint(reserved[role], running[role], peaks) for role, peaks in peaks_now().items()}
+        if self._placed.projector:
+            footprints["target"] = self._with_tower(footprints["target"], choices.chunk)
         if on_host := footprints.get(HOST):
             footprints[HOST] = Footprint({use: on_host.lines[use] for use in ("weights", "workspace")}, on_host.peaks)
         if not (choices.speculator == "draft" and self._placed.draft_model):
@@ -91,6 +95,19 @@ class DryRuns:
         draft = self._draft_footprint(backends["target"], choices, context, snapshot_pages)
         both = {use: size + draft.peaks[use] for use, size in target.peaks.items()}
         return footprints | {"target": Footprint(target.lines | draft.lines, both)}
+
+    def _with_tower(self, target: Footprint, chunk: int) -> Footprint:
+        """It encodes one image beside the embeddings of the others in the same chunk. It is never parked."""
+        assert self._placed.target
+        peaks = dict(self._largest_image())
+        peaks["workspace"] += chunk * self._placed.target.shape.width * np.float32().itemsize
+        both = {use: size + peaks[use] for use, size in target.peaks.items()}
+        return Footprint(target.lines | {"images": sum(peaks.values())}, both)
+
+    def _encode_largest_image(self) -> dict[str, int]:
+        assert self._placed.projector
+        self._placed.projector.after_largest_image(backend := self._backend("target"))
+        return peaks_by_use(backend)
 
     def _draft_footprint(
         self, backend: _native.Backend, choices: Choices, context: int, snapshot_pages: int
@@ -121,7 +138,9 @@ class DryRuns:
 
     def _serve(self, decoder: _native.Decoder, choices: Choices, context: int) -> list[_native.Sequence]:
         """The largest prefill of each kind. Returns the sequences of as many requests as can run."""
-        chunk = max(1, min(choices.chunk, context))
+        projector = self._placed.projector
+        at_once = projector.most_tokens if projector and projector.is_two_way else 0
+        chunk = max(1, min(max(choices.chunk, at_once), context))
         _run(decoder, [_holding(decoder, context - chunk)], chunk, _native.Phase.PREFILL)
         requests = [_holding(decoder, 1) for _ in range(choices.parallel + 1)]
         # A GPU runs a short pass without a stop. On the CPU, each request may be in the middle of one.

@@ -82,6 +82,9 @@ def _advice(placed: Placed, settings: Settings, runs: DryRuns, otherwise: str) -
     ways = [flags for flags, change in changes.items() if fits(**change)]
     if settings.max_context and (largest := _Planner(placed, settings, runs).largest_context()) > 0:
         ways.insert(0, f"--max-ctx {largest}")
+    blind = replace(placed, projector=None)
+    if placed.projector and _Planner(blind, settings, DryRuns(blind, settings)).choose():
+        ways.append("--mmproj off")
     if ways:
         return "Any one of these would make it fit: " + "; ".join(ways)
     together: dict[str, object] = {}

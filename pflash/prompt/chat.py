@@ -5,19 +5,20 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
 import pydantic_core
 
 from pflash.errors import RequestError
+from pflash.prompt.images import MARKS, Image
 from pflash.prompt.surrogates import mended, mended_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 ATTACHMENTS = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video", "file": "file"}
 
 _PLACEHOLDER = "[{} omitted: this model reads only text]"
-_PLACEHOLDER_LINE = re.compile(r"\n?" + re.escape(_PLACEHOLDER).replace(r"\{\}", "(?:image|audio|video|file)") + r"\n?")
+_PLACEHOLDERS = re.compile(re.escape(_PLACEHOLDER).replace(r"\{\}", "(?:image|audio|video|file)"))
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Message:
     text: str
     original: Mapping[str, Any]
     attachments: tuple[dict[str, Any], ...] = ()  # parts other than text; each has a placeholder in the text
+    places: tuple[int, ...] = ()  # which of the text's placeholders those are; a client may have written others
 
     @cached_property
     def data(self) -> bytes:
@@ -39,9 +41,21 @@ class Message:
 
     def parts(self) -> list[dict[str, Any]]:
         """The content with its attachments in their places, or last if the text has lost those."""
-        texts = _PLACEHOLDER_LINE.split(self.text, len(self.attachments)) if self.attachments else [self.text]
+        found = [match.span() for match in _PLACEHOLDERS.finditer(self.text)] if self.attachments else []
+        gaps, texts = [found[place] for place in self.places if place < len(found)], []
+        for (_, begin), (end, _) in pairwise([(0, 0), *gaps, (len(self.text), 0)]):
+            text = self.text[begin:end].removeprefix("\n" * (begin > 0))
+            texts.append(text.removesuffix("\n" * (end < len(self.text))))
         pairs = zip_longest((text_part(text) if text else None for text in texts), self.attachments)
         return [part for pair in pairs for part in pair if part]
+
+    def with_parts(self, parts: list[dict[str, Any]]) -> "Message":
+        """Each is text or an attachment."""
+        texts = [part["text"] if part["type"] == "text" else placeholder(part["type"]) for part in parts]
+        counts = accumulate(len(_PLACEHOLDERS.findall(text)) for text in texts)
+        attached = [(part, count - 1) for part, count in zip(parts, counts, strict=True) if part["type"] != "text"]
+        message = self.with_text("\n".join(texts))
+        return replace(message, attachments=tuple(it for it, _ in attached), places=tuple(at for _, at in attached))
 
     def for_template(self) -> dict[str, Any]:
         """Templates know no developer role, and want content as text and tool arguments as a mapping."""
@@ -59,6 +73,16 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     query: str | None = None  # the text that the client names as its question
     required: tuple[str, ...] = ()  # texts that it wants kept
+    images: Mapping[str, Image] = field(default_factory=dict)  # by their marks
+
+    def marks_in(self, message: Message) -> list[str]:
+        return [mark for mark in MARKS.findall(message.text) if mark in self.images] if self.images else []
+
+    def as_text(self) -> "Chat":
+        """With a paragraph's end for each image."""
+        breaks = dict.fromkeys(map(ord, self.images), "\n\n")
+        messages = (it.with_text(it.text.translate(breaks)) if self.marks_in(it) else it for it in self.messages)
+        return replace(self, messages=tuple(messages), images={}) if self.images else self
 
     def followed_by(self, message: Message) -> "Chat":
         return replace(self, messages=(*self.messages, message))
@@ -95,6 +119,11 @@ def text_part(text: str) -> dict[str, str]:
 def placeholder(kind: str) -> str:
     """What stands in a message's text for a part of another type."""
     return _PLACEHOLDER.format(ATTACHMENTS.get(kind, kind[:40]))
+
+
+def no_longer_shown(name: str) -> str:
+    """What stands for an attachment that has given way."""
+    return f"\n[an earlier {name}, no longer shown]\n"
 
 
 def _parse_message(message: object, where: str) -> Message:

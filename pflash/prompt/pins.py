@@ -1,4 +1,4 @@
-"""Which tokens may be dropped. Everything else is pinned: system text, tools, role markers and short messages."""
+"""Which tokens may be dropped. The rest is pinned: system text, tools, role markers, images and short messages."""
 
 import re
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ def droppable_messages(prompt: Prompt, settings: Settings, last_resort: bool = F
             return bool(source_bodies(prompt.text_of(span.content)))
         if span.role == "tool" or last_resort:
             return True
-        return span.role != "developer" and prompt.token_span(span.content).size > settings.skeleton_tokens
+        return span.role != "developer" and prompt.text_tokens(span.content) > settings.skeleton_tokens
 
     return [span for span in prompt.rendering.spans if is_droppable(span)]
 
@@ -40,7 +40,7 @@ def droppable_messages(prompt: Prompt, settings: Settings, last_resort: bool = F
 def droppable_spans(prompt: Prompt, span: MessageSpan) -> list[Span]:
     """The tokens of a droppable message that are not pinned."""
     if span.role != "system":
-        return [prompt.token_span(span.content)]
+        return prompt.text_spans(span.content)
     spans = []
     for body in source_bodies(prompt.text_of(span.content)):
         begin, end = np.searchsorted(prompt.offsets, np.add(body, span.content.begin)).tolist()

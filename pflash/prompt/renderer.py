@@ -16,11 +16,13 @@ from typing import Any
 from pflash.errors import RequestError
 from pflash.models.tokenizer import UNBOUNDED, Bounds, Tokenizer
 from pflash.prompt.chat import Chat, Message
+from pflash.prompt.images import PlacedImage
 from pflash.prompt.prompt import MessageSpan, Prompt, Rendering, Span
 from pflash.prompt.tags import CHANNEL, THINKING
 from pflash.prompt.template import ChatTemplate
 
 _MARKER_CODES = (range(0xFDD0, 0xFDF0), range(0xF0000, 0xFFFFE))  # noncharacters, then private use
+_MARK_IN_BYTES = re.compile(rb"\xf4\x8f..")
 _MOST_SENT = 1 << 21  # tokens
 
 
@@ -81,7 +83,7 @@ class Renderer:
         reserved = tuple(span for span in whole.reserved if span.end <= cut)
         spans = tuple(located for located in whole.spans if located.message < len(chat.messages))
         starts = tuple(start for start in whole.starts if start < cut)
-        return Prompt.encode(Rendering(whole.text[:cut], reserved, spans, starts), self.tokenizer, bounds)
+        return Prompt.encode(Rendering(whole.text[:cut], reserved, spans, starts, whole.images), self.tokenizer, bounds)
 
     def verbatim(self, text: str, bounds: Bounds = UNBOUNDED) -> Prompt:
         """Without the template. The client has applied its own, so reserved strings are tokens."""
@@ -109,7 +111,8 @@ class Renderer:
         )
         # If the brackets changed what the template does, no message is located, and so nothing can be dropped.
         rendering = self._scan(bracketed if markers.remove(bracketed) == plain else plain, chat.messages, markers)
-        return replace(rendering, starts=_turn_starts(rendering, self.template.generation_prompt(options).encode()))
+        starts = _turn_starts(rendering, self.template.generation_prompt(options).encode())
+        return replace(rendering, starts=starts, images=_placed_images(rendering.text, chat))
 
     def _has_markup(self, message: dict[str, Any]) -> bool:
         """The model itself writes markup such as <think>, so in its own turns that stays a token. But Gemma 4's would
@@ -161,6 +164,11 @@ def _turn_starts(rendering: Rendering, generation_prompt: bytes) -> tuple[int, .
     reply = len(text) - max(len(it) * text.endswith(it) for it in openings)
     opens_turn = (span for span in rendering.reserved if generation_prompt.startswith(text[span.begin : span.end]))
     return (*(begin for begin, _ in opens_turn if begin < reply), reply)
+
+
+def _placed_images(text: bytes, chat: Chat) -> tuple[PlacedImage, ...]:
+    marks = _MARK_IN_BYTES.finditer(text) if chat.images else ()
+    return tuple(PlacedImage(mark.start(), image) for mark in marks if (image := chat.images.get(mark[0].decode())))
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

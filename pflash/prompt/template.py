@@ -93,6 +93,10 @@ class ChatTemplate:
         is_forced = options.get("enable_thinking") is False and text[-64:].rstrip().endswith("<think>")
         return text + "</think>" if is_forced else text  # the template has no switch, and opens the reasoning anyway
 
+    def render_parts(self, parts: list[dict[str, Any]]) -> str:
+        """Of one user's message."""
+        return self._run([{"role": "user", "content": parts}], None, {})
+
     def generation_prompt(self, options: dict[str, Any]) -> str:
         """What the template adds in order to open the reply, if that can be told."""
         try:
@@ -150,7 +154,7 @@ def _read(path: Path) -> str:
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
-    return message | {"content": [text_part(message["content"])]}
+    return message | {"content": [text_part(text)]} if isinstance(text := message["content"], str) else message
 
 
 def _to_json(

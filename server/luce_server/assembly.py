@@ -23,6 +23,7 @@ from pflash.engine.engine import Engine
 from pflash.engine.scheduler import Scheduler
 from pflash.engine.speculation.draft_model import DraftModel
 from pflash.planning.plan import Plan
+from pflash.prompt.image_reader import ImageReader
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
 from pflash.runtime.devices import Device
@@ -69,7 +70,8 @@ def open_service(model: str | None, settings: Settings, make_pipeline: Callable[
     embedder = residency.scorer.embedder if residency else None
     turns = schedulers["drafter"] if embedder else by_name.get("cpu", Scheduler())
     encoder = ServedEncoder(settings, embedder.encoder if embedder else None, turns)
-    return Service(launch, plan, devices, renderer, pipeline, scorer, target, disk, catch_up, encoder)
+    images = ImageReader(launch.projector, renderer.template) if launch.projector else None
+    return Service(launch, plan, devices, renderer, pipeline, scorer, target, disk, catch_up, encoder, images)
 
 
 def open_engine(
@@ -83,7 +85,9 @@ def open_engine(
     limits, draft_model = plan.engine_limits, None
     if launch.draft_model:
         draft_model = DraftModel(launch.draft_model, devices["draft"], schedulers["draft"], launch.model, limits)
-    return Engine(launch.model, devices, schedulers["target"], limits, launch.settings, disk, draft_model)
+    return Engine(
+        launch.model, devices, schedulers["target"], limits, launch.settings, disk, draft_model, launch.projector
+    )
 
 
 def _ready_devices(launch: Launch, devices: dict[str, Device], plan: Plan) -> None:

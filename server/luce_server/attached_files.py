@@ -1,15 +1,19 @@
-"""Puts the text of a request's PDFs and text files where they were attached."""
+"""Puts the text of a request's PDFs and text files where they were attached, and its images if the model reads them."""
 
 import base64
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from luce_server.exchange import Request
-from luce_server.protocols.attachments import unread_attachment
+from luce_server.protocols.attachments import just_shown, unread_attachment
 from pflash.errors import RequestError
-from pflash.prompt.chat import Message, placeholder
+from pflash.prompt.chat import ATTACHMENTS, Message, as_json, text_part
 from pflash.prompt.documents import file_text, framed_file
+from pflash.prompt.image_reader import ImageReader, SentImage
+from pflash.prompt.images import Image, free_marks
 from pflash.runtime.cancellation import Cancellation
 
 _MOST_SECONDS = 60  # after which no further file of a request is begun
@@ -20,44 +24,102 @@ def has_files(request: Request) -> bool:
     return any(_file_in(part) is not None for message in request.chat.messages for part in message.attachments)
 
 
-def with_files_read(request: Request, cancellation: Cancellation) -> Request:
-    """One that cannot be read stays an attachment, since an upstream may be able to read it."""
+def with_files_read(request: Request, reader: ImageReader | None, cancellation: Cancellation) -> Request:
+    """Without a reader, what cannot be read stays an attachment, since an upstream may be able to read it."""
     deadline, problems = time.monotonic() + _MOST_SECONDS, dict[int, str]()
 
-    def as_text(part: _Part) -> str | None:
-        if (file := _file_in(part)) is None:
-            return part["text"] if part["type"] == "text" else None
+    def as_text(part: _Part) -> _Part:
+        if (file := _file_in(part)) is None or (reader and _image_in(part)):
+            return part
         if time.monotonic() > deadline:
             raise RequestError(f"the files could not be read within the limit of {_MOST_SECONDS} seconds; send fewer")
         name = given[-200:] if isinstance(given := file.get("filename"), str) and given.strip() else "attachment"
         try:
-            return framed_file(name, file_text(name, _data_of(name, file), cancellation))
+            return text_part(framed_file(name, file_text(name, _data_of(name, file), cancellation)))
         except RequestError as error:
             problems[id(part)] = str(error)
-            return None
+            return part
 
     def read(message: Message) -> Message:
-        texts = [(part, as_text(part)) for part in message.parts()]
-        left = tuple(part for part, text in texts if text is None)
-        if len(left) == len(message.attachments):
-            return message
-        joined = "\n".join(placeholder(part["type"]) if text is None else text for part, text in texts)
-        return replace(message.with_text(joined), attachments=left)
+        parts = message.parts() if message.attachments else []
+        return message if (texts := list(map(as_text, parts))) == parts else message.with_parts(texts)
 
-    messages = tuple(read(message) if message.attachments else message for message in request.chat.messages)
-    if reason := unread_attachment(messages):
-        newest = next(message for message in reversed(messages) if message.role == "user")
-        reason = problems.get(id(newest.attachments[0]), reason)
-    return replace(request, chat=replace(request.chat, messages=messages), needs_vision=reason)
+    messages = tuple(map(read, request.chat.messages))
+    request = replace(request, chat=replace(request.chat, messages=messages))
+    if reader:
+        return _with_images_read(request, reader, problems, cancellation)
+    shown = just_shown(messages)
+    problem = problems.get(id(shown.attachments[0])) if shown else None
+    return replace(request, needs_vision=problem or unread_attachment(messages))
+
+
+def _with_images_read(
+    request: Request, reader: ImageReader, problems: dict[int, str], cancellation: Cancellation
+) -> Request:
+    """What the user has just shown must be readable. Anything else becomes a note, or one bad file in the history
+    would end a conversation. `problems` go by the id of their part."""
+    chat, shown = request.chat, just_shown(request.chat.messages)
+    readable = (part for it in chat.messages if it.role in ("user", "tool") for part in it.attachments)
+    sent = {id(part): image for part in readable if (image := _image_in(part))}
+    newest = [id(part) for part in shown.attachments] if shown else []
+    names = {part: f"image {number} of the newest user message" for number, part in enumerate(newest, 1)}
+    for part in shown.attachments if shown else ():
+        if (image := sent.get(id(part))) is None:
+            lacking = f"the newest user message has {ATTACHMENTS[part['type']]} content, which the model cannot read"
+            raise RequestError(problems.get(id(part), lacking))
+        if request.checks_image_types and image.kind not in (None, image.label):
+            raise RequestError(f"{names[id(part)]} is labelled {image.label!r}, but its data is {image.kind}")
+    found = dict(zip(sent, reader.read(list(sent.values()), cancellation), strict=True))
+    for key in newest:
+        if isinstance(found[key], str):
+            raise RequestError(f"{names[key]} {found[key]}")
+
+    marks, images = free_marks(_client_text(request)), dict[str, Image]()
+
+    def pieces(message: Message) -> Iterator[tuple[bool, str]]:
+        """Each with whether it is an image."""
+        for part in message.parts():
+            if part["type"] == "text":
+                yield False, part["text"]
+            elif isinstance(image := found.get(id(part), "cannot be read by this model here"), str):
+                yield False, f"[{ATTACHMENTS[part['type']]} omitted: it {image}]"
+            else:
+                images[mark := next(marks)] = image
+                yield True, mark
+
+    def marked(message: Message) -> Message:
+        runs = groupby(pieces(message), lambda piece: piece[0])
+        texts = [("" if are_images else "\n").join(text for _, text in run) for are_images, run in runs]
+        return message.with_parts([text_part("".join(map(str.strip, texts) if reader.trims_text else texts))])
+
+    messages = tuple(marked(message) if message.attachments else message for message in chat.messages)
+    return replace(request, chat=replace(chat, messages=messages, images=images), needs_vision=None)
+
+
+def _client_text(request: Request) -> str:
+    chat = request.chat
+    messages = [message.original for message in (*chat.messages, request.continued) if message]
+    return as_json([messages, chat.tools, dict(chat.template_options)])
+
+
+def _image_in(part: _Part) -> SentImage | None:
+    """Some clients send an image as a file."""
+    if (file := _file_in(part)) is not None:
+        image = SentImage.of(file.get("file_data"))
+        return image if image.kind else None
+    return SentImage.of(_url_in(part)) if part["type"] == "image_url" else None
 
 
 def _file_in(part: _Part) -> _Part | None:
     """Some clients send a PDF as an image's URL."""
-    fields = part.get(part["type"])
     if part["type"] == "file":
-        return fields if isinstance(fields, dict) else {}
-    url = fields.get("url") if isinstance(fields, dict) else fields
-    return {"file_data": url} if part["type"] == "image_url" and str(url).startswith("data:application/pdf") else None
+        return fields if isinstance(fields := part.get("file"), dict) else {}
+    is_pdf = part["type"] == "image_url" and str(_url_in(part)).startswith("data:application/pdf")
+    return {"file_data": _url_in(part)} if is_pdf else None
+
+
+def _url_in(part: _Part) -> object:
+    return fields.get("url") if isinstance(fields := part.get("image_url"), dict) else fields
 
 
 def _data_of(name: str, file: _Part) -> bytes:

@@ -51,7 +51,9 @@ class _Errand:
         if not self.chat or len(self.chat.messages) > len(chat.messages):
             return False
         pairs = zip(reversed(self.chat.messages), reversed(chat.messages[: len(self.chat.messages)]), strict=True)
-        return all(old.role == new.role and old.text == new.text for old, new in pairs)
+        shared = ((image, chat.images[mark]) for mark, image in self.chat.images.items() if mark in chat.images)
+        has_same_images = all(np.array_equal(old.tokens, new.tokens) for old, new in shared)
+        return has_same_images and all(old.role == new.role and old.text == new.text for old, new in pairs)
 
 
 class CatchUp:

@@ -67,6 +67,7 @@ class Request:
     unknown_fields: Mapping[str, Any] = field(default_factory=dict)  # an upstream may know them
     lacking: tuple[str, ...] = ()  # why our engine must refuse it, though an upstream need not
     needs_vision: str | None = None  # why a model that reads only text must
+    checks_image_types: bool = False  # its protocol refuses an image that is labelled as another kind than it is
 
     @property
     def reply_start(self) -> str:

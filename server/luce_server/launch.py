@@ -15,6 +15,8 @@ from pflash.models.hub import locate_model, locate_wording
 from pflash.models.model_file import ModelFile
 from pflash.models.placement import HOST, stage_roles
 from pflash.models.tokenizer import Tokenizer
+from pflash.models.vision.locating import locate_named_projector, locate_projector
+from pflash.models.vision.projector import Projector
 from pflash.models.wording import Wording
 from pflash.planning.dry_run import Placed
 from pflash.planning.plan import Plan
@@ -24,6 +26,7 @@ from pflash.runtime.memory import available_bytes, host_bytes
 
 log = logging.getLogger(__name__)
 
+_AUTOMATIC = "auto"
 _LEAST_FURTHER_CARD = 3 << 30  # a stage's workspace and the runtime take most of that
 
 
@@ -37,6 +40,7 @@ class Launch:
     draft_model: ModelFile | None
     wording: Wording | None = None  # of the upstream's model
     cards: int = 1  # for the target, if --target-device does not list them
+    projector: Projector | None = None
 
     @classmethod
     def of(cls, name: str | None, settings: Settings, may_calibrate: bool = True) -> "Launch":
@@ -59,7 +63,8 @@ class Launch:
             draft_model = ModelFile(locate_model(draft_name, settings.cache_dir))
             check_vocabulary(draft_model, target)
         assets = load_assets(drafter, settings, may_calibrate) if drafter else None
-        return cls(settings, model, target, drafter, assets, draft_model, wording)
+        projector = _open_projector(name, target, settings) if name and target else None
+        return cls(settings, model, target, drafter, assets, draft_model, wording, projector=projector)
 
     @property
     def device_names(self) -> dict[str, str]:
@@ -85,10 +90,25 @@ class Launch:
             if not (opened := more._open_last_card(devices)):
                 break
             launch, devices = more, opened
+        launch = launch._without_costly_projector(devices)
         plan = launch.plan(devices)
         if HOST in plan.peaks:
             devices[HOST] = open_device("cpu", self.settings.threads)
         return launch, devices, plan
+
+    def _without_costly_projector(self, devices: dict[str, Device] | None) -> "Launch":
+        """One that nobody asked for must not keep the model from fitting."""
+        if not self.projector or self.settings.projector != _AUTOMATIC:
+            return self
+        blind = replace(self, projector=None)
+        if fits_without_host(self._placed(devices), self.settings) or not fits_without_host(
+            blind._placed(devices), self.settings
+        ):
+            return self
+        log.warning(
+            "images are off, since the model fits only without its projector; --mmproj %s insists", self.projector.path
+        )
+        return blind
 
     @property
     def _may_take_another_card(self) -> bool:
@@ -108,7 +128,7 @@ class Launch:
 
     def plan(self, devices: dict[str, Device] | None = None) -> Plan:
         """Without devices, it is for ones that have as much memory as --device-memory-limit says."""
-        return make_plan(self._placed(devices), self.settings)
+        return make_plan(self._without_costly_projector(devices)._placed(devices), self.settings)
 
     def _placed(self, devices: dict[str, Device] | None) -> Placed:
         names, limit = self.device_names, self.settings.memory_limit
@@ -124,7 +144,7 @@ class Launch:
         if self.drafter and self.assets:
             scoring = ScoringDryRun(self.drafter, self.assets, self.settings, names["drafter"] != "cpu")
         encoder = self.assets.encoder if self.assets else None
-        return Placed(self.target, scoring, self.draft_model, names, capacities, encoder)
+        return Placed(self.target, scoring, self.draft_model, names, capacities, encoder, self.projector)
 
     def open_devices(self, opened: dict[str, Device] | None = None) -> dict[str, Device]:
         """By role. Beside the target, the drafter has a back end of its own, so that neither can take the other's
@@ -155,6 +175,19 @@ class Launch:
 def _with_gpu_layers(settings: Settings, target: ModelFile) -> Settings:
     left = target.shape.blocks - (settings.gpu_layers or target.shape.blocks)
     return replace(settings, host_blocks=max(left, settings.host_blocks or 0)) if left > 0 else settings
+
+
+def _open_projector(model_name: str, target: ModelFile, settings: Settings) -> Projector | None:
+    """A model whose own projector cannot be had, or is of a kind that we lack, still serves text."""
+    sizes = {"least_tokens": settings.image_least_tokens, "most_tokens": settings.image_most_tokens}
+    if settings.projector and settings.projector != _AUTOMATIC:
+        return Projector(locate_named_projector(settings.projector, settings.cache_dir), target, **sizes)
+    try:
+        path = locate_projector(model_name, settings.cache_dir) if settings.projector else None
+        return Projector(path, target, **sizes) if path else None
+    except ModelError as error:
+        log.warning("images are off: %s", error)
+        return None
 
 
 def _open_drafter(target: ModelFile | Tokenizer | None, settings: Settings) -> ModelFile:

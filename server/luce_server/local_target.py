@@ -136,7 +136,9 @@ class LocalTarget:
             self.engine.drop_branch(prepared.abandoned, tokens)
         with self.engine.admitted(tokens, limit, cancellation) as reservation:
             activity.enter("prefill", cancellation)
-            prefilled = self.engine.prefill(tokens, prompt.boundaries(), limit, cancellation, reservation)
+            prefilled = self.engine.prefill(
+                tokens, prompt.boundaries(), limit, cancellation, reservation, prompt.images
+            )
             activity.tokens["cached"] = prefilled.cached_tokens
             prefilled = replace(prefilled, raw_prompt=prepared.raw)
             generated = self.engine.decode(prefilled, sampling, limit, cancellation, reply.steering, reply.watch)

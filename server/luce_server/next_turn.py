@@ -65,4 +65,6 @@ def next_beginning(renderer: Renderer, chat: Chat, reply: Message, bounds: Bound
     prompt = Prompt.encode(replace(rendering, spans=spans, starts=starts), renderer.tokenizer, bounds)
     place = later[-1] if opens_turn else unknown
     end = prompt.token_span(Span(place, place)).begin - (not opens_turn)  # that token may merge with the real text
-    return Reading(prompt.tokens[: max(0, end)], [stop for stop in prompt.boundaries() if 0 < stop < end])
+    return Reading(
+        prompt.tokens[: max(0, end)], [stop for stop in prompt.boundaries() if 0 < stop < end], prompt.images
+    )

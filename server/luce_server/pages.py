@@ -90,7 +90,7 @@ def _for_llama_servers_clients(service: Service) -> dict[str, Any]:
     has_calls = template.dialect.call_format is not None
     return facts | {
         "model_path": model.file.path,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": service.images is not None, "audio": False},
         "chat_template": template.source,
         "chat_template_caps": {
             "supports_tools": has_calls,

@@ -36,6 +36,7 @@ from pflash.models.placement import HOST
 from pflash.models.tokenizer import Bounds
 from pflash.planning.plan import Plan
 from pflash.prompt.chat import Message
+from pflash.prompt.image_reader import ImageReader
 from pflash.prompt.prompt import Prompt
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
@@ -67,10 +68,11 @@ class Service:
         disk: Disk | None,
         catch_up: CatchUp | None,
         encoder: ServedEncoder,
+        images: ImageReader | None = None,
     ) -> None:
         self.settings = settings = launch.settings
         self.plan, self.devices, self.device, self.renderer = plan, devices, devices["target"], renderer
-        self.target, self.catch_up, self.encoder = target, catch_up, encoder
+        self.target, self.catch_up, self.encoder, self.images = target, catch_up, encoder, images
         self.monitor = Monitor(settings.inspect, plan.choices.parallel, catch_up)
         self.drafter_name = launch.drafter.file.path.name if launch.drafter else None
         self._pipeline, self._scorer, self._disk = pipeline, scorer, disk
@@ -136,9 +138,11 @@ class Service:
 
     async def with_files_read(self, request: Request) -> Request:
         """An upstream gets the files of a request that is not to be compressed."""
-        if not has_files(request) or (self.settings.upstream and not (request.compress and self.settings.enabled)):
+        images = None if request.verbatim else self.images
+        has_work = any(message.attachments for message in request.chat.messages) if images else has_files(request)
+        if not has_work or (self.settings.upstream and not (request.compress and self.settings.enabled)):
             return request
-        return await self.in_a_thread(partial(with_files_read, request))
+        return await self.in_a_thread(partial(with_files_read, request, images))
 
     async def in_a_thread(self, work: Callable[[Cancellation], T]) -> T:
         return await self._workers.result(work)
@@ -162,6 +166,8 @@ class Service:
         """Empties the caches in memory, so that a benchmark's next request starts cold."""
         if self.catch_up:
             self.catch_up.forget()
+        if self.images:
+            self.images.forget()
         self._pipeline.forget()
         self.target.forget()
 

@@ -28,7 +28,8 @@ def kept_share(prepared: Prepared) -> float | None:
 def how_served(prepared: Prepared) -> dict[str, Any]:
     share = kept_share(prepared)
     way = "shortened" if share else "whole" if prepared.abandoned is None else "caught_up"
-    return {"served_as": way, "kept_share": share or 1.0}
+    omitted = {"omitted_images": prepared.omitted_images} if prepared.omitted_images else {}
+    return {"served_as": way, "kept_share": share or 1.0} | omitted
 
 
 def kept_spans(prepared: Prepared, is_quoted: bool) -> list[dict[str, Any]]:

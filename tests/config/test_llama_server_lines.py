@@ -98,6 +98,8 @@ def test_a_published_line_starts_a_server(source, synthetic, tmp_path, monkeypat
         ("--device ROCm0 -hfd a/b:Q4_0", "--target-device hip:0 --draft hf:a/b:Q4_0"),
         ("-dev CUDA0,CUDA2 -sm layer -mg 1 -ts 3,1", "--target-device cuda:0,cuda:2 --tensor-split 3,1"),
         ("-dev CUDA0,CUDA2 -sm none -mg 1 -ts 3,1", "--target-device cuda:2"),
+        ("-mm p.gguf --image-min-tokens -1 --image-max-tokens 512", "--mmproj p.gguf --image-max-tokens 512"),
+        ("--no-mmproj", "--mmproj off"),
         ("-ncmoe 12", "--host-blocks 12"),
         ("--cpu-moe", "--host-blocks 256"),
         ("-ot .ffn_.*_exps.=CPU", "--host-blocks 256"),
@@ -139,7 +141,7 @@ def test_the_model(line, model):
         ("-dev CUDA0 -sm none -mg 1", "--main-gpu 1 is not among"),
         ("--embeddings", "--prefill-encoder"),
         ("-dev Vulkan0", "see --list-devices"),
-        ("--mmproj p.gguf", "--mmproj is not supported .* serve text alone"),
+        ("--media-path pictures", "--media-path is not supported .* opens no path"),
         ("--dry-multiplier 0.8", "the samplers here are --temp"),
         ("--reasoning-format none", "a field of its own"),
         ("--chat-template chatml", "--chat-template-file"),
@@ -167,7 +169,7 @@ def test_their_variables_count_only_on_their_lines(capsys):
     assert read("own.gguf", **given).flags == {}
     assert read("--prefill-upstream-base http://127.0.0.1:1", **given).model is None
     assert settings_of("own.gguf --api-key a,b").api_keys == ["a,b"]
-    assert "LLAMA_ARG_MMPROJ is not supported" in refusal(capsys, "-m x", LLAMA_ARG_MMPROJ="p.gguf")
+    assert "LLAMA_ARG_MMPROJ_URL is not supported" in refusal(capsys, "-m x", LLAMA_ARG_MMPROJ_URL="p.gguf")
 
 
 def test_each_key_of_a_file_opens_the_server(synthetic, tmp_path, capsys):

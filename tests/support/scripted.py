@@ -75,7 +75,8 @@ class Scripted(Endpoint):
 
     def _held_prefill(self, tokens, *rest):
         names = self.service.renderer.tokenizer
-        self.prompts.append(b"".join(names.token_bytes(token) or b"|" for token in tokens).decode(errors="replace"))
+        spelled = (b"#" if token < 0 else names.token_bytes(token) or b"|" for token in tokens)
+        self.prompts.append(b"".join(spelled).decode(errors="replace"))
         self.may_prefill.wait()
         return self._prefill(tokens, *rest)
 

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -79,7 +80,7 @@ class Talk:
         self.room, self.tools, self.scorer = Room(context, None), tools, WishScorer()
         self.pipeline = Pipeline(renderer(template), self.scorer, store, self._restorable, judge=self._judge)
         self.hints, self.judge = (None, None), scripted_judgement
-        self.messages, self.prefilled, self.latest = [], [], None
+        self.messages, self.prefilled, self.latest, self.images = [], [], None, {}
 
     def add(self, role, content, **fields):
         self.messages.append({"role": role, "content": content, **fields})
@@ -101,7 +102,7 @@ class Talk:
 
     def send(self):
         """Returns the served text of the last message."""
-        chat = parse_chat(list(self.messages), self.tools).with_hints(*self.hints)
+        chat = replace(parse_chat(list(self.messages), self.tools), images=dict(self.images)).with_hints(*self.hints)
         self.latest = self.pipeline.prepare(chat, self.settings, self.room, Cancellation())
         self.prefilled.append(self.latest.served.prompt)
         return self.served(-1)

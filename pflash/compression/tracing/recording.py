@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from pflash.compression.views.view import View
 from pflash.config.settings import Settings
 from pflash.models.vocabulary import Vocabulary
 from pflash.prompt.chat import Chat, parse_chat
+from pflash.prompt.images import Image, Spacing
 from pflash.prompt.prompt import Span
 from pflash.prompt.renderer import Renderer
 
@@ -101,20 +103,29 @@ class RecordedChat(pydantic.BaseModel):
     template_options: dict[str, Any]
     query: str | None
     required: tuple[str, ...]
+    images: dict[str, tuple[str, Spacing]] = {}  # by mark: their tokens, packed, but no pixels
 
     @classmethod
     def of(cls, chat: Chat) -> "RecordedChat":
         messages, options = [message.original for message in chat.messages], dict(chat.template_options)
+        images = {mark: (_packed(image.tokens, "<i4"), image.spacing) for mark, image in chat.images.items()}
         return cls(
-            messages=messages, tools=chat.tools, template_options=options, query=chat.query, required=chat.required
+            messages=messages,
+            tools=chat.tools,
+            template_options=options,
+            query=chat.query,
+            required=chat.required,
+            images=images,
         )
 
     def chat(self) -> Chat:
-        return parse_chat(self.messages, self.tools, self.template_options).with_hints(self.query, self.required)
+        chat = parse_chat(self.messages, self.tools, self.template_options).with_hints(self.query, self.required)
+        images = {mark: Image(_unpacked(tokens, "<i4"), spacing) for mark, (tokens, spacing) in self.images.items()}
+        return replace(chat, images=images)
 
 
 class Recording(pydantic.BaseModel):
-    version: Literal[1, 2] = 2  # 1 had scores always, no judgement, and no safeguards
+    version: Literal[1, 2, 3] = 3  # 1 had scores always, no judgement, and no safeguards; 2 had no images
     spelling: str = pydantic.Field(pattern=r"^\w+\.json$")  # the name of its file
     chat: RecordedChat
     settings: Settings

@@ -124,7 +124,9 @@ def _last_resort(scene: Scene, base: View) -> Served:
 
 def cannot_fit(scene: Scene, base: View, spans: list[MessageSpan]) -> ContextOverflowError:
     pinned = pinned_count(scene, base, spans)
-    detail = f"Compression cannot drop {pinned} of them (system text, tools and role markers), nor the question. "
+    detail = (
+        f"Compression cannot drop {pinned} of them (system text, tools, role markers and images), nor the question. "
+    )
     return scene.room.overflow(len(scene.raw), detail)
 
 

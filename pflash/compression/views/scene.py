@@ -132,7 +132,7 @@ class Scene:
 
     @lazy
     def judgement(self) -> Judgement:
-        return self.models.judge(self.chat)
+        return self.models.judge(self.chat.as_text())
 
     @property
     def is_broad(self) -> bool:
@@ -161,7 +161,7 @@ class Scene:
         told = [*self.user_messages[-1:], *(index for index in self.user_messages[:-1] if index < first_call)]
         left, tasks = min(self.threshold, self.room.context // 4), set()
         for span in filter(None, map(self.spans.get, told)):
-            if span.message in self.droppable_messages and (size := self.raw.token_span(span.content).size) < left:
+            if span.message in self.droppable_messages and (size := self.raw.text_tokens(span.content)) < left:
                 left -= size
                 tasks.add(span.message)
         return frozenset(tasks)
@@ -201,7 +201,7 @@ class Scene:
             return []
         kept = self.droppable_messages.union(self.user_messages[-1:])
         short = [it for it in self.raw.rendering.spans if it.role in ("user", "assistant") and it.message not in kept]
-        return short if 8 * sum(self.raw.token_span(it.content).size for it in short) > self.room.context else []
+        return short if 8 * sum(self.raw.text_tokens(it.content) for it in short) > self.room.context else []
 
     @lazy
     def scores(self) -> Scores:

@@ -28,6 +28,8 @@ def history_keys(chat: Chat, settings: Settings) -> list[str]:
         calls = [[call.get("id"), call["function"]] for call in fields.get("tool_calls", ())]
         digest.update(json.dumps([message.role, fields.get("tool_call_id"), calls, len(message.data)]).encode())
         digest.update(message.data)
+        for mark in chat.marks_in(message):
+            digest.update(chat.images[mark].tokens.tobytes())
         keys.append(digest.hexdigest())
     return keys
 

@@ -39,7 +39,7 @@ def thinned(scene: Scene, base: View, spared: Collection[int], in_steps: bool = 
     if not exchanges:
         return base
     exchanges = _by_priority(scene, exchanges, spared)
-    pageable = {span.message: scene.raw.token_span(span.content).size for span in scene.droppable}
+    pageable = {span.message: scene.raw.text_tokens(span.content) for span in scene.droppable}
 
     def cost(kept: int, whole: Collection[int]) -> int:
         removed = frozenset(message for exchange in exchanges[kept:] for message in exchange)
@@ -111,7 +111,7 @@ def _as_region(scene: Scene, message: int) -> Region | None:
     kind: LayoutKind = "plain"
     cuts = np.unique([0, span.message_offset, size])
     held = cuts[:-1] < span.message_offset
-    if span.role != "system" and scene.raw.token_span(span.content).size > _PAGED_TOKENS:
+    if span.role != "system" and scene.raw.text_tokens(span.content) > _PAGED_TOKENS:
         all_alike = Needs({message: [Stretch(Span(0, size), Priority.SPARE, "")]}, not scene.is_broad)
         units = Units.of(scene, span, all_alike)
         kind, cuts = units.layout.kind, np.union1d(units.cuts, [span.message_offset])

@@ -41,9 +41,9 @@ class DraftModelSpeculator:
     def __init__(self, model: DraftModel, prompt: Tokens, beside_target: bool, cancellation: Cancellation) -> None:
         self._model, self._sequence, self._beside_target = model, model.decoder.new_sequence(), beside_target
         self._unread: list[int] = []
-        known = np.minimum(prompt, model.vocabulary - 1)
+        known = np.minimum(prompt[prompt >= 0], model.vocabulary - 1)  # it sees no images
         # A reply is waiting, so this goes before any long prompt.
-        with model.scheduler.job(Priority.of(len(prompt)), min(len(prompt), SHORT_TOKENS), cancellation) as job:
+        with model.scheduler.job(Priority.of(len(known)), min(len(known), SHORT_TOKENS), cancellation) as job:
             model.prefiller.read(job, self._sequence, known)
         cancellation.check()
 

@@ -9,14 +9,14 @@ from pflash.models.tokenizer import Tokens
 
 _PHRASE = 3  # tokens that must match
 _LONGEST_MATCH, _CANDIDATES = 24, 12
-_GAP = -1  # between texts
+_GAP = -1  # between texts, and in images
 _BITS = 21  # of a token, so that a phrase fits one integer
 
 
 class Lookup:
     def __init__(self, texts: Sequence[Tokens]) -> None:
         """The last text is the served prompt, which the reply continues."""
-        joined = np.concatenate([part for text in texts for part in ([_GAP], text)]).astype(np.int64)
+        joined = np.concatenate([part for text in texts for part in ([_GAP], text)]).astype(np.int64).clip(_GAP)
         fields = joined & (2**_BITS - 1)
         phrases = fields[:-2] << 2 * _BITS | fields[1:-1] << _BITS | fields[2:]
         order = np.argsort(phrases)

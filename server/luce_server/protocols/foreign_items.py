@@ -32,9 +32,15 @@ def _translated(item: Json, kind: str, answered: set[str]) -> Json:
     said = {key: value for key, value in item.items() if key not in _BOOKKEEPING and value is not None}
     if kind == "image_generation_call" and "result" in said:
         said["result"] = placeholder("image_url")
-    if kind == "computer_call_output":
-        said["output"] = placeholder("image_url")
     call_id = item.get("call_id")
+    if kind == "computer_call_output":
+        screenshot = output if isinstance(output := said.get("output"), dict) else {}
+        shown = [{"type": "input_image", "image_url": screenshot.get("image_url")}]
+        return (
+            {"type": "function_call_output", "call_id": call_id, "output": shown}
+            if call_id
+            else {"role": "user", "content": shown}
+        )
     if call_id and kind.endswith("_output"):
         found = {"tools": said["tools"]} if kind == "tool_search_output" and "tools" in said else {}
         return {"type": "function_call_output", "call_id": call_id, "output": as_json(said)} | found

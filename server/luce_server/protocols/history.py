@@ -36,7 +36,10 @@ def read_history(given: list[Any], tools: list[Any] | None, template_options: di
     chat = parse_chat([message for message, _ in split], tools, template_options)
     calls = (call["function"] for message in chat.messages for call in message.original.get("tool_calls") or ())
     refuse_too_many_values([call["arguments"] for call in calls if isinstance(call.get("arguments"), str)])
-    messages = [replace(it, attachments=own) if own else it for it, (_, own) in zip(chat.messages, split, strict=True)]
+    messages = [
+        it.with_parts([own.get(at, part) for at, part in enumerate(it.original["content"])]) if own else it
+        for it, (_, own) in zip(chat.messages, split, strict=True)
+    ]
     messages = with_tool_images_in_results(list(_without_bookkeeping(messages)) or messages)
     return replace(chat, messages=tuple(_in_call_order(messages)))
 

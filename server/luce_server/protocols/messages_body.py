@@ -148,7 +148,14 @@ class MessagesBody(SharedFields):
         configs = (*(message.output_config for message in reversed(self.messages)), self.output_config)
         effort = next((config.effort for config in configs if config and config.effort), None)
         return self.to_request(
-            request_id, turns, tools, effort, continues=True, shape=self._shape(), may_end_at_context=True
+            request_id,
+            turns,
+            tools,
+            effort,
+            continues=True,
+            shape=self._shape(),
+            may_end_at_context=True,
+            checks_image_types=True,
         )
 
     def _offered_tools(self) -> list[_Tool]:

@@ -52,6 +52,7 @@ def model_entry(service: Service, name: str) -> Json:
         "context_length": context,
         "max_context_length": context,
         "meta": {"n_ctx": context},
+        "input_modalities": ["text", "image"] if service.images else ["text"],
         "max_raw_tokens": max(context, settings.max_raw_tokens) if compresses else context,
     }
 
@@ -83,5 +84,5 @@ def _for_codex(entry: Json, rank: int) -> Json:
         "apply_patch_tool_type": "freeform",
         "truncation_policy": {"mode": "tokens", "limit": entry["context_length"] // 4},
         "experimental_supported_tools": [],
-        "input_modalities": ["text"],
+        "input_modalities": entry["input_modalities"],
     }

@@ -140,6 +140,8 @@ class OllamaGenerate(_Ollama):
             raise RequestError(
                 "raw and suffix leave the template out, and so cannot be combined with system or context"
             )
+        if fields.images and service.images:
+            raise RequestError("raw and suffix leave the template out, and so cannot be combined with images")
         self.request = request = self._request(fields, [question], verbatim=True)
         if fields.suffix and service.model:
             gap = Gap(fields.prompt or "", fields.suffix)

@@ -56,7 +56,7 @@ async def show(service: Service, http: web.Request) -> web.Response:
         facts |= {"general.architecture": family, f"{family}.context_length": agent_context(model_entry(service, name))}
         facts |= {"general.parameter_count": _parameters(model)} if model else {}
         can = {"completion": True, "tools": not model or dialect.call_format, "thinking": not model or dialect.thinks}
-        can |= {"insert": bool(model and infill_tokens(model))}
+        can |= {"insert": bool(model and infill_tokens(model)), "vision": service.images is not None}
         activity.status = 200
         return web.json_response(
             {

@@ -52,11 +52,12 @@ async def detokenize(service: Service, http: web.Request) -> web.Response:
 async def apply_template(service: Service, http: web.Request) -> web.Response:
     """Without the token that opens every prompt, which /completion adds."""
     with admitted(service, "req_", http) as activity:
-        prompt = await service.prompt_of((await read_request(service, ChatCompletions, http, activity)).request)
+        request = (await read_request(service, ChatCompletions, http, activity)).request
+        prompt = await service.prompt_of(request)
         activity.status, activity.tokens = 200, {"prompt": len(prompt)}
-        return web.json_response(
-            {"prompt": prompt.rendering.text.decode().removeprefix(service.renderer.template.opening)}
-        )
+        text = prompt.rendering.text.decode().removeprefix(service.renderer.template.opening)
+        markers = dict.fromkeys(map(ord, request.chat.images), service.images.marker) if service.images else {}
+        return web.json_response({"prompt": text.translate(markers)})
 
 
 async def _answered(service: Service, http: web.Request, work: Callable[[Json, Bounds], Json]) -> web.Response:

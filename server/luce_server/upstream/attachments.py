@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 
 from luce_server.upstream.connection import Json
-from pflash.prompt.chat import ATTACHMENTS, Message, text_part
+from pflash.prompt.chat import ATTACHMENTS, Message, no_longer_shown, text_part
 from pflash.prompt.dialect import Dialect
 from pflash.prompt.settling import settle
 
@@ -36,7 +36,7 @@ def settled_with(fields: list[Json], messages: Sequence[Message], left_out: int)
         if part["type"] == "text":
             return str(part["text"])
         if next(numbers) < left_out:
-            return f"\n[an earlier {ATTACHMENTS[part['type']]}, no longer shown]\n"
+            return no_longer_shown(ATTACHMENTS[part["type"]])
         attached.append(part)
         return mark
 

@@ -1,0 +1,141 @@
+"""From images in base64 to what a prompt needs of them. Every turn brings them again, so each is decoded only once."""
+
+import base64
+import hashlib
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from cachetools import LRUCache
+
+from pflash.errors import ContextOverflowError, RequestError
+from pflash.models.tokenizer import Tokens
+from pflash.models.vision.projector import Patches, Projector
+from pflash.prompt.image_files import MOST_BYTES, ImageFile
+from pflash.prompt.image_spacing import spacing_of
+from pflash.prompt.images import Image
+from pflash.prompt.template import ChatTemplate
+from pflash.runtime.cancellation import Cancellation
+
+MOST_IMAGES, MOST_PIXELS_IN_ALL = 500, 1_200_000_000
+
+_OPENINGS = {"iVBORw0KGg": "png", "/9j/": "jpeg", "UklGR": "webp", "R0lGOD": "gif"}  # of the files, in base64
+_DATA_URL = re.compile(r"(?:\s{0,8}data:([^,;]{0,100})[^,]{0,300},)*\s{0,8}", re.IGNORECASE)
+_NO_IMAGE = (
+    "is not a PNG, JPEG, WebP or GIF file in base64. The server fetches no URL, opens no path and stores no file, "
+    "so send the image's own data"
+)
+_REMEMBERED_IMAGES, _REMEMBERED_PATCH_BYTES = 16_384, 256 << 20
+_LARGE_PIXELS = 1 << 23
+
+_Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class SentImage:
+    data: str  # in base64
+    label: str  # the type that the client named, such as image/png, if any
+
+    @classmethod
+    def of(cls, given: object) -> "SentImage":
+        """From a data URL, or bare base64."""
+        text = given if isinstance(given, str) else ""
+        head = _DATA_URL.match(text, endpos=1000)
+        assert head
+        return cls(text[head.end() :], (head[1] or "").lower())
+
+    @property
+    def kind(self) -> str | None:
+        """What its first bytes say that it is."""
+        return next((f"image/{name}" for opening, name in _OPENINGS.items() if self.data.startswith(opening)), None)
+
+
+class ImageReader:
+    """Threads may share it."""
+
+    def __init__(self, projector: Projector, template: ChatTemplate) -> None:
+        self.marker, self._projector, self._identity = projector.marker, projector, projector.identity.encode()
+        self._spacing, self.trims_text = spacing_of(template, projector.marker, projector.padding)
+        self._sizes = LRUCache[bytes, _Size](_REMEMBERED_IMAGES)  # upright, of those that have decoded well
+        self._patches = LRUCache[bytes, Patches](_REMEMBERED_PATCH_BYTES, lambda patches: patches.nbytes)
+        self._lock, self._decoders = threading.Lock(), {False: threading.Semaphore(4), True: threading.Semaphore(1)}
+        self.decoded = 0
+
+    def read(self, sent: Sequence[SentImage], cancellation: Cancellation) -> list[Image | str]:
+        """For each, the image or what is wrong with it. None is decoded before all have been held to the limits."""
+        if len(sent) > MOST_IMAGES:
+            raise ContextOverflowError(f"there are {len(sent)} images, and the limit is {MOST_IMAGES}")
+        found, pixels = list[tuple[bytes, str, _Size | ImageFile] | str](), 0
+        for it in sent:
+            cancellation.check()
+            try:
+                found.append(known := self._look_at(it))
+            except RequestError as error:
+                found.append(str(error))
+                continue
+            pixels += known[2].pixels if isinstance(known[2], ImageFile) else known[2][0] * known[2][1]
+            if pixels > MOST_PIXELS_IN_ALL:
+                raise ContextOverflowError(f"the images are over the limit of {MOST_PIXELS_IN_ALL:,} pixels in all")
+        return [it if isinstance(it, str) else self._image(*it, cancellation) for it in found]
+
+    def forget(self) -> None:
+        with self._lock:
+            self._sizes.clear()
+            self._patches.clear()
+
+    def _look_at(self, sent: SentImage) -> tuple[bytes, str, _Size | ImageFile]:
+        if not sent.kind:
+            raise RequestError(_NO_IMAGE)
+        data = "".join(sent.data.split()) if "\n" in sent.data else sent.data.rstrip()
+        if len(data) // 4 * 3 - data[-2:].count("=") > MOST_BYTES:
+            raise RequestError(f"is over the limit of {MOST_BYTES >> 20} MiB for an image")
+        key = hashlib.sha256(data.encode(errors="replace")).digest()
+        with self._lock:
+            size = self._sizes.get(key)
+        return key, data, size or _opened(data)
+
+    def _image(self, key: bytes, data: str, known: _Size | ImageFile, cancellation: Cancellation) -> Image | str:
+        cancellation.check()
+        try:
+            size = self._decode(key, known)[0] if isinstance(known, ImageFile) else known
+        except RequestError as error:
+            return str(error)
+        return Image(self._tokens(key, size), self._spacing, partial(self._patches_of, key, data))
+
+    def _tokens(self, key: bytes, size: _Size) -> Tokens:
+        layout = self._projector.layout(*size)
+        tokens = layout.tokens.copy()
+        digest = hashlib.shake_256(key + self._identity).digest(4 * len(tokens))
+        hashed = np.frombuffer(digest, "<i4") | np.int32(-(2**31))
+        for run in layout.runs:
+            tokens[run.offset : run.offset + run.count] = hashed[run.offset : run.offset + run.count]
+        return tokens
+
+    def _patches_of(self, key: bytes, data: str) -> Patches:
+        with self._lock:
+            patches = self._patches.get(key)
+        try:
+            return self._decode(key, _opened(data))[1] if patches is None else patches
+        except RequestError as error:
+            raise RequestError(f"an image {error}") from None
+
+    def _decode(self, key: bytes, file: ImageFile) -> tuple[_Size, Patches]:
+        with self._decoders[file.pixels > _LARGE_PIXELS]:
+            picture = file.decode()
+            size, patches = picture.size, self._projector.patches(picture)
+            del picture
+        with self._lock:
+            self._sizes[key], self.decoded = size, self.decoded + 1
+            if patches.nbytes <= _REMEMBERED_PATCH_BYTES:
+                self._patches[key] = patches
+        return size, patches
+
+
+def _opened(data: str) -> ImageFile:
+    try:
+        return ImageFile(base64.b64decode(data + "=" * (-len(data) % 4), validate=True))
+    except ValueError:
+        raise RequestError("is cut short, or is not base64 throughout") from None
