@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 from functools import cache
@@ -24,6 +25,13 @@ FROM_OUTSIDE = ("PFLASH_CACHE_DIR", "PFLASH_GPU_KERNELS")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+gc.set_threshold(50_000)  # as the server does
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of PyTorch
 
 
 @pytest.fixture(scope="session", autouse=True)

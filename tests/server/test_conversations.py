@@ -88,7 +88,7 @@ def test_a_request_can_turn_compression_off_and_the_limits_are_listed(flags):
 @pytest.mark.setting("disk_folder")
 def test_a_conversation_survives_a_restart(flags, tmp_path, stop):
     flags, messages = [*flags, "--kv-cache-dir", tmp_path], list(FIRST)
-    with running_server(*flags) as server:
+    with running_server(*flags, fresh=True) as server:
         first = follow(server, messages, None)
         if stop == signal.SIGKILL:
             while not list(tmp_path.glob("snapshot-*.pflash")):

@@ -22,6 +22,6 @@ def test_a_prompt_of_several_chunks_repeats_exactly(request, synthetic, device_n
     flags = ["--target-device", device_name, "--chunk", 256, "--prefix-cache-slots", 0, "--max-ctx", 4096]
     with running_server(synthetic("tiny-qwen35", "q8_0"), *flags, "--threads", 1) as server:
         first, other_seed, again = (sampled(server, seed) for seed in (1, 2, 1))
-    with running_server(synthetic("tiny-qwen35", "q8_0"), *flags, "--threads", 3) as server:
+    with running_server(synthetic("tiny-qwen35", "q8_0"), *flags, "--threads", 3, fresh=True) as server:
         relaunched = sampled(server, 1)
     assert first == again == relaunched != other_seed

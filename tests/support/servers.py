@@ -9,17 +9,46 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import openai
 
+from pflash import _native
+from support import forking
 
-def run_module(module, *arguments, environment=None, **options):
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, encoding="utf-8", env=os.environ | (environment or {}), **options
-    )
+
+def _for_libraries(environment):
+    """They may read these variables while they are imported. We read ours later."""
+    others = ("PFLASH_", "LUCE_", "PYTEST_", "TORCHINDUCTOR_")
+    return {name: text for name, text in environment.items() if not name.startswith(others)}
+
+
+_USUAL_ENVIRONMENT = _for_libraries(os.environ)
+
+
+@cache
+def _parent_of_forks():
+    folder = tempfile.TemporaryDirectory()
+    command = [sys.executable, "-m", forking.__name__, f"{folder.name}/socket"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    parent = subprocess.Popen(command, cwd=Path(__file__).parents[1], env=_USUAL_ENVIRONMENT, **pipes)
+    assert parent.stdout.readline(), parent.stderr.read().decode()
+    return command[-1], parent, folder
+
+
+def _command(module, arguments, environment, fresh):
+    """Forks share the seed of Python's hashes, and outlive a kill by a moment. Where that matters, ask for `fresh`.
+    With a card it always does."""
+    if fresh or _native.GPU_BACKEND or _for_libraries(environment) != _USUAL_ENVIRONMENT:
+        return [sys.executable, "-m", module, *map(str, arguments)]
+    return [sys.executable, "-I", "-S", forking.__file__, _parent_of_forks()[0], module, *map(str, arguments)]
+
+
+def run_module(module, *arguments, environment=None, fresh=False, **options):
+    environment = os.environ | (environment or {})
+    command = _command(module, arguments, environment, fresh)
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=environment, **options)
 
 
 @dataclass
@@ -76,10 +105,11 @@ class Server(Endpoint):
 
 
 @contextmanager
-def running_server(*arguments, environment=None):
-    command = [sys.executable, "-m", "luce_server", *map(str, arguments), "--port", "0"]
+def running_server(*arguments, environment=None, fresh=False):
+    environment = os.environ | (environment or {})
+    command = _command("luce_server", [*arguments, "--port", 0], environment, fresh)
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stderr=log, env=os.environ | (environment or {}))
+        process = subprocess.Popen(command, stderr=log, env=environment)
         try:
             server = Server("", process, Path(log.name))
             server.url = server.await_log(r"listening on (\S+)\n")[1]

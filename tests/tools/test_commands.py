@@ -133,7 +133,10 @@ def test_presets_have_the_published_parameter_counts(preset, parameters):
 def test_synth_is_seeded(tmp_path):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         assert (
-            pflash_command("synth", "tiny-qwen35", tmp_path / name, "--type", "IQ4_XS", "--seed", seed).returncode == 0
+            pflash_command(
+                "synth", "tiny-qwen35", tmp_path / name, "--type", "IQ4_XS", "--seed", seed, fresh=name == "a"
+            ).returncode
+            == 0
         )
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes() != (tmp_path / "c").read_bytes()
 

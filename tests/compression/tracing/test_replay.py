@@ -34,7 +34,7 @@ def recorded_conversation(synthetic, seeded, tmp_path_factory):
         "PFLASH_VIEW_TRACE_PATH": str(folder / "views.jsonl"),
     }
     flags = ["--pflash", "on", "--prefill-drafter", drafter, "--pflash-profile", "release", "--prefill-threshold", 1000]
-    with running_server(target, *flags, environment=environment) as server:
+    with running_server(target, *flags, environment=environment, fresh=True) as server:
         messages = []
         for question in (document(150) + "\n\nWhich?", "And 語?", document(90, "thing"), "Why?"):
             messages += conversation("user", question)
