@@ -128,6 +128,8 @@ def main():
         closing = "\n```" * (material.count("\n```") % 2) * (name == "code")
         content = f"{material}{closing}\n\n{question}"
         prepared = measure(service, made[0], content)  # loads the kernels
+        if prepared.report.get("lowered_to_fit"):
+            parser.error(f"a context of {service.context} tokens cannot hold the view, so it would be made twice")
         times, wholes = [], []
         for _ in range(arguments.runs):
             started = time.perf_counter()
