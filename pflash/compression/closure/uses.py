@@ -20,7 +20,7 @@ _PYTHON = re.compile(r"[:(,]$|\)(?: ->.{1,80})?:(?! [A-Z][^=]* =)")  # Ruby, Sca
 _DISTINCTIVE = re.compile(r"\w(?:_|[A-Z])|\w{9}|[A-Z]\w{3}")
 _INTERPOLATED = re.compile(r"\{[^{}]*\}|\$\(?\w+[^)\"]*")
 # Each name, with the word and the dot before it and the bracket after it. A match only takes up to the name's start.
-_USE = re.compile(rf"(?:(?<![\w.@])(?<!->|::|\.#)|(?<!\w)(\w*)(\??\.#?|->|::|@))(?=({NAME})( ?\()?)")
+_USE = re.compile(rf"(?<!\w)(?=[\w?.:@-])(?:(?<![.@])(?<!->|::|\.#)|(\w*)(\??\.#?|->|::|@))(?=({NAME})( ?\()?)")
 _SELVES = ("self", "this", "cls", "Self", "@")
 # Every language's own types have these, so that `x.get()` says little about a class's `get`.
 EVERYWHERE = re.compile(
