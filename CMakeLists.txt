@@ -73,6 +73,7 @@ endif()
 
 add_library(pflash_models STATIC
   csrc/model/batch.cpp
+  csrc/model/block_draft.cpp
   csrc/model/block_pool.cpp
   csrc/model/decoder.cpp
   csrc/model/encoder.cpp

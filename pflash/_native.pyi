@@ -99,6 +99,23 @@ class LayerShape:
         self, mixer: AttentionShape | DeltaShape, feed_forward: int | ExpertShape | NormedNetworkShape
     ) -> None: ...
 
+class DraftShape:
+    def __init__(
+        self,
+        taps: list[int],
+        layers: list[AttentionShape],
+        hidden: int,
+        block_rows: int,
+        mask_token: int,
+        mixing_taps: int,
+        mixing_group: int,
+        rank: int,
+        shortlist: int,
+        epsilon: float,
+        features_epsilon: float,
+        /,
+    ) -> None: ...
+
 class DecoderShape:
     def __init__(
         self,
@@ -113,6 +130,7 @@ class DecoderShape:
         fp8: Fp8Switches,
         logit_cap: float,
         input_width: int,
+        draft: DraftShape | None,
     ) -> None: ...
 
 class Sequence:

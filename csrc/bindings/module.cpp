@@ -172,11 +172,13 @@ void bind_model(py::module_& module) {
       .def(py::init<int, std::optional<ExpertShape>>(), "hidden"_a, "experts"_a);
   py::class_<LayerShape>(module, "LayerShape")
       .def(py::init<std::variant<AttentionShape, DeltaShape>, FeedForwardShape>(), "mixer"_a, "feed_forward"_a);
+  py::class_<DraftShape>(module, "DraftShape")
+      .def(py::init<std::vector<int>, std::vector<AttentionShape>, int, int, int, int, int, int, int, float, float>());
   py::class_<DecoderShape>(module, "DecoderShape")
       .def(py::init<int, int, float, std::vector<LayerShape>, int, std::optional<LayerShape>, TensorType, TensorType,
-                    Fp8Switches, float, int>(),
+                    Fp8Switches, float, int, std::optional<DraftShape>>(),
            "vocabulary"_a, "width"_a, "epsilon"_a, "layers"_a, "loaded_layers"_a, "predictor"_a, "key_type"_a,
-           "value_type"_a, "fp8"_a, "logit_cap"_a, "input_width"_a);
+           "value_type"_a, "fp8"_a, "logit_cap"_a, "input_width"_a, "draft"_a);
 
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def_property_readonly("length", &Sequence::length)

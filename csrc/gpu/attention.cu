@@ -151,7 +151,7 @@ PFLASH_SHARED int split_length(int length, int window) {
 // As many as a block's rows can meet.
 int most_splits(const AttentionShape& shape, int rows) {
   if (!shape.window) return kSplits;
-  const int keys = shape.window + std::min(rows, kTileRows / shape.group()) - 1;
+  const int keys = shape.window + std::min(rows, kTileRows / (shape.sees_ahead ? 1 : shape.group())) - 1;
   return ceil_div(keys - 1, split_length(0, shape.window)) + 1;
 }
 
@@ -162,27 +162,31 @@ struct Partial {
 
 // Grid: slices of splits x KV heads x rows. The queries of a block are the heads that share its KV head. Neighbouring
 // rows of a sequence that are cut alike share one reading of the keys, in the block of the first of them.
+// If a span sees ahead, it has at most a tile of rows, and each sees to its end.
 template <int HeadSize, bool Halves>
 __global__ void __launch_bounds__(kThreads)
     decode_kernel(AttentionLayer layer, BatchTables tables, Rows projected, Partial<HeadSize>* partials, bool roomy) {
   let_next_start();
   await_inputs();
   const AttentionShape shape = layer.shape;
-  const int row = blockIdx.z, position = tables.rows[row].position, split = split_length(position + 1, shape.window);
+  const int row = blockIdx.z, position = tables.rows[row].position;
   const Span span = tables.spans[tables.rows[row].span];
   const int end = span.position + span.rows, at_once = kTileRows / shape.group();
-  const int first_alike = shape.window ? span.position : max(span.position, (split - kTileRows) * kSplits);
-  const int length = min(position + at_once, shape.window ? end : min(end, split * kSplits));
-  const Sight sight{position, shape.window};
+  const bool sees_all = shape.sees_ahead && span.sees_ahead, are_alike = shape.window || sees_all;
+  const int split = split_length(sees_all ? end : position + 1, shape.window);
+  const int first_alike = are_alike ? span.position : max(span.position, (split - kTileRows) * kSplits);
+  const int length = min(position + at_once, are_alike ? end : min(end, split * kSplits));
+  const int end_key = sees_all ? end : length;
+  const Sight sight{position, shape.window, sees_all ? tables.rows + row : nullptr};
   const int first_tile = sight.first_key(0) / kTileRows * kTileRows, kv_head = blockIdx.y;
   const int own_split = first_tile / split + blockIdx.x / kSlices<HeadSize>, slice = blockIdx.x % kSlices<HeadSize>;
   const int begin = max(own_split * split, first_tile);
-  if ((position - first_alike) % at_once != 0 || begin >= length) return;
+  if ((position - first_alike) % at_once != 0 || begin >= end_key) return;
   const Queries queries{projected, row, length - position, kv_head * shape.group(), shape.group(), sight};
   RunningSoftmax<HeadSize> state;
-  attend_tiles<HeadSize, Halves>(layer, queries,
-                                 {tables.pages + span.first_page, kv_head, begin, min((own_split + 1) * split, length)},
-                                 slice, roomy, state);
+  attend_tiles<HeadSize, Halves>(
+      layer, queries, {tables.pages + span.first_page, kv_head, begin, min((own_split + 1) * split, end_key)}, slice,
+      roomy, state);
 
 #pragma unroll
   for (int side = 0; side < Accumulator::kSides; ++side) {
@@ -213,8 +217,9 @@ __global__ void merge_splits_kernel(AttentionShape shape, BatchTables tables, Ro
   let_next_start();
   await_inputs();
   const int head = blockIdx.x, row = blockIdx.y, position = tables.rows[row].position;
-  const int length = split_length(position + 1, shape.window);
-  const int first = Sight{position, shape.window}.first_key(0) / length, splits = position / length + 1 - first;
+  const int last_key = position + (shape.sees_ahead ? tables.rows[row].ahead : 0);
+  const int length = split_length(last_key + 1, shape.window);
+  const int first = Sight{position, shape.window}.first_key(0) / length, splits = last_key / length + 1 - first;
   partials += (row * shape.heads + head) * kSplits;
   const auto partial = [&](unsigned split) { return partials + (first + split) % kSplits; };
 

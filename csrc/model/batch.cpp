@@ -30,6 +30,12 @@ void BatchBuilder::add(const std::vector<int>& tokens, int position, const std::
   pages_.insert(pages_.end(), pages.begin(), pages.end());
 }
 
+void BatchBuilder::let_see_ahead() {
+  Span& span = spans_.back();
+  span.sees_ahead = true;
+  for (int row = 0; row < span.rows; ++row) rows_[span.first_row + row].ahead = span.rows - 1 - row;
+}
+
 // Pages come last, so that the three addresses stay the same from one decode step to the next.
 Batch BatchBuilder::upload(Backend& backend, Scratch& memory, Phase phase) const {
   std::vector<uint8_t> bytes;

@@ -12,6 +12,8 @@ class BatchBuilder {
   void add(const std::vector<int>& tokens, int position, const std::vector<uint8_t*>& pages, void* recurrent,
            const Lags& lags = {}, const std::vector<Insert>& inserts = {});
   void mark_tentative() { spans_.back().is_tentative = true; }
+  // Each row of the last span sees all of that span.
+  void let_see_ahead();
   // The batch is valid until `memory` is used again.
   Batch upload(Backend& backend, Scratch& memory, Phase phase) const;
 

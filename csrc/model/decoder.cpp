@@ -14,6 +14,8 @@ Decoder::Decoder(const Placement& placement, DecoderShape shape, const TensorMap
           "a model whose layers share keys and values, or have inputs of their own, cannot be split over devices");
   require(std::is_partitioned(shape_.layers.begin(), shape_.layers.end(), [](auto& layer) { return !layer.borrows(); }),
           "only the last layers can borrow keys and values");
+  require(!shape_.draft || !(shape_.predictor || shape_.is_indivisible()),
+          "a draft cannot go with a prediction block, nor with layers that share keys and values");
   int first = 0;
   for (size_t index = 0; index < placement.backends.size(); ++index) {
     const int end = index < placement.starts.size() ? placement.starts[index] : block_count();
@@ -84,16 +86,17 @@ void Decoder::unpark() {
 
 std::vector<std::vector<int>> Decoder::predict(const std::vector<Lead>& leads, int count) {
   require_loaded();
-  require(predicts(), "the model has no prediction block");
+  require(predicts(), "the model has no prediction block or draft");
   require(!leads.empty() && count > 0, "there is nothing to predict");
   const int last = static_cast<int>(stages_.size()) - 1;
-  std::vector<Stage::Lead> on_stage;
+  std::vector<StageLead> on_stage;
   for (const auto& [sequence, token] : leads) {
     require(sequence && sequence->page_pool_ == page_pool_, "the sequence is another model's");
     require(token >= 0 && token < shape_.vocabulary, "a token id is outside the vocabulary");
     sequence->require_settled();
-    sequence->make_room(sequence->length_, count);
-    on_stage.push_back({sequence->pages_on(last), sequence->state_[last], sequence->length_, sequence->lags_, token});
+    sequence->make_room(sequence->length_, shape_.draft ? shape_.draft->block_rows : count);
+    on_stage.push_back({sequence->pages_on(last), sequence->state_ ? sequence->state_[last] : nullptr,
+                        sequence->length_, sequence->lags_, token});
   }
   return stages_[last]->predict(on_stage, count);
 }

@@ -43,7 +43,8 @@ class Decoder {
   void unpark();
 
   bool predicts() const { return stages_.back()->predicts(); }
-  // The prediction block's guesses at the `count` tokens that follow each lead. The sequences stay as they are.
+  // Guesses at the tokens that follow each lead: `count` by the prediction block, or a draft's whole block. The
+  // sequences stay as they are.
   std::vector<std::vector<int>> predict(const std::vector<Lead>& leads, int count);
 
  private:

@@ -107,6 +107,7 @@ void Pass::enter(int index) {
   Backend& backend = *next.backend();
   auto memory = next.lend_memory(phase_, rows_);
   const Rows residual = memory->residual.floats(backend, rows_, decoder_->shape_.width);
+  const Rows features = memory->features.floats(backend, decoder_->shape_.draft ? rows_ : 0, residual.width);
   BatchBuilder builder;
   bool is_tentative = false;
   size_t pages = 0;
@@ -123,7 +124,8 @@ void Pass::enter(int index) {
     traces_.push_back({memory, memory->kept_rows.reserve<uint8_t>(backend, rows_ * next.kept_row_bytes()), residual});
   }
   if (index > 0) decoder_->hand_over(*stage().backend(), residual_, backend, residual);
-  stage_ = index, memory_ = std::move(memory), batch_ = std::move(batch), residual_ = residual;
+  if (index > 0 && features.count) decoder_->hand_over(*stage().backend(), features_, backend, features);
+  stage_ = index, memory_ = std::move(memory), batch_ = std::move(batch), residual_ = residual, features_ = features;
 }
 
 Rows Pass::run_until(int block) {
@@ -141,6 +143,7 @@ Rows Pass::run_until(int block) {
       stage().run_ffn(next, batch_, residual_, *memory_);
       is_mixed_ = false;
     }
+    stage().tap(next + 1, residual_, features_, phase_);
   }
   return residual_;
 }
@@ -211,7 +214,7 @@ DeviceLogits Pass::finish() {
   run([&] {
     run_until(decoder_->block_count());
     if (logit_rows_ > 0) compute_logits(last_rows, logits.rows());
-    if (stage().predicts()) stage().follow_trunk(batch_, residual_);
+    if (stage().predicts()) stage().follow_trunk(batch_, residual_, features_);
   });
 
   for (const Feed& feed : feeds_) {

@@ -67,7 +67,7 @@ class Pass {
   // On the present stage.
   std::shared_ptr<Stage::PassMemory> memory_;  // null once finished
   Batch batch_{};
-  Rows residual_{};
+  Rows residual_{}, features_{};  // a draft's features are the sum of its taps so far
 
   // What `keep` needs of each stage, if a feed is tentative.
   struct Trace {

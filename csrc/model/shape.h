@@ -31,6 +31,15 @@ struct LayerShape {
   }
 };
 
+// See block_draft.h.
+struct DraftShape {
+  std::vector<int> taps;  // the decoder's blocks whose inputs it reads
+  std::vector<AttentionShape> layers;
+  int hidden, block_rows, mask_token;
+  int mixing_taps, mixing_group, rank, shortlist;  // DFlash has 0, 0, 0 and 1
+  float epsilon, features_epsilon;
+};
+
 struct DecoderShape {
   int vocabulary, width;
   float epsilon;
@@ -41,6 +50,7 @@ struct DecoderShape {
   Fp8Switches fp8 = {};
   float logit_cap = 0;  // 0 if there is none
   int input_width = 0;  // of each layer's own input, if they have any
+  std::optional<DraftShape> draft = {};
 
   // Its later layers read what a pass keeps from the earlier ones.
   bool is_indivisible() const { return input_width > 0 || (!layers.empty() && layers.back().borrows()); }

@@ -74,7 +74,8 @@ Rows Stage::join(const Batch& batch, Rows hidden) {
   return joined;
 }
 
-void Stage::follow_trunk(const Batch& batch, Rows residual) {
+void Stage::follow_trunk(const Batch& batch, Rows residual, Rows features) {
+  if (draft_) return draft_->store(batch, features, projected_);
   const Block& block = predictor_->block;
   const Rows hidden = projected_.floats(*backend(), residual.count, residual.width);
   backend()->shift_rows({output_norm_, shape_.epsilon}, batch, residual, hidden);
@@ -83,7 +84,8 @@ void Stage::follow_trunk(const Batch& batch, Rows residual) {
 }
 
 // Its keys and values go past each sequence's end, where the next pass overwrites them.
-std::vector<std::vector<int>> Stage::predict(const std::vector<Lead>& leads, int count) {
+std::vector<std::vector<int>> Stage::predict(const std::vector<StageLead>& leads, int count) {
+  if (draft_) return draft_->guess(leads);
   Backend& backend = *place_.backend;
   const int rows = static_cast<int>(leads.size());
   const Rows hidden = aside_->residual.floats(backend, rows, shape_.width);
@@ -96,7 +98,7 @@ std::vector<std::vector<int>> Stage::predict(const std::vector<Lead>& leads, int
   for (int step = 0; step < count; ++step) {
     BatchBuilder builder;
     for (int row = 0; row < rows; ++row) {
-      const Lead& lead = leads[row];
+      const StageLead& lead = leads[row];
       builder.add({step ? guesses[row].back() : lead.token}, lead.position + step, lead.pages, hidden.row<float>(row),
                   lead.lags);
     }

@@ -13,7 +13,8 @@ Stage::Stage(Place place, const DecoderShape& shape, const TensorMap& tensors)
   if (is_last) output_norm_ = weights_.optional_vector(tensors, "output_norm", width);
   const bool is_tied = tensors.count("output_norm") && !tensors.count("output");
   const Fp8Use head = shape_.fp8.for_head();
-  if (place_.first_block == 0 || has_predictor || (is_last && is_tied)) {
+  const bool has_draft = is_last && shape_.draft;
+  if (place_.first_block == 0 || has_predictor || has_draft || (is_last && is_tied)) {
     embedding_ = weights_.matrix(tensors, "embedding", shape_.vocabulary, width, is_tied ? head : Fp8Use{});
   }
   frequencies_ = weights_.vector(tensors, "frequencies", Weights::size_of(tensors, "frequencies"));
@@ -27,6 +28,9 @@ Stage::Stage(Place place, const DecoderShape& shape, const TensorMap& tensors)
   if (shape_.input_width) layer_inputs_.emplace(*backend(), weights_, shape_, tensors);
   stack_delta_nets();
   if (has_predictor) predictor_ = load_predictor(tensors);
+  if (shape_.draft) taps_.emplace(weights_, tensors, shape_, place_.first_block, place_.end_block);
+  if (has_draft)
+    draft_.emplace(*backend(), weights_, tensors, shape_, BlockDraft::Shared{embedding_, output_, page_bytes_});
 }
 
 Stage::Block Stage::load_block(const TensorMap& tensors, const std::string& prefix, const LayerShape& layer,
@@ -173,6 +177,7 @@ void Stage::release_scratch() {
   for (Scratch* scratch : {&projected_, &mixed_, &joined_}) *scratch = {};
   for (auto& memory : pass_memory_) memory.clear();
   *aside_ = {};
+  if (draft_) draft_->release_scratch();
   shuttle_.release_scratch();
 }
 

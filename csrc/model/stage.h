@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "model/block_draft.h"
 #include "model/feed_forward.h"
 #include "model/insert.h"
 #include "model/layer_inputs.h"
@@ -25,7 +26,7 @@ namespace pflash {
 //   delta net: N.convolution, N.decay_rate, N.decay_bias, N.state_norm
 //   an optional multi-token-prediction block: an attention block with N = next, and next.token_norm, next.token_in,
 //   next.hidden_norm, next.hidden_in, next.output_norm
-// The first stage has the embedding. The last has the output head and the prediction block.
+// The first stage has the embedding. The last has the output head, and the prediction block or a draft's layers.
 class Stage {
  public:
   struct Place {
@@ -35,18 +36,9 @@ class Stage {
     int hosted_end;
   };
 
-  // Where a sequence ends, and the token that follows. Its pages have room for guesses.
-  struct Lead {
-    std::vector<uint8_t*> pages;
-    const uint8_t* state;
-    int position;
-    Lags lags;
-    int token;
-  };
-
   // What a pass must keep while another one runs.
   struct PassMemory {
-    Scratch residual, tables, last_rows, kept_rows, inputs;
+    Scratch residual, tables, last_rows, kept_rows, inputs, features;
     Windows windows;
     Rows layer_inputs{};  // in `inputs`
     DeviceLogits::Memory logits;
@@ -59,7 +51,7 @@ class Stage {
   int end_block() const { return place_.end_block; }
   const float* frequencies() const { return frequencies_; }
   bool has_output() const { return output_; }
-  bool predicts() const { return predictor_.has_value(); }
+  bool predicts() const { return predictor_ || draft_; }
   const RingShape& ring() const { return ring_; }
   bool waits_for_host() const { return place_.first_block < place_.hosted_end; }
 
@@ -76,12 +68,16 @@ class Stage {
   void run_mixer(int block, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* kept_rows);
   void run_ffn(int block, const Batch& batch, Rows residual, const PassMemory& memory);
   void compute_logits(Rows last_rows, Rows logits, Phase phase);
-  // Brings the prediction block's keys and values up to date with the trunk.
-  void follow_trunk(const Batch& batch, Rows residual);
+  // Lets a draft read the input of that block.
+  void tap(int block, Rows residual, Rows features, Phase phase) {
+    if (taps_) taps_->read(*backend(), block, residual, features, phase, mixed_);
+  }
+  // Brings the keys and values of the prediction block, or of the draft, up to date with the trunk.
+  void follow_trunk(const Batch& batch, Rows residual, Rows features);
 
   // Takes the spans' states through their rows of a tentative pass, which left `kept_rows` and `residual`.
   void advance(const std::vector<Span>& spans, uint8_t* kept_rows, Rows residual);
-  std::vector<std::vector<int>> predict(const std::vector<Lead>& leads, int count);
+  std::vector<std::vector<int>> predict(const std::vector<StageLead>& leads, int count);
 
   void release_scratch();
   void park();
@@ -132,6 +128,8 @@ class Stage {
   RingShape ring_;
   std::optional<LayerInputs> layer_inputs_;
   std::optional<Predictor> predictor_;
+  std::optional<DraftTaps> taps_;
+  std::optional<BlockDraft> draft_;
   Scratch projected_, mixed_, joined_;                                  // dead between blocks
   std::vector<std::shared_ptr<PassMemory>> pass_memory_[3];             // of decode passes, short ones and long ones
   std::shared_ptr<PassMemory> aside_ = std::make_shared<PassMemory>();  // for advancing and predicting

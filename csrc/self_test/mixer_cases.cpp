@@ -9,6 +9,7 @@ namespace {
 struct Call {
   Phase phase;
   int rows[2];
+  bool sees_all = false;  // of its span, as a draft's block does
 };
 
 // Crosses tiles, chunks and pages at odd places, and ends with prefill on top of decode.
@@ -42,6 +43,8 @@ Floats run_schedule(Bench& bench, const std::vector<Call>& calls, size_t page_by
       for (int row = 0; row < call.rows[s]; ++row) {
         rows.push_back({0, lengths[s]++, span, is_long && row >= 20 && row < 130 ? 129 - row : 0});
       }
+      for (int row = 1; call.sees_all && row <= call.rows[s]; ++row) rows.end()[-row].ahead = row - 1;
+      batch.spans.back().sees_ahead |= call.sees_all;
     }
     batch.tables = {bench.upload(batch.spans), bench.upload(rows), bench.upload(pages)};
     const Rows out = bench.blank_rows(static_cast<int>(rows.size()), out_width, bench.backend.activation_type());
@@ -165,6 +168,14 @@ void mixer_cases(Twins& twins) {
                            attention(shape, true, in_two(213)));
     twins.expect_identical(name + ", decoded singly and together", attention(shape, true, singly),
                            attention(shape, true, together));
+  }
+  const std::vector<Call> blocks = {
+      {Phase::Decode, {8, 8}, true}, {Phase::Prefill, {247, 52}}, {Phase::Decode, {8, 32}, true}};
+  for (const int window : {0, 40}) {
+    AttentionShape shape{8, 2, 128, 128, false, false, 1, window};
+    shape.sees_ahead = true;
+    twins.compare("attention of a draft's blocks, window " + std::to_string(window), 128, halves ? 6e-3 : 1e-4,
+                  attention(shape, true, blocks));
   }
   // A value that rounds the other way on one side is a whole step off, so the inputs are kept exact: nothing is turned.
   using Type = TensorType;

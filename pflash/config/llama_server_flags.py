@@ -23,7 +23,15 @@ _MOST_BLOCKS = 256
 _EXPERTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 _OTHER_WEIGHTS = ("attn_q", "attn_k", "attn_v", "attn_output", "ssm_out", "ffn_up", "ffn_gate_inp", "ffn_up_shexp")
 _BACK_ENDS = {"cuda": "cuda", "rocm": "hip"}
-_SPECULATORS = {"mtp": "mtp", "draft-mtp": "mtp", "draft-simple": "draft", "ngram": "lookup", "none": "off"}
+_SPECULATORS = {
+    "mtp": "mtp",
+    "draft-mtp": "mtp",
+    "draft-simple": "draft",
+    "draft-dflash": "draft",
+    "draft-dflash2": "draft",
+    "ngram": "lookup",
+    "none": "off",
+}
 
 
 class LackingError(Exception):

@@ -308,7 +308,7 @@ class Settings:
         "--draft",
         MODEL,
         None,
-        "The draft model, which guesses tokens. Default: the drafter's file.",
+        "The draft model, or a DFlash draft, which guesses tokens. Default: the drafter's file.",
         llama="-md --model-draft --spec-draft-model",
     )
     draft_device: str | None = _entry(

@@ -89,10 +89,12 @@ class Batcher:
         logits = running.finish_on_device()
         starts = list(accumulate((1 + len(stream.guesses) for stream in streams), initial=0))
         orders = _orders(logits, rows := dict(zip(streams, starts, strict=False)))
+        foreseen = _foresee(logits, {s: rows[s] for s in orders}) if self._stepping.runs_ahead else {}
         may_run_ahead = self._stepping.runs_ahead and not endings and starts[-1] == len(streams)
         while orders:
             is_steady = may_run_ahead and len(orders) == len(streams) and all(s.is_steady(len(rows)) for s in streams)
-            tokens = dict(zip(orders, logits.draw([rows[s] for s in orders], list(orders.values())), strict=True))
+            drawn = _draw(logits, {rows[s]: orders[s] for s in orders if not (s.is_plain and rows[s] in foreseen)})
+            tokens = {s: drawn[rows[s]] if rows[s] in drawn else foreseen[rows[s]] for s in orders}
             if is_steady and self._has_nothing_else() and _native.NO_TOKEN not in tokens.values():
                 del logits  # the next pass takes its memory
                 logits, began = self._run_ahead(tokens, began), time.perf_counter()
@@ -127,6 +129,18 @@ class Batcher:
 
 def _orders(logits: _native.DeviceLogits, rows: _Rows) -> dict[Stream, _native.DrawOrder]:
     return {stream: order for stream, row in rows.items() if (order := stream.order(logits, row))}
+
+
+def _draw(logits: _native.DeviceLogits, orders: dict[int, _native.DrawOrder]) -> dict[int, int]:
+    """Orders and tokens go by row."""
+    return dict(zip(orders, logits.draw(list(orders), list(orders.values())), strict=True)) if orders else {}
+
+
+def _foresee(logits: _native.DeviceLogits, rows: _Rows) -> dict[int, int]:
+    """Draws from the guesses' rows all at once, so that no right guess waits for the device. A row that turns out to
+    need a mask is drawn again."""
+    guessing = [stream for stream in rows if stream.guesses and stream.is_plain]
+    return _draw(logits, {row: order for s in guessing for row, order in enumerate(s.plain_orders(), rows[s])})
 
 
 def _pass_marks(finished: _native.Pass, marked: dict[int, Ending]) -> None:

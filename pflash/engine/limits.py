@@ -24,7 +24,7 @@ class Stepping:
     extra_rows: int
     guessing_rows: int  # of those
     prompt_tokens: int  # with no more than these left, a prompt is read by a step alone
-    runs_ahead: bool  # a step can be started without waiting for its end
+    runs_ahead: bool  # the device works by itself, so it is given work before that is known to be needed
 
 
 @dataclass(frozen=True)

@@ -92,10 +92,11 @@ class Reservations:
             chosen.is_granted.set()
 
     def _make_way(self) -> None:
-        """For one that lacks nothing but room on the device. One that is spilled waits while any other can go on."""
+        """For one that lacks nothing but room on the device. A spilled one waits while any other uses its pages."""
         first = self._first_in_line()
         stuck = [it for it in self._running if it in self._waiting]
-        if not first or any(it.must_spill for it in stuck) or (first.is_spilled and stuck != self._running):
+        is_active = any(it.taken and it not in stuck for it in self._running)
+        if not first or any(it.must_spill for it in stuck) or (first.is_spilled and is_active):
             return
         if others := [it for it in stuck if it is not first and it.taken and not it.is_spilled]:
             others[-1].must_spill = True

@@ -94,9 +94,14 @@ class Sampler:
         self._drawn: list[int] = []
         self._counts = Counter[int]()  # within the window
 
-    def order(self, allowed: Mask | None = None) -> _native.DrawOrder:
+    @property
+    def changes_logits(self) -> bool:
+        return self._penalises or bool(self._sampling.logit_bias)
+
+    def order(self, allowed: Mask | None = None, ahead: int = 0) -> _native.DrawOrder:
+        """For the next token, or for the one so many places after it."""
         sampling, top_k = self._sampling, min(self._sampling.top_k, 2**31 - 1)
-        rule = sampling.temperature, top_k, sampling.top_p, sampling.min_p, self._seed, len(self._drawn)
+        rule = sampling.temperature, top_k, sampling.top_p, sampling.min_p, self._seed, len(self._drawn) + ahead
         order = _native.DrawOrder(_native.DrawRule(*rule))
         if allowed is not None:
             order.allow(np.packbits(allowed, bitorder="little"))

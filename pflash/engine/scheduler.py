@@ -93,8 +93,8 @@ class Scheduler:
 
     @property
     def is_awaited(self) -> bool:
-        """By a job that is not idle work."""
-        return any(job.priority != Priority.IDLE for job in self._waiting.copy())
+        """By a job that is not idle work, or has to notice that it is cancelled."""
+        return any(job.priority != Priority.IDLE or job.cancellation.is_set() for job in self._waiting.copy())
 
     @contextmanager
     def job(

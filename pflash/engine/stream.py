@@ -41,10 +41,12 @@ class Picker:
     watch: Callable[[Logits], None] | None  # gets each token's logits, which then have to leave the device
     token: int = _native.NO_TOKEN  # the latest
     goes_on: bool = True
+    is_plain: bool = False  # the latest order depends on nothing but its token's place
 
     def order(self, read_logits: Callable[[], Logits]) -> _native.DrawOrder:
         self.cancellation.check()
-        order = self.sampler.order(self.guide.allowed(self.vocabulary) if self.guide else None)
+        allowed = self.guide.allowed(self.vocabulary) if self.guide else None
+        order, self.is_plain = self.sampler.order(allowed), allowed is None and not self.sampler.changes_logits
         if self.watch:
             self.watch(read_logits())
         return order
@@ -100,7 +102,8 @@ class Stream:
         return not self.has_ended
 
     def wanted_guesses(self, streams: int) -> int:
-        return self._pace.guesses(self._evidence, min(self._left - 1, MOST_GUESSES), streams)
+        most = min(self._left - 1, self.speculator.most) if self.speculator else 0
+        return self._pace.guesses(self._evidence, most, streams)
 
     def is_steady(self, streams: int) -> bool:
         """Whether a plain step will follow this one, as far as can be told before its token is drawn."""
@@ -128,6 +131,14 @@ class Stream:
         except Exception as error:
             self.end(error)
             return None
+
+    @property
+    def is_plain(self) -> bool:
+        return self._picker.is_plain
+
+    def plain_orders(self) -> list[_native.DrawOrder]:
+        """For each row of the pass."""
+        return [self._picker.sampler.order(ahead=place) for place in range(1 + len(self.guesses))]
 
     def take(self, token: int) -> bool:
         """Returns whether the token was guessed, so that the pass's next row follows from it."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.models.block_draft import BlockDraftFile
 from pflash.models.fp8 import PRECISE, Fp8
 from pflash.models.gguf_file import StoredTensor
 from pflash.models.layers import DeltaNet, Experts, Layer, NormedNetwork, Roles
@@ -27,13 +28,19 @@ def load_decoder(
     kv: KvTypes = HALVES,
     predicts: bool = False,
     fp8: Fp8 = PRECISE,
+    draft: BlockDraftFile | None = None,
 ) -> _native.Decoder:
-    return decoder_loader(model, stop_at, predicts, fp8)(where, kv)
+    return decoder_loader(model, stop_at, predicts, fp8, draft)(where, kv)
 
 
-def decoder_loader(model: ModelFile, stop_at: int | None, predicts: bool, fp8: Fp8) -> Loader:
+def decoder_loader(
+    model: ModelFile, stop_at: int | None, predicts: bool, fp8: Fp8, draft: BlockDraftFile | None = None
+) -> Loader:
     """For loading the same weights many times, as dry runs do."""
-    shape, weights = model.shape, native_tensors(decoder_weights(model, stop_at, predicts))
+    shape, weights = (
+        model.shape,
+        native_tensors(decoder_weights(model, stop_at, predicts) | (draft.weights() if draft else {})),
+    )
     layers = [_native_layer(shape, layer) for layer in shape.layers]
     loaded, predictor = len(layers[:stop_at]), _native_layer(shape, shape.prediction_layer) if predicts else None
 
@@ -51,6 +58,7 @@ def decoder_loader(model: ModelFile, stop_at: int | None, predicts: bool, fp8: F
             fp8.native(),
             shape.logit_cap,
             shape.input_width,
+            draft.shape.native() if draft else None,
         )
         placement = where if isinstance(where, _native.Placement) else _native.Placement([where])
         try:

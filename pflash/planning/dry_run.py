@@ -10,6 +10,7 @@ import numpy as np
 from pflash import _native
 from pflash.config.settings import Settings
 from pflash.engine.limits import SHORT_TOKENS, SPARE_PAGES, Stepping, pages_for
+from pflash.models.block_draft import BlockDraftFile
 from pflash.models.encoder.encoder import after_largest_pass
 from pflash.models.encoder.file import EncoderFile
 from pflash.models.fp8 import PRECISE, Fp8
@@ -35,6 +36,7 @@ class Placed:
     capacities: Mapping[str, int]  # by device
     encoder: EncoderFile | None = None  # on the drafter's back end
     projector: Projector | None = None  # on the target's first
+    block_draft: BlockDraftFile | None = None  # on the target's last
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class DryRuns:
         assert self._placed.draft_model
         backend.reset_peak()
         before = peaks_by_use(backend)
-        decoder = self._loader(self._placed.draft_model, False, PRECISE)(backend, HALVES)
+        decoder = self._loader(self._placed.draft_model, False, PRECISE, None)(backend, HALVES)
         _holding(decoder, (running_pages(choices, context) + snapshot_pages) * _native.PAGE_TOKENS)
         held = self._serve(decoder, choices, context)
         guessers = held[: (rows := choices.stepping.guessing_rows)]
@@ -159,12 +161,13 @@ class DryRuns:
 
     def _load_target(self, backends: Mapping[str, _native.Backend], choices: Choices) -> _native.Decoder:
         assert self._placed.target
-        load = self._loader(self._placed.target, choices.speculator == "mtp", Fp8.of(self._settings))
+        draft = self._placed.block_draft if choices.speculator == "draft" else None
+        load = self._loader(self._placed.target, choices.speculator == "mtp", Fp8.of(self._settings), draft)
         return load(choices.placement.on(backends), choices.kv)
 
     @staticmethod
-    def _new_loader(model: ModelFile, predicts: bool, fp8: Fp8) -> Loader:
-        return decoder_loader(model, None, predicts, fp8)
+    def _new_loader(model: ModelFile, predicts: bool, fp8: Fp8, draft: BlockDraftFile | None) -> Loader:
+        return decoder_loader(model, None, predicts, fp8, draft)
 
 
 def _footprint(reserved: dict[str, int], running: dict[str, int], in_the_end: dict[str, int]) -> Footprint:

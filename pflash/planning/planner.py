@@ -274,7 +274,7 @@ class _Planner:
         self, choices: Choices, context: int, page: int, state: int, devices: dict[str, DevicePlan]
     ) -> int:
         """The last request to be spilled may pass that number by all of its own. A draft model has room for none."""
-        if HOST not in self._placed.devices or choices.speculator == "draft":
+        if HOST not in self._placed.devices or self._placed.draft_model:
             return 0
         free = self._placed.capacities["cpu"] - (devices["cpu"].peak if "cpu" in devices else 0)
         return max(0, int(_SPILLED_SHARE_OF_HOST * free - choices.parallel * state) // page - pages_for(context))

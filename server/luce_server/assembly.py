@@ -85,9 +85,8 @@ def open_engine(
     limits, draft_model = plan.engine_limits, None
     if launch.draft_model:
         draft_model = DraftModel(launch.draft_model, devices["draft"], schedulers["draft"], launch.model, limits)
-    return Engine(
-        launch.model, devices, schedulers["target"], limits, launch.settings, disk, draft_model, launch.projector
-    )
+    draft = draft_model or launch.block_draft
+    return Engine(launch.model, devices, schedulers["target"], limits, launch.settings, disk, draft, launch.projector)
 
 
 def _ready_devices(launch: Launch, devices: dict[str, Device], plan: Plan) -> None:

@@ -11,9 +11,11 @@ from pflash.config.settings import Settings
 from pflash.engine.self_test import prove, proven_products
 from pflash.engine.speculation.draft_model import check_vocabulary
 from pflash.errors import ModelError, SettingsError
+from pflash.models.block_draft import BlockDraftFile, is_block_draft
 from pflash.models.hub import locate_model, locate_wording
 from pflash.models.model_file import ModelFile
 from pflash.models.placement import HOST, stage_roles
+from pflash.models.split_files import open_gguf
 from pflash.models.tokenizer import Tokenizer
 from pflash.models.vision.locating import locate_named_projector, locate_projector
 from pflash.models.vision.projector import Projector
@@ -41,6 +43,7 @@ class Launch:
     wording: Wording | None = None  # of the upstream's model
     cards: int = 1  # for the target, if --target-device does not list them
     projector: Projector | None = None
+    block_draft: BlockDraftFile | None = None  # in place of a draft model; it lies with the target
 
     @classmethod
     def of(cls, name: str | None, settings: Settings, may_calibrate: bool = True) -> "Launch":
@@ -55,16 +58,20 @@ class Launch:
         )
         if not (model := named or (drafter if settings.upstream else None)):
             raise SettingsError("name a MODEL, or a server with --prefill-upstream-base")
-        target, draft_model = None if settings.upstream else model, None
+        target, draft_model, block_draft = None if settings.upstream else model, None, None
         if target and choose_speculator(target, settings) == "draft":
             if not (settings.draft or drafter):
                 raise SettingsError("--speculator draft needs --draft MODEL, or --pflash on to use its drafter")
             draft_name = settings.draft or settings.drafter or small_relative(target.vocabulary)
-            draft_model = ModelFile(locate_model(draft_name, settings.cache_dir))
-            check_vocabulary(draft_model, target)
+            if is_block_draft(file := open_gguf(locate_model(draft_name, settings.cache_dir))):
+                block_draft = BlockDraftFile(file, target)
+            else:
+                check_vocabulary(draft_model := ModelFile(file.path), target)
         assets = load_assets(drafter, settings, may_calibrate) if drafter else None
         projector = _open_projector(name, target, settings) if name and target else None
-        return cls(settings, model, target, drafter, assets, draft_model, wording, projector=projector)
+        return cls(
+            settings, model, target, drafter, assets, draft_model, wording, projector=projector, block_draft=block_draft
+        )
 
     @property
     def device_names(self) -> dict[str, str]:
@@ -144,7 +151,9 @@ class Launch:
         if self.drafter and self.assets:
             scoring = ScoringDryRun(self.drafter, self.assets, self.settings, names["drafter"] != "cpu")
         encoder = self.assets.encoder if self.assets else None
-        return Placed(self.target, scoring, self.draft_model, names, capacities, encoder, self.projector)
+        return Placed(
+            self.target, scoring, self.draft_model, names, capacities, encoder, self.projector, self.block_draft
+        )
 
     def open_devices(self, opened: dict[str, Device] | None = None) -> dict[str, Device]:
         """By role. Beside the target, the drafter has a back end of its own, so that neither can take the other's

@@ -25,7 +25,7 @@ def text(count, seed):
 def engine_for(synthetic, cpu):
     def make(preset="tiny-llama", pages=None, device=cpu, disk=None, **flags):
         engine = engine_of(synthetic(preset, "q8_0"), device, disk, **{"chunk": 128, "max_context": 2048} | flags)
-        engine._limits = replace(engine._limits, pages=pages or engine._limits.pages)
+        engine._promises._limits = replace(engine._limits, pages=pages or engine._limits.pages)
         return engine
 
     return make

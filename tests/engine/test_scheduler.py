@@ -207,6 +207,7 @@ def test_replies_that_grow_at_random_all_finish_within_both_memories(spilled_pag
     for seed in range(40):
         draw, pool = random.Random(seed), Pool(30, 5, spilled_pages)
         replies = [pool.ask(draw.randint(8, 30), 30, at_once=draw.randint(1, 8)) for _ in range(7)]
+        pool.ask(9, 9000)  # it has no pages yet, and waits for a prefix that one of the others is reading
         while replies:
             it = draw.choice([it for it in replies if it.must_spill or it.is_granted.is_set()])
             if it.must_spill:

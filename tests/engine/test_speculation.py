@@ -65,6 +65,7 @@ def counting(synthetic, tmp_path_factory):
 def test_known_guesses_are_accepted_and_rejected(counting, fastest, always_three, speculator, tally):
     target, draft = counting
     engine = engine_of(target, fastest, speculator=speculator, draft=draft if speculator == "draft" else None)
+    engine._batcher._stepping = replace(engine._batcher._stepping, runs_ahead=False)  # or lookup starts a token later
     raw = np.array([9, 10, 11, 12, 13, 100, *range(14, 21), 200, *range(21, 40)], np.int32)  # only lookup reads it
     tokens, _, seen = reply(engine, [8, 9, 10], 17, raw=raw)
     assert (tokens, seen) == (list(range(11, 28)), tally)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pflash.config.resolve import resolve_settings
+from pflash.engine import batcher
 from pflash.engine.reservations import Reservations
 from pflash.engine.sampling import Sampling
 from pflash.engine.speculation.pace import Pace
@@ -107,10 +108,24 @@ def test_a_step_starts_before_the_last_token_is_taken(stepping_engine, passes, s
     assert (started, in_turn) == ([0, 2, 3, 4, 5, 6, 7, 7][:stops_at], list(range(8))[:stops_at])
 
 
+def test_right_guesses_are_drawn_at_once_unless_they_turn_out_to_have_a_mask(stepping_engine, monkeypatch):
+    def reply(engine, raw=None):
+        prefilled, seen = replace(prefill(engine, random_tokens(9), 16), raw_prompt=raw), []
+        grammar = guide(lambda size: np.arange(size) < 9 if len(seen) == 9 else None, lambda it: not seen.append(it))
+        return list(engine.decode(prefilled, Sampling(seed=1), 16, Cancellation(), grammar)), prefilled.tally.accepted
+
+    wanted, _ = reply(stepping_engine())
+    monkeypatch.setattr(Pace, "guesses", lambda self, evidence, most, streams: most if evidence else 0)
+    engine, draws, draw = stepping_engine(speculator="lookup"), [], batcher._draw
+    monkeypatch.setattr(batcher, "_draw", lambda logits, orders: draws.append(len(orders)) or draw(logits, orders))
+    assert reply(engine, np.array(wanted, np.int32)) == (wanted, 11) and wanted[9] < 9
+    assert list(filter(None, draws)) == [1, 1, 1, 12, 1]
+
+
 def test_replies_that_outgrow_the_pool_take_turns_on_the_host(stepping_engine, monkeypatch):
     monkeypatch.setattr("pflash.engine.engine.REPLY_STRIDE", 8)
     engine, prompts = stepping_engine(), [random_tokens(length, seed=length) for length in (235, 238)]
-    both_run, returns, promise = threading.Barrier(2), [], engine._promise
+    both_run, returns, promise = threading.Barrier(2), [], engine._promises.promise
 
     def reply(prompt, wait=lambda: None):
         with engine.admitted(prompt, 60, Cancellation()) as reservation:
@@ -120,7 +135,7 @@ def test_replies_that_outgrow_the_pool_take_turns_on_the_host(stepping_engine, m
 
     wanted = list(map(reply, prompts))
     engine._reservations = Reservations(14, 2, 100)  # a page and six spare ones each, but no second page
-    engine._promise = lambda sequence, length: (returns.append(sequence.is_on_host), promise(sequence, length))
+    engine._promises.promise = lambda it, length: (returns.append(it.is_on_host), promise(it, length))
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(reply, prompts, [both_run.wait] * 2)) == wanted
     assert sum(returns) == 1

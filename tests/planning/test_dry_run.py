@@ -70,11 +70,11 @@ def decode_together(engine, requests):
     engine.decode = held
 
 
-def test_a_full_server_with_32_streams_guesses_and_a_drafter_takes_what_was_planned(synthetic, kind, monkeypatch):
+def test_a_full_server_with_36_streams_guesses_and_a_drafter_takes_what_was_planned(synthetic, kind, monkeypatch):
     """Its limit is the plan's peak. The model is so small that one slab holds 40 states, or 64 pages."""
     monkeypatch.setattr(Pace, "guesses", lambda self, evidence, most, streams: most if evidence else 0)
     path = synthetic("tiny-qwen35")
-    flags = {"device": kind, "parallel": 32, "chunk": 32, "max_context": 16640, "cache_slots": 300, "skip_park": 1}
+    flags = {"device": kind, "parallel": 36, "chunk": 32, "max_context": 16640, "cache_slots": 300, "skip_park": 1}
     flags |= {"threshold": 1000, "max_raw_tokens": 3072}
     (device,) = plan_of(path, flags | {"memory_limit": 8, "cache_mib": 1}).devices.values()
     with scripted_server(path, True, memory_limit=f"{(device.peak >> 20) + 1}M", cache_mib=0, **flags) as server:
@@ -88,12 +88,12 @@ def test_a_full_server_with_32_streams_guesses_and_a_drafter_takes_what_was_plan
             assert 0.9 * 3072 < usage.prompt_tokens <= 3072 and usage.timings["effective_prompt_tokens"] < 2000
         for number in range(256):  # each leaves a page in the prefix cache
             repeat(str(number), 1)
-        decode_together(server.service.target.engine, 32)
-        with ThreadPoolExecutor(32) as pool:
-            list(pool.map(repeat, [f"Question {number}." for number in range(32)], [8] * 32))
+        decode_together(server.service.target.engine, 36)
+        with ThreadPoolExecutor(36) as pool:
+            list(pool.map(repeat, [f"Question {number}." for number in range(36)], [8] * 36))
         (planned, real), (drafter_planned, drafter_real) = peaks_of(server, "target"), peaks_of(server, "drafter")
     assert all(real[use] == planned[use] for use in ("weights", "kv", "state"))
-    unused = 33 * 5 * 2**16 * (kind == "cpu")  # there, each request could be in the middle of a short pass
+    unused = 37 * 5 * 2**16 * (kind == "cpu")  # there, each request could be in the middle of a short pass
     assert sum(real.values()) == pytest.approx(sum(planned.values()) - unused, rel=0.03)
     assert all(drafter_real[use] == drafter_planned[use] for use in ("weights", "state"))
     assert drafter_real["workspace"] == pytest.approx(drafter_planned["workspace"], rel=0.1)

@@ -34,6 +34,8 @@ def random_tensor(seed: int, name: str, shape: tuple[int, ...], kind: TensorType
     random = np.random.Generator(np.random.SFC64([seed % 2**64, zlib.crc32(name.encode())]))
     if name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight", ".scale", "_scale.weight")):
         return (gain * random.uniform(0.8, 1.2, shape)).astype(np.float32)
+    if name.endswith("conv_base"):
+        return random.uniform(-1, 1, shape).astype(np.float32)
     if name.endswith("ssm_a"):  # some heads forget within a few tokens, others remember thousands
         return -np.exp(random.uniform(-7, 0, shape)).astype(np.float32)
     deviation = gain * (0.1 if len(shape) == 1 and "ffn_gate_inp" not in name else shape[-1] ** -0.5)

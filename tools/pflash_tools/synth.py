@@ -30,6 +30,7 @@ from pflash.models.vocabulary import BYTE_SPELLINGS, Vocabulary
 from pflash_tools.gemma_shapes import GEMMA_PRESETS
 from pflash_tools.gemma_vocabularies import TEMPLATES, gemma_vocabulary
 from pflash_tools.random_weights import random_tensor
+from pflash_tools.synth_drafts import DRAFT_PRESETS, synthesize_draft
 from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector, with_image_marks
 
 
@@ -103,7 +104,9 @@ CHAT_TEMPLATE = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     types = [kind.name.lower() for kind in TENSOR_TYPES]
-    parser.add_argument("preset", type=str.lower, choices=[*PRESETS, *ENCODER_PRESETS, *PROJECTOR_PRESETS])
+    parser.add_argument(
+        "preset", type=str.lower, choices=[*PRESETS, *ENCODER_PRESETS, *DRAFT_PRESETS, *PROJECTOR_PRESETS]
+    )
     parser.add_argument("output", metavar="OUT.gguf", type=Path)
     parser.add_argument("--type", type=str.lower, choices=types, default="q8_0", help="of the matrices; default: q8_0")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
@@ -119,6 +122,8 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.vocabulary or arguments.image_tokens:
             raise ModelError("a projector has no vocabulary")
         synthesize_projector(tower, arguments.output, kind, arguments.seed)
+    elif draft := DRAFT_PRESETS.get(arguments.preset):
+        synthesize_draft(draft, arguments.output, kind, arguments.seed, arguments.vocabulary)
     else:
         shape = PRESETS.get(arguments.preset) or ENCODER_PRESETS[arguments.preset]
         synthesize(shape, arguments.output, kind, arguments.seed, arguments.vocabulary, arguments.image_tokens)

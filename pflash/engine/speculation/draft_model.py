@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 
 from pflash import _native
-from pflash.engine.limits import SHORT_TOKENS, Limits
+from pflash.engine.limits import MOST_GUESSES, SHORT_TOKENS, Limits
 from pflash.engine.prefilling import Prefiller
 from pflash.engine.scheduler import Priority, Scheduler
 from pflash.engine.speculation.speculator import NEUTRAL_EVIDENCE
@@ -38,6 +38,8 @@ class DraftModel:
 
 
 class DraftModelSpeculator:
+    most = MOST_GUESSES
+
     def __init__(self, model: DraftModel, prompt: Tokens, beside_target: bool, cancellation: Cancellation) -> None:
         self._model, self._sequence, self._beside_target = model, model.decoder.new_sequence(), beside_target
         self._unread: list[int] = []

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from pflash.engine.limits import MOST_GUESSES
 from pflash.models.tokenizer import Tokens
 
 _PHRASE = 3  # tokens that must match
@@ -14,6 +15,8 @@ _BITS = 21  # of a token, so that a phrase fits one integer
 
 
 class Lookup:
+    most = MOST_GUESSES
+
     def __init__(self, texts: Sequence[Tokens]) -> None:
         """The last text is the served prompt, which the reply continues."""
         joined = np.concatenate([part for text in texts for part in ([_GAP], text)]).astype(np.int64).clip(_GAP)

@@ -9,6 +9,8 @@ NEUTRAL_EVIDENCE = 3
 
 
 class Speculator(Protocol):
+    most: int  # guesses at a time
+
     def add(self, token: int) -> int:
         """Takes the reply's next token. Returns the evidence for guessing now, as `Pace` counts it."""
 
@@ -18,10 +20,10 @@ class Speculator(Protocol):
 
 
 class PredictionBlock:
-    """The target's own multi-token prediction."""
+    """The target's own multi-token prediction, or a DFlash draft that was loaded with it."""
 
-    def __init__(self, decoder: _native.Decoder, sequence: _native.Sequence) -> None:
-        self._decoder, self._sequence, self._last = decoder, sequence, 0
+    def __init__(self, decoder: _native.Decoder, sequence: _native.Sequence, most: int) -> None:
+        self._decoder, self._sequence, self._last, self.most = decoder, sequence, 0, most
 
     def add(self, token: int) -> int:
         self._last = token

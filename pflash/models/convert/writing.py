@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 from pflash.errors import ModelError
+from pflash.models.block_draft import DraftShape
 from pflash.models.encoder.shape import POSITIONS, TOKEN_TYPES, EncoderShape
 from pflash.models.shape import ModelShape, tensor_shapes
 from pflash.models.shape_metadata import shape_metadata
@@ -31,7 +32,7 @@ _VALUE_TYPES: dict[type, GGUFValueType] = {int: GGUFValueType.UINT32, bytes: GGU
 
 def write_model(
     path: Path,
-    shape: ModelShape | EncoderShape | VisionShape,
+    shape: ModelShape | EncoderShape | VisionShape | DraftShape,
     metadata: Mapping[str, Any],
     kind: TensorType,
     source: TensorSource,
@@ -71,7 +72,9 @@ def write_model(
 
 
 def _storage_type(name: str, size: tuple[int, ...], wanted: TensorType) -> TensorType:
-    if len(size) == 1 or name.endswith(("ssm_conv1d.weight", "ffn_gate_inp.weight", POSITIONS, TOKEN_TYPES)):
+    if len(size) == 1 or name.endswith(
+        ("ssm_conv1d.weight", "conv_base", "ffn_gate_inp.weight", POSITIONS, TOKEN_TYPES)
+    ):
         return GGMLQuantizationType.F32
     if name.startswith((PATCHES, PROJECTION)):  # llama.cpp convolves with the one, and may transpose the other
         return GGMLQuantizationType.F16
