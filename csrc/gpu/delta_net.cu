@@ -1,13 +1,15 @@
 // The delta net around its prefill scan: the convolution, the step for decode, and the gated norm.
-// A warp always covers one head. Queries get their 1 / sqrt(key size) last, to stay clear of F16's small end.
+// Queries get their 1 / sqrt(key size) last, to stay clear of F16's small end.
 #include "gpu/delta_gates.cuh"
 
 namespace pflash::gpu {
 namespace {
 
 constexpr int kWarps = 4, kPerLane = kDeltaHead / kWarp;
-constexpr int kStrip = 16;  // tokens per warp of the convolution; only the first strip touches the state
-constexpr int kStepRows = 4;
+constexpr int kStrip = 16;  // tokens that are loaded at once; only the convolution's first strip touches the state
+constexpr int kRowLanes = 8, kRowPieces = kDeltaHead / kRowLanes / kPerLane;  // of a state's row, in a step
+constexpr int kStepRows = kWarps * kWarp / kRowLanes;                         // of a block
+static_assert(kWarps * kWarp == kDeltaHead && kRowPieces == 4);
 
 // The grid's last dimension has the spans of one net, or those of each net of a stack in turn.
 struct OneNet {
@@ -86,48 +88,80 @@ __global__ void __launch_bounds__(kWarps* kWarp) convolve_kernel(Nets nets, Rows
   }
 }
 
-// Grid: sets of state rows x value heads x spans.
-template <class Nets>
+__device__ inline float sum_of_row(const float (&pieces)[kRowPieces]) {
+  return reduce_lanes<kRowLanes>((pieces[0] + pieces[1]) + (pieces[2] + pieces[3]), Sum{});
+}
+
+// Grid: sets of state rows x value heads x spans. Tokens follow one another, so all that does not depend on the state
+// is fetched for a strip of them first.
+template <class Nets, int Strip = kStrip>
 __global__ void __launch_bounds__(kWarps* kWarp)
     steps_kernel(Nets nets, Rows all_projected, Rows all_convolved, Rows out) {
+  constexpr int kPieceStep = kRowLanes * kPerLane;
+  __shared__ __align__(16) float keys[Strip][kDeltaHead];
+  __shared__ __align__(16) float queries[Strip][kDeltaHead];
+  __shared__ float values[Strip][kStepRows], decays[Strip], strengths[Strip];
   let_next_start();
   const DeltaLayer layer = nets.layer();
   const DeltaShape shape = layer.shape;
   const Span span = nets.span();
   const Rows projected = nets.share(all_projected), convolved = nets.share(all_convolved);
-  const int head = blockIdx.y, first_value = (blockIdx.x * kWarps + warp_index()) * kStepRows;
-  const int column = lane_index() * kPerLane;
-  float* home = span.recurrent + layer.state_offset + shape.matrix_at(head) + first_value * kDeltaHead + column;
-  for (int r = 0; r < kStepRows; ++r) prefetch(home + r * kDeltaHead);
+  const int thread = threadIdx.x, head = blockIdx.y, first_value = blockIdx.x * kStepRows;
+  const int own = thread / kRowLanes, column = thread % kRowLanes * kPerLane, end = span.first_row + span.rows;
+  float* home = span.recurrent + layer.state_offset + shape.matrix_at(head) + (first_value + own) * kDeltaHead + column;
+  for (int p = 0; p < kRowPieces; ++p) prefetch(home + p * kPieceStep);
   prefetch(layer.decay_rate + head), prefetch(layer.decay_bias + head);
   await_inputs();
-  float state[kStepRows][kPerLane];
+  float state[kRowPieces][kPerLane];
 #pragma unroll
-  for (int r = 0; r < kStepRows; ++r) load_values(home + r * kDeltaHead, state[r]);
+  for (int p = 0; p < kRowPieces; ++p) load_values(home + p * kPieceStep, state[p]);
 
-  for (int row = span.first_row; row < span.first_row + span.rows; ++row) {
-    float query[kPerLane], key[kPerLane], values[kStepRows], outs[kStepRows];
-    load_values(convolved.row<half>(row) + shape.query_at(head) + column, query);
-    load_values(convolved.row<half>(row) + shape.key_at(head) + column, key);
-    load_values(convolved.row<half>(row) + shape.value_at(head) + first_value, values);
-    const DeltaGates gates = delta_gates(layer, projected.row<half>(row), head);
-    const float decay = expf(gates.log_decay);
+  for (int start = span.first_row; start < end; start += Strip) {
+    const int count = min(Strip, end - start);
+    half fetched[Strip][3];
 #pragma unroll
-    for (int r = 0; r < kStepRows; ++r) {
-      float recalled = 0, read = 0;
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) recalled = fmaf(state[r][i] *= decay, key[i], recalled);
-      const float correction = gates.strength * (values[r] - reduce_lanes(recalled, Sum{}));
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i)
-        read = fmaf(state[r][i] = fmaf(correction, key[i], state[r][i]), query[i], read);
-      outs[r] = Nets::kHasOutput ? reduce_lanes(read, Sum{}) : 0;
+    for (int t = 0; t < Strip; ++t) {
+      const half* row = convolved.row<half>(start + min(t, count - 1));
+      fetched[t][0] = row[shape.key_at(head) + thread], fetched[t][1] = row[shape.query_at(head) + thread];
+      fetched[t][2] = row[shape.value_at(head) + first_value + thread % kStepRows];
     }
-    if (Nets::kHasOutput && lane_index() == 0) store_values(out.row<half>(row) + head * kDeltaHead + first_value, outs);
+    DeltaGates gates{};
+    if (thread < count) gates = delta_gates(layer, projected.row<half>(start + thread), head);
+    if (start > span.first_row) __syncthreads();
+    if (thread < count) decays[thread] = expf(gates.log_decay), strengths[thread] = gates.strength;
+#pragma unroll
+    for (int t = 0; t < Strip; ++t) {
+      keys[t][thread] = __half2float(fetched[t][0]), queries[t][thread] = __half2float(fetched[t][1]);
+      if (thread < kStepRows) values[t][thread] = __half2float(fetched[t][2]);
+    }
+    __syncthreads();
+
+    for (int t = 0; t < count; ++t) {
+      float key[kRowPieces][kPerLane], query[kPerLane], recalled[kRowPieces] = {}, read[kRowPieces] = {};
+      const float decay = decays[t];
+#pragma unroll
+      for (int p = 0; p < kRowPieces; ++p) {
+        load_values(&keys[t][column + p * kPieceStep], key[p]);
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) recalled[p] = fmaf(state[p][i] *= decay, key[p][i], recalled[p]);
+      }
+      const float correction = strengths[t] * (values[t][own] - sum_of_row(recalled));
+#pragma unroll
+      for (int p = 0; p < kRowPieces; ++p) {
+        load_values(&queries[t][column + p * kPieceStep], query);
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i)
+          read[p] = fmaf(state[p][i] = fmaf(correction, key[p][i], state[p][i]), query[i], read[p]);
+      }
+      if constexpr (Nets::kHasOutput) {
+        const float result = sum_of_row(read);
+        if (column == 0) out.row<half>(start + t)[head * kDeltaHead + first_value + own] = __float2half(result);
+      }
+    }
   }
   if (span.is_tentative) return;
 #pragma unroll
-  for (int r = 0; r < kStepRows; ++r) store_values(home + r * kDeltaHead, state[r]);
+  for (int p = 0; p < kRowPieces; ++p) store_values(home + p * kPieceStep, state[p]);
 }
 
 constexpr int kGateValues = 8, kGateLanes = kDeltaHead / kGateValues, kGateThreads = 256;
@@ -157,7 +191,7 @@ dim3 convolution_grid(const DeltaShape& shape, const Batch& batch, size_t nets) 
 }
 
 dim3 steps_grid(const DeltaShape& shape, const Batch& batch, size_t nets) {
-  return dim3(kDeltaHead / (kWarps * kStepRows), shape.value_heads, nets * batch.spans.size());
+  return dim3(kDeltaHead / kStepRows, shape.value_heads, nets * batch.spans.size());
 }
 
 }  // namespace
@@ -169,7 +203,8 @@ void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows 
 }
 
 void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out, Stream stream) {
-  launch<Start::Early>(steps_kernel<OneNet>, steps_grid(layer.shape, batch, 1), kWarps * kWarp, 0, stream,
+  const auto kernel = batch.longest_span() == 1 ? steps_kernel<OneNet, 1> : steps_kernel<OneNet>;
+  launch<Start::Early>(kernel, steps_grid(layer.shape, batch, 1), kWarps * kWarp, 0, stream,
                        OneNet{layer, batch.tables.spans}, projected, convolved, out);
 }
 
