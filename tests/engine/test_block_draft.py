@@ -1,6 +1,12 @@
-"""DFlash and DFlash2 drafts, on random weights."""
+"""DFlash and DFlash2 drafts, on random weights.
 
+`llama_cpp_drafts.json` has what llama.cpp guessed for the same F32 files, and after how many of the same tokens. It is
+the copy in llama-cpp-python 0.3.38, whose `llama-speculative-simple` was made to print each draft.
+"""
+
+import json
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +25,11 @@ from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.disk import Disk
 from pflash.runtime.memory import peaks_by_use
 from pflash_tools.synth_drafts import DRAFT_PRESETS, synthesize_draft
-from support.decoding import DECODE, engine_of, feed, random_tokens
+from support.decoding import DECODE, PREFILL, engine_of, feed, random_tokens
 from support.gguf_editing import rewrite
 from support.scripted import scripted_server
+
+RECORDED = json.loads(Path(__file__).with_name("llama_cpp_drafts.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +52,18 @@ def always_guessing(monkeypatch):
 def loaded(target_path, draft_path, where):
     target = ModelFile(target_path)
     return load_decoder(target, where, draft=BlockDraftFile(GgufFile(draft_path), target))
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash2"])
+def test_the_guesses_are_those_of_llama_cpp(synthetic, draft, fastest, name):
+    decoder = loaded(synthetic("tiny-qwen35", "f32"), draft(name, "F32"), fastest.backend)
+    tokens, wanted = RECORDED[name]["tokens"], {int(count): it for count, it in RECORDED[name]["drafts"].items()}
+    sequence, leads = decoder.new_sequence(), []
+    for count in wanted:
+        feed(decoder, sequence, tokens[sequence.length : count - 1], DECODE if leads else PREFILL)
+        leads.append((sequence.fork(), tokens[count - 1]))
+    agreeing = np.equal(decoder.predict(leads, 1), list(wanted.values()))
+    assert agreeing.mean() >= (0.9 if fastest.is_gpu else 1)  # F16 activations may turn a near tie
 
 
 def test_guesses_depend_on_neither_the_split_nor_other_leads_nor_what_was_not_kept(synthetic, draft, fastest):
