@@ -15,9 +15,10 @@ import numpy as np
 
 from luce_server.app import listening
 from luce_server.assembly import open_service
-from luce_server.service import Service, tune_memory
+from luce_server.service import Service
 from pflash import _native
 from pflash.config.resolve import resolve_settings
+from pflash.runtime.memory import tune_memory
 from pflash_tools.client import ask
 
 _STEPS = 20
