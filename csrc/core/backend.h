@@ -145,7 +145,6 @@ class Backend {
   virtual void mix_rows(const RowMix& mix, Rows in, Rows out, Write write) = 0;
   virtual void shortlist(const ShortlistTask& task) = 0;
 
-  // An encoder's. `activate` adds the bias first, and works in place. In attention, each row sees all of its span.
   // An encoder's. `activate` adds the bias, if any, and works in place. In attention, each row sees all of its span.
   virtual void layer_norm(const LayerNorm& norm, Rows residual, Rows normed) = 0;
   virtual void activate(Activation activation, const float* bias, Rows rows) = 0;

@@ -1,5 +1,5 @@
 // Attention both ways for Hopper, with the heads of the large vision towers. One warpgroup only copies keys and values.
-// So short a head costs more in softmax than in products, so four more, of 64 queries each, take turns on the tensor
+// So short a head costs as much in softmax as in products, so three more, of 64 queries each, take turns on the tensor
 // cores.
 #include "gpu/cuda/warpgroup.cuh"
 #include "gpu/softmax_tiles.cuh"
@@ -7,7 +7,7 @@
 namespace pflash::gpu {
 namespace {
 
-constexpr int kReaders = 4, kStages = 4;
+constexpr int kReaders = 3, kStages = 4;
 constexpr int kThreads = (kReaders + 1) * kWarpgroup, kBlockQueries = kReaders * kTileRows;
 constexpr int kTileAlignment = 1024;
 using Tile = SharedTile<128>;
@@ -16,37 +16,39 @@ constexpr size_t kSharedBytes = (kReaders + 2 * kStages) * Tile::kBytes + kTileA
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 using State = RunningSoftmax<kTowerHead>;
+static_assert(kTowerHead == 64 + 8);
 
-// A warpgroup copies one head of `count` rows, and zeros up to whole fragments. Two threads share a row.
+// A warpgroup copies one head of `count` rows, and zeros up to whole fragments. Eight threads share a row's first
+// panel, and two its last fragment.
 __device__ void fill_head(Tile tile, const half* from, int stride, int count) {
-  const int row = threadIdx.x % kWarpgroup / 2, first = threadIdx.x % 2 * 8;
-  const bool has_row = row < count;
-  from += has_row * row * stride;
+  SharedTile<64>(tile.base).fill<kWarpgroup>(from, stride, 0, count);
+  const int row = threadIdx.x % kWarpgroup / 2, piece = threadIdx.x % 2;
+  const bool valid = row < count && piece == 0;
+  copy_async(tile.address(0, 64, row, piece), from + (valid ? row * stride + 64 : 0), valid);
+}
+
+// Left to themselves, the readers fall into step, and all wait for the tensor cores at once.
+struct Turns {
+  int reader;
+
+  __device__ void await() const { asm volatile("bar.sync %0, %1;" ::"r"(1 + reader), "n"(2 * kWarpgroup) : "memory"); }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + (reader + 1) % kReaders), "n"(2 * kWarpgroup) : "memory");
+  }
+};
+
+__device__ void start_logits(Accumulator (&logits)[kKeyFragments], Tile queries, Tile keys) {
 #pragma unroll
   for (int column = 0; column < kTowerHead; column += kFragment) {
-    const bool valid = has_row && column + first < kTowerHead;
-    copy_async(tile.address(0, column, row, first / 8), from + (valid ? column + first : 0), valid);
+    start_product(logits, tile_descriptor(queries, 0, column), tile_descriptor(keys, 0, column), column > 0);
   }
 }
 
-__device__ void read_tile(Tile queries, Tile keys, int count, State& state) {
-  const Tile values(keys.base + Tile::kBytes);
-  Accumulator logits[kKeyFragments];
-  run_products(logits, [&] {
+__device__ void start_mixing(State& state, const OperandA (&weights)[kKeyFragments], Tile values) {
 #pragma unroll
-    for (int column = 0; column < kTowerHead; column += kFragment) {
-      start_product(logits, tile_descriptor(queries, 0, column), tile_descriptor(keys, 0, column), column > 0);
-    }
-  });
-  if (count < kTileRows) state.mask(logits, [&](int) { return count - 1; });
-  OperandA weights[kKeyFragments];
-  state.absorb(logits, weights);
-  run_products(state.mixed, [&] {
-#pragma unroll
-    for (int i = 0; i < kKeyFragments; ++i) {
-      start_transposed_product_of_80(state.mixed, weights[i], tile_descriptor(values, i * kFragment, 0));
-    }
-  });
+  for (int i = 0; i < kKeyFragments; ++i) {
+    start_transposed_product_of_80(state.mixed, weights[i], tile_descriptor(values, i * kFragment, 0));
+  }
 }
 
 #endif
@@ -62,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (offset >= length) return;
   const uint32_t base = round_up<uint32_t>(shared_address(shared), kTileAlignment);
   const auto keys_of = [base](int index) { return Tile(base + (kReaders + index % kStages * 2) * Tile::kBytes); };
+  const auto values_of = [&](int index) { return Tile(keys_of(index).base + Tile::kBytes); };
   const int reader = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);  // tells the compiler that a warp agrees on it
   const Tile queries(base + reader * Tile::kBytes);
 
@@ -83,18 +86,37 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (index >= kStages) drained[index % kStages].await(index / kStages - 1);
       const int count = length - index * kTileRows;
       fill_head(keys_of(index), keys, projected.stride, count);
-      fill_head(Tile(keys_of(index).base + Tile::kBytes), keys + to_values, projected.stride, count);
+      fill_head(values_of(index), keys + to_values, projected.stride, count);
       filled[index % kStages].arrive_after_copies();
     }
     finish_copies();
   } else {
-    raise_registers<112>();
+    raise_registers<160>();
     State state;
-    for (int index = 0; index < tiles; ++index) {
+    Accumulator logits[kKeyFragments];
+    OperandA weights[kKeyFragments];
+    const Turns turns{reader};
+    if (reader == kReaders - 1) turns.pass();
+    filled[0].await(0);
+    run_products(logits, [&] { start_logits(logits, queries, keys_of(0)); });
+    // In one turn, a reader mixes a tile's values and works out the next tile's logits.
+    for (int index = 1; index < tiles; ++index) {
+      state.absorb(logits, weights);
       filled[index % kStages].await(index / kStages);
-      read_tile(queries, keys_of(index), length - index * kTileRows, state);
-      drained[index % kStages].arrive();
+      turns.await();
+      pin(state.mixed);
+      run_products(logits, [&] {
+        start_mixing(state, weights, values_of(index - 1));
+        start_logits(logits, queries, keys_of(index));
+        turns.pass();
+      });
+      pin(state.mixed);
+      drained[(index - 1) % kStages].arrive();
     }
+    if (reader == 0) turns.await();  // the last reader's last
+    state.mask(logits, [&](int) { return (length - 1) % kTileRows; });
+    state.absorb(logits, weights);
+    run_products(state.mixed, [&] { start_mixing(state, weights, values_of(tiles - 1)); });
     state.write(shape, head, projected, out, span_start + offset + warp_index() * kFragment, span_start + length);
   }
 #endif
