@@ -18,6 +18,7 @@ from pflash_tools.synth import PRESETS, synthesize
 from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector
 from support.assets import AssetWriter
 from support.launches import Launch
+from support.seeded_towers import save_seeded_tower
 
 pytest_plugins = ["support.setting_marks"]
 
@@ -123,6 +124,12 @@ def seeded(tmp_path_factory):
     from support.seeded_models import save_seeded_model  # importing PyTorch takes seconds
 
     return cache(lambda name: save_seeded_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def seeded_tower(tmp_path_factory):
+    """As `seeded`, for a model that reads images."""
+    return cache(lambda name: save_seeded_tower(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ import pytest
 from pflash.errors import ModelError
 from pflash.models.hub import locate_model, locate_wording
 from pflash.models.hub_names import choose_file
+from pflash.models.vision.locating import locate_named_projector, locate_projector
 
 COMMIT = "a" * 40
 PUBLISHED = [
@@ -192,3 +193,19 @@ def test_for_its_wording_only_the_beginning_of_a_models_first_part_is_fetched_an
     assert locate_model("hf:owner/repo:Q8_0", tmp_path) == locate_wording("hf:owner/repo:Q8_0", tmp_path)
     with pytest.raises(ModelError, match="HF_TOKEN"):
         locate_wording("hf:owner/gated:Q4_0", tmp_path)
+
+
+def test_a_models_projector_is_fetched_once(hub, tmp_path):
+    assert locate_projector("hf:o/r:q4_0", tmp_path).read_text() == "mmproj-BF16.gguf"
+    hub.requests = 0
+    assert locate_projector("hf:o/r", tmp_path) == locate_named_projector("hf:o/r:bf16", tmp_path)
+    assert locate_projector("model.gguf", tmp_path) is None and hub.requests == 0
+    with pytest.raises(ModelError, match="o/r has no projector of type f16"):
+        locate_named_projector("hf:o/r:f16", tmp_path)
+
+
+def test_a_repository_is_asked_once_whether_it_has_a_projector(hub, tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "PUBLISHED", ["model-Q4_0.gguf"])
+    locate_model("hf:o/r", tmp_path)
+    hub.requests = 0
+    assert locate_projector("hf:o/r", tmp_path) is None and hub.requests == 0

@@ -32,7 +32,7 @@ _IMAGE_TOKENS = {"qwen35": "<|image_pad|>", "llama": "<image>", "gemma3": "<imag
 
 
 def _qwen():
-    sizes = {"depth": 2, "num_heads": 4, "patch_size": 4, "num_position_embeddings": 36, "out_hidden_size": 256}
+    sizes = {"depth": 2, "num_heads": 4, "patch_size": 4, "num_position_embeddings": 256, "out_hidden_size": 256}
     config = transformers.Qwen3_5Config(text_config=COMMON | HYBRID, vision_config=_WIDE | sizes)
     bounds = {"shortest_edge": 64 * 8**2, "longest_edge": 4096 * 8**2}
     return config, transformers.Qwen2VLImageProcessorPil(patch_size=4, size=bounds, **_COLOURS)
@@ -52,10 +52,16 @@ def _gemma3():
 
 
 def _gemma4(text, tower, sight="vision"):
-    text = GEMMAS[text]()
     text.use_bidirectional_attention = sight
     config = transformers.Gemma4Config(text_config=text, vision_config=tower)
     return config, transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
+
+
+def _global_only_at_the_end():
+    """Some versions of llama.cpp let an image see ahead in global layers too. In the last, no later token notices."""
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    sizes = {"head_dim": 64, "global_head_dim": 128, "hidden_size_per_layer_input": 0, "sliding_window": 100}
+    return transformers.Gemma4TextConfig(**COMMON | sizes, layer_types=kinds)
 
 
 def _unified():
@@ -69,9 +75,9 @@ TOWERS = {
     "qwen35": _qwen,
     "llama": _idefics,
     "gemma3": _gemma3,
-    "gemma4": lambda: _gemma4("gemma4", _LARGE),
-    "gemma4-past-f16": lambda: _gemma4("gemma4", _LARGE),
-    "gemma4-small": lambda: _gemma4("gemma4-small", _SMALL, None),
+    "gemma4": lambda: _gemma4(_global_only_at_the_end(), _SMALL | {"standardize": True}),
+    "gemma4-past-f16": lambda: _gemma4(GEMMAS["gemma4"](), _LARGE),
+    "gemma4-small": lambda: _gemma4(GEMMAS["gemma4-small"](), _SMALL, None),
     "gemma4-unified": _unified,
 }
 
@@ -87,8 +93,8 @@ def drawing(width, height, seed=0):
     return image
 
 
-def logits_with_images(decoder, tower, projector, parts, decoded=0):
-    """`parts` are images and runs of tokens. Returns the prompt, which of its tokens are embeddings, and all logits."""
+def prompt_with_images(tower, projector, parts):
+    """`parts` are images and runs of tokens."""
     tokens, inserts = [], []
     for part in parts:
         if isinstance(part, Image.Image):
@@ -96,6 +102,12 @@ def logits_with_images(decoder, tower, projector, parts, decoded=0):
             inserts += tower.encode(patches, len(tokens))
             part = patches.layout.tokens
         tokens += list(part)
+    return tokens, inserts
+
+
+def logits_with_images(decoder, tower, projector, parts, decoded=0):
+    """Returns the prompt, which of its tokens are embeddings, and all logits."""
+    tokens, inserts = prompt_with_images(tower, projector, parts)
     sequence, count = decoder.new_sequence(), len(tokens) - decoded
     fed = _native.Feed(sequence, tokens[:count], count, inserts=inserts)
     logits = [_native.Pass(decoder, [fed], PREFILL).finish().copy()]
@@ -108,8 +120,8 @@ def logits_with_images(decoder, tower, projector, parts, decoded=0):
 
 @dataclass
 class SeededTower:
-    reference: transformers.PreTrainedModel
-    processor: transformers.BaseImageProcessor
+    reference: "transformers.PreTrainedModel"
+    processor: "transformers.BaseImageProcessor"
     folder: Path
 
     @property
@@ -143,6 +155,7 @@ def save_seeded_tower(name, folder):
         words = small_vocabulary(architecture, VOCABULARY)
     else:
         words = with_image_marks(synthetic_vocabulary(replace(PRESETS["tiny-llama"], vocabulary=VOCABULARY)), name)
+        words.tokens[256], words.merges[0] = "ĊĊ", "Ċ Ċ"  # an empty line, which llama.cpp takes for one token
     config.image_token_id = words.tokens.index(_IMAGE_TOKENS[architecture])
     if name == "qwen35":
         config.vision_start_token_id = words.tokens.index(FAMILIES["qwen3vl_merger"].marks[0])
@@ -156,7 +169,7 @@ def save_seeded_tower(name, folder):
         else:
             save_tokenizer(folder, words)
         for key, values in model.state_dict().items():
-            _adjust(key, values, name.endswith("past-f16"))
+            _adjust(key, values, name)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     made = SeededTower(model, processor, folder)
@@ -165,14 +178,22 @@ def save_seeded_tower(name, folder):
     return made
 
 
-def _adjust(key, values, passes_f16):
+def _adjust(key, values, name):
     if values.ndim > 3:  # a convolution
         values.copy_((values * values[0].numel() ** -0.5 / values.std()).half())
+    elif key.endswith(("input_min", "input_max")) and name == "gemma4":  # llama.cpp bounds a shared input in place
+        values.fill_(-1.5 if key.endswith("min") else 1.5)
     elif key.endswith(("put_min", "put_max")):  # tight, and different for each matrix
         values.uniform_(1, 2).mul_(-1 if key.endswith("min") else 1)
     elif key.endswith(("std_bias", "std_scale")):
         values.normal_(1, 0.3).mul_(10 if key.endswith("bias") else 1)
+    elif key.endswith("text_model.embed_tokens.weight"):  # as large as an image's, which would drown them
+        values.mul_(16)
+    elif key.endswith("language_model.norm.weight") and name.startswith("gemma"):  # or it repeats its last token
+        values.normal_(-1 if name == "gemma3" else 0, 1)
     elif "position_embedding" in key or "pos_embed" in key:
         values.mul_(8)
-    elif passes_f16 and "vision_tower" in key and "layernorm" in key:  # the residual and the gated values overflow
+    elif (
+        name.endswith("past-f16") and "vision_tower" in key and "layernorm" in key
+    ):  # the residual and the gated values overflow
         values.mul_(1e5 if ".post_" in key else 400 if "pre_feedforward" in key else 1)

@@ -114,7 +114,7 @@ class Projector:
         pairs = theirs.attention.rotary_size // 2
         sections = model.file.get(f"{theirs.architecture}.rope.dimension_sections", list, [])
         if theirs.architecture not in shape.family.architectures:
-            problem = f"a {shape.kind} projector serves {' or '.join(shape.family.architectures)}, "
+            problem = f"its type {shape.kind} serves {' or '.join(shape.family.architectures)}, "
             problem += f"and the model is {theirs.architecture}"
         elif shape.output_width != theirs.width:
             problem = f"its embeddings are {shape.output_width:,} wide, and the model's {theirs.width:,}"
