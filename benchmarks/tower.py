@@ -3,6 +3,7 @@
 python benchmarks/tower.py MODEL.gguf PROJECTOR.gguf [DEVICE]
 """
 
+import base64
 import io
 import statistics
 import sys
@@ -11,7 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from PIL import Image, ImageDraw
+from PIL import Image
+from screenshot import screenshot
 
 from pflash import _native
 from pflash.models.model_file import ModelFile
@@ -20,15 +22,6 @@ from pflash.runtime.devices import open_device
 
 T = TypeVar("T")
 _RUNS = 9
-
-
-def screenshot() -> bytes:
-    """This file's text, three times side by side."""
-    image, file = Image.new("RGB", (1920, 1080), "white"), io.BytesIO()
-    for left in range(0, 1920, 640):
-        ImageDraw.Draw(image).multiline_text((left, 0), Path(__file__).read_text(), "navy", font_size=14)
-    image.save(file, "PNG")
-    return file.getvalue()
 
 
 def timed(name: str, step: Callable[[], T]) -> T:
@@ -43,7 +36,8 @@ def timed(name: str, step: Callable[[], T]) -> T:
 
 def main(model: str, projector_path: str, device: str = "cuda") -> None:
     projector, backend = Projector(Path(projector_path), ModelFile(Path(model))), open_device(device).backend
-    tower, file, last = projector.load(backend), screenshot(), _native.Embeddings(backend, [[0]])
+    tower, last = projector.load(backend), _native.Embeddings(backend, [[0]])
+    file = base64.b64decode(screenshot(0, "PNG").partition(",")[2])
 
     def decoded() -> Image.Image:
         image = Image.open(io.BytesIO(file))

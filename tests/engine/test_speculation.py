@@ -106,6 +106,19 @@ def test_the_prediction_block_follows_its_formula(seeded, predicting, fastest):
             tokens, hidden = [*tokens, guess], torch.cat([hidden, output[None]])
 
 
+def test_guesses_and_kept_tokens_have_the_lag_that_an_image_leaves(predicting, fastest):
+    """Attention sees only differences of positions, so one lag for all tokens changes nothing."""
+    decoder, tokens = load_decoder(ModelFile(predicting[0]), fastest.backend, predicts=True), random_tokens(30)
+    plain, lagging = decoder.new_sequence(), decoder.new_sequence()
+    lagging.lags = {0: -500}
+    for sequence in (plain, lagging):
+        feed(decoder, sequence, tokens[:25])
+        (trial := _native.Pass(decoder, [_native.Feed(sequence, tokens[25:], 1, tentative=True)], DECODE)).finish()
+        trial.keep({0: 2})
+    assert lagging.lags == {0: -500}
+    assert decoder.predict([(lagging, 7)], 6) == decoder.predict([(plain, 7)], 6)
+
+
 @pytest.mark.parametrize("kept", [1, 3, 6])
 def test_tokens_that_are_not_kept_leave_no_trace(predicting, fastest, kept):
     decoder = load_decoder(ModelFile(predicting[0]), fastest.backend, kv=("q8_0", "q4_0"), predicts=True)

@@ -63,6 +63,10 @@ def test_no_image_passes_the_bound_on_tokens(width, height, least, most, shape):
     assert 0 < wide * high <= max(4, most) * shape.token_side**2
 
 
+def test_a_lower_bound_raises_the_usual_upper_one():
+    assert Sizer(GEMMA, 1120, None).sizes((64, 64)) == [(33 * 48, 33 * 48)]
+
+
 @pytest.mark.parametrize("size", [(400, 288), (512, 300), (192, 448), (400, 300)])
 @pytest.mark.parametrize("resampling", [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
 def test_resizing_in_strips_changes_no_pixel(monkeypatch, size, resampling):

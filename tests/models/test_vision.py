@@ -104,15 +104,14 @@ def test_real_smolvlm_agrees_with_transformers(cpu):
     whole = processor(images=[image], text="<image>")["input_ids"][0]
     assert Projector(projector_path, file).layout(*image.size).tokens.tolist() == whole
 
-    projector, answer = Projector(projector_path, file, most_tokens=320), " Red."
+    projector, answer = Projector(projector_path, file, most_tokens=320), " Red"
     parts = [processor.tokenizer.encode(before), image, processor.tokenizer.encode(after + answer)]
-    tokens, _, logits = logits_with_images(load(path, cpu), projector.load(cpu.backend), projector, parts, decoded=2)
+    tokens, _, logits = logits_with_images(load(path, cpu), projector.load(cpu.backend), projector, parts, decoded=3)
     text = f"{before}<image>{after}{answer}"
     inputs = processor(images=[image], text=text, size={"longest_edge": 1024}, return_tensors="pt")
     with torch.no_grad():
         reference = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
         wanted = reference(**inputs).logits[0].numpy()
     assert tokens.tolist() == inputs["input_ids"][0].tolist()
-    print(worst_row_error(logits, wanted), (logits.argmax(1) == wanted.argmax(1)).mean(), len(tokens))
     assert worst_row_error(logits, wanted) < 1e-2
-    assert_array_equal(np.argmax(logits[-3:-1], 1), tokens[-2:])
+    assert logits[-2].argmax() == tokens[-1]

@@ -18,7 +18,7 @@ class Sizer:
         self.tile_tokens = shape.positions // shape.merge  # along a side, if the tower sees squares
         least, most = _USUAL_TOKENS.get(self._rule, (_FEWEST_TOKENS, _MOST_TOKENS))
         ceiling = self.tile_tokens if shape.family.has_axis_tables else _MOST_TOKENS
-        self.most = max(_FEWEST_TOKENS, min(most_tokens or most, ceiling))
+        self.most = max(_FEWEST_TOKENS, min(most_tokens or max(most, least_tokens or 0), ceiling))
         self.least = min(max(least_tokens or least, _FEWEST_TOKENS), self.most)
         fitting = (n for n in range(shape.most_tiles + 1) if (n * n + 1) * self.tile_tokens**2 <= self.most)
         self.most_tiles = max(1, max(fitting, default=0))  # along a side
