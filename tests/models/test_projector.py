@@ -23,6 +23,7 @@ from pflash.models.vision.pixels import resized
 from pflash.models.vision.projector import Projector
 from pflash.models.vision.sizing import Sizer
 from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector
+from support.commands import run_in_process
 from support.gguf_editing import rewrite
 from support.seeded_towers import drawing
 
@@ -144,3 +145,12 @@ def test_another_models_projector_is_refused_by_name(seeing, synthetic, tmp_path
 def test_a_checkpoint_without_a_tower_has_no_projector(seeded, tmp_path):
     with pytest.raises(ModelError, match="has no vision tower"):
         convert_projector(seeded("llama").folder, tmp_path / "mmproj.gguf", "f16", "llama")
+
+
+def test_the_commands_write_a_model_and_its_projector(seeded_tower, tmp_path):
+    model, projector, checkpoint = tmp_path / "model.gguf", tmp_path / "mmproj.gguf", seeded_tower("llama")
+    run_in_process("convert", checkpoint.folder, model, "--type", "q8_0", "--mmproj", projector)
+    assert Projector(projector, ModelFile(model)).shape == checkpoint.projector().shape
+    run_in_process("synth", "tiny-llama", model, "--image-tokens")
+    run_in_process("synth", "tiny-llama-vision", projector)
+    assert Projector(projector, ModelFile(model)).shape.most_tiles == 2
