@@ -14,10 +14,11 @@ EDITABLE := -C build-dir=build/venv -C cmake.define.PFLASH_TESTS=ON -e
 demo: $(VENV)/.pflash
 	$(VENV)/bin/python -m pflash_tools.demo
 
-# Real weights need every core, and GPU tests the whole card, so those run one at a time.
+# Real weights need every core, and GPU tests the whole card, so those run one at a time. Side by side, the numerical
+# libraries' threads would only wait for each other.
 test: $(VENV)/.pflash $(VENV)/.test
 	$(VENV)/bin/ctest --test-dir build/venv --output-on-failure --no-tests=error
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile -m 'not (hub or gpu or long)'
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile -m 'not (hub or gpu or long)'
 	$(VENV)/bin/pytest -q -m '(hub or gpu) and not long'
 
 # The proxy is tested against other engines. Without micromamba, the tests of those that are not on PATH skip.
