@@ -295,10 +295,11 @@ async def check_images(table: Table, _: str) -> None:
         model, projector = Path(folder, "model.gguf"), Path(folder, "projector.gguf")
         synthesize(PRESETS["tiny-qwen35"], model, GGMLQuantizationType.Q8_0, image_tokens=True)
         synthesize_projector(PROJECTOR_PRESETS["tiny-qwen35-vision"], projector, GGMLQuantizationType.F16)
-        async with serving(str(model), "--mmproj", str(projector), **_RETURNS_MEMORY) as server:
+        async with serving(str(model), "--mmproj", str(projector)) as server:
             for name, body in bad.items():
                 await table.refusal(server, name, "/v1/messages", data := encoded(body))
                 await table.beside(server, f"{name}, refused", "/v1/messages", [data])
+        async with serving(str(model), "--mmproj", str(projector), **_RETURNS_MEMORY) as server:
             for name, (make, size) in growing.items():
                 await table.growth(server, f"{name}, counted", COUNT, make, size)
 

@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
+import io
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,13 +31,15 @@ _NO_IMAGE = (
 )
 _REMEMBERED_IMAGES, _REMEMBERED_PATCH_BYTES = 16_384, 256 << 20
 _LARGE_PIXELS = 1 << 23
+_PIECE_CHARACTERS = 1 << 20  # base64 is never copied whole, nor is Python's lock held for all of it
 
 _Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class SentImage:
-    data: str  # in base64
+    text: str
+    begin: int  # of its base64
     label: str  # the type that the client named, such as image/png, if any
 
     @classmethod
@@ -45,12 +48,30 @@ class SentImage:
         text = given if isinstance(given, str) else ""
         head = _DATA_URL.match(text, endpos=1000)
         assert head
-        return cls(text[head.end() :], (head[1] or "").lower())
+        return cls(text, head.end(), (head[1] or "").lower())
 
     @property
     def kind(self) -> str | None:
         """What its first bytes say that it is."""
-        return next((f"image/{name}" for opening, name in _OPENINGS.items() if self.data.startswith(opening)), None)
+        return next((f"image/{kind}" for it, kind in _OPENINGS.items() if self.text.startswith(it, self.begin)), None)
+
+    def pieces(self) -> Iterator[bytes]:
+        """Of its base64, without line ends and padding."""
+        for start in range(self.begin, len(self.text), _PIECE_CHARACTERS):
+            piece = self.text[start : start + _PIECE_CHARACTERS].encode(errors="replace")
+            yield piece.replace(b"\r", b"").replace(b"\n", b"").rstrip(b"= ")
+
+    def opened(self) -> ImageFile:
+        file, left = io.BytesIO(), b""
+        try:
+            for piece in self.pieces():
+                whole = len(piece := left + piece) // 4 * 4
+                file.write(base64.b64decode(piece[:whole], validate=True))
+                left = piece[whole:]
+            file.write(base64.b64decode(left + b"=" * (-len(left) % 4), validate=True))
+        except ValueError:
+            raise RequestError("is cut short, or is not base64 throughout") from None
+        return ImageFile(file.getvalue())
 
 
 class ImageReader:
@@ -68,7 +89,7 @@ class ImageReader:
         """For each, the image or what is wrong with it. None is decoded before all have been held to the limits."""
         if len(sent) > MOST_IMAGES:
             raise ContextOverflowError(f"there are {len(sent)} images, and the limit is {MOST_IMAGES}")
-        found, pixels = list[tuple[bytes, str, _Size | ImageFile] | str](), 0
+        found, pixels = list[tuple[bytes, SentImage, _Size | ImageFile] | str](), 0
         for it in sent:
             cancellation.check()
             try:
@@ -86,24 +107,25 @@ class ImageReader:
             self._sizes.clear()
             self._patches.clear()
 
-    def _look_at(self, sent: SentImage) -> tuple[bytes, str, _Size | ImageFile]:
+    def _look_at(self, sent: SentImage) -> tuple[bytes, SentImage, _Size | ImageFile]:
         if not sent.kind:
             raise RequestError(_NO_IMAGE)
-        data = "".join(sent.data.split()) if "\n" in sent.data else sent.data.rstrip()
-        if len(data) // 4 * 3 - data[-2:].count("=") > MOST_BYTES:
-            raise RequestError(f"is over the limit of {MOST_BYTES >> 20} MiB for an image")
-        key = hashlib.sha256(data.encode(errors="replace")).digest()
+        digest, characters = hashlib.sha256(), 0
+        for piece in sent.pieces():
+            if (characters := characters + len(piece)) * 3 // 4 > MOST_BYTES:
+                raise RequestError(f"is over the limit of {MOST_BYTES >> 20} MiB for an image")
+            digest.update(piece)
         with self._lock:
-            size = self._sizes.get(key)
-        return key, data, size or _opened(data)
+            size = self._sizes.get(key := digest.digest())
+        return key, sent, size or sent.opened()
 
-    def _image(self, key: bytes, data: str, known: _Size | ImageFile, cancellation: Cancellation) -> Image | str:
+    def _image(self, key: bytes, sent: SentImage, known: _Size | ImageFile, cancellation: Cancellation) -> Image | str:
         cancellation.check()
         try:
             size = self._decode(key, known)[0] if isinstance(known, ImageFile) else known
         except RequestError as error:
             return str(error)
-        return Image(self._tokens(key, size), self._spacing, partial(self._patches_of, key, data))
+        return Image(self._tokens(key, size), self._spacing, partial(self._patches_of, key, sent))
 
     def _tokens(self, key: bytes, size: _Size) -> Tokens:
         layout = self._projector.layout(*size)
@@ -114,11 +136,11 @@ class ImageReader:
             tokens[run.offset : run.offset + run.count] = hashed[run.offset : run.offset + run.count]
         return tokens
 
-    def _patches_of(self, key: bytes, data: str) -> Patches:
+    def _patches_of(self, key: bytes, sent: SentImage) -> Patches:
         with self._lock:
             patches = self._patches.get(key)
         try:
-            return self._decode(key, _opened(data))[1] if patches is None else patches
+            return self._decode(key, sent.opened())[1] if patches is None else patches
         except RequestError as error:
             raise RequestError(f"an image {error}") from None
 
@@ -132,10 +154,3 @@ class ImageReader:
             if patches.nbytes <= _REMEMBERED_PATCH_BYTES:
                 self._patches[key] = patches
         return size, patches
-
-
-def _opened(data: str) -> ImageFile:
-    try:
-        return ImageFile(base64.b64decode(data + "=" * (-len(data) % 4), validate=True))
-    except ValueError:
-        raise RequestError("is cut short, or is not base64 throughout") from None

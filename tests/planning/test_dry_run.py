@@ -10,9 +10,11 @@ from luce_server.launch import Launch
 from pflash import _native
 from pflash.config.resolve import resolve_settings
 from pflash.engine.speculation.pace import Pace
+from pflash.errors import SettingsError
 from pflash.runtime.devices import open_device
 from pflash.runtime.memory import peaks_by_use
 from support.constructed import with_prediction_block
+from support.pictures import image_part, noise, user_says
 from support.scripted import scripted_server
 from support.talks import document
 
@@ -57,6 +59,35 @@ def peaks_of(server, role):
     planned, real = server.service.plan.peaks[role], peaks_by_use(server.service.devices[role].backend)
     assert all(real[use] <= planned[use] for use in planned), (planned, real)
     return planned, real
+
+
+@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-gemma4"])
+def test_images_that_arrive_together_take_no_more_than_was_planned(seeing, kind, preset):
+    model, projector = seeing(preset)
+    flags = {"device": kind, "projector": projector, "image_most_tokens": 100, "chunk": 64, "max_context": 2048}
+    with scripted_server(model, **flags) as server, ThreadPoolExecutor(3) as clients:
+        asked = [[user_says(*(image_part(noise([n, side], side, side)) for side in (64, 400, 64)))] for n in range(3)]
+        list(clients.map(lambda messages: server.ask(messages, max_tokens=1), asked))
+        planned, real = peaks_of(server, "target")
+        assert real["weights"] == planned["weights"] and server.service.target.engine.sight.encoded == 9
+
+
+def test_a_projector_that_nobody_asked_for_never_keeps_a_model_from_starting(seeing, monkeypatch, caplog):
+    model, projector = seeing("tiny-qwen35")
+    monkeypatch.setattr("luce_server.launch.locate_projector", lambda *_: projector)
+
+    def lines(mebibytes, **flags):
+        given = {"memory_limit": f"{mebibytes}M", "max_context": "512", "parallel": "1", "chunk": "16"} | flags
+        return Launch.of(str(model), resolve_settings(given)).plan().devices["cpu"].lines
+
+    roomy, blind = lines(4096), lines(4096, projector="off", cache_mib="1")
+    tight = (sum(blind.values()) >> 20) + 1
+    assert roomy["images"] and "images" not in blind and "images" not in lines(tight)
+    assert "the model fits only without its projector" in caplog.text
+    with pytest.raises(SettingsError, match="--mmproj off"):
+        lines(tight, projector=str(projector))
+    projector = seeing("tiny-llama")[1]
+    assert "images" not in lines(4096) and "is not the projector of" in caplog.text
 
 
 def decode_together(engine, requests):

@@ -42,13 +42,15 @@ def is_all_cached(usage):
 
 
 @pytest.mark.setting("projector")
-def test_every_protocol_gives_the_same_prompt_and_count(server):
+def test_every_protocol_gives_the_same_prompt_and_count(server, monkeypatch):
+    monkeypatch.setattr(image_reader, "_PIECE_CHARACTERS", 1001)
     picture, before = noise(0, 96, 64), work_done(server)
     count = server.ask([user_says(image_part(picture), "Why?")]).usage.prompt_tokens
     wanted, data = server.prompts[-1], in_base64(picture)
     assert wanted.endswith("user\n|######|Why?|\n|assistant\n")
 
-    server.ask([user_says(image_part("\n".join(data[at : at + 76] for at in range(0, len(data), 76))), "Why?")])
+    server.service.images.forget()
+    server.ask([user_says(image_part("\r\n".join(data[at : at + 76] for at in range(0, len(data), 76))), "Why?")])
     server.ask([user_says({"type": "file", "file": {"filename": "a.png", "file_data": data}}, "Why?")])
     parts = [
         {"type": "input_image", "image_url": f"data:image/jpeg;base64,{data}"},
@@ -60,7 +62,7 @@ def test_every_protocol_gives_the_same_prompt_and_count(server):
     client, options = ollama.Client(server.url), {"num_predict": 1}
     client.chat("any", [{"role": "user", "content": "Why?", "images": [saved(picture)]}], options=options)
     client.generate("any", "Why?", images=[saved(picture)], options=options)
-    assert server.prompts[-7:] == [wanted] * 7 and list(work_done(server) - before) == [1, 1]
+    assert server.prompts[-7:] == [wanted] * 7 and list(work_done(server) - before) == [2, 1]
 
     assert server.anthropic.messages.count_tokens(model="any", messages=messages).input_tokens == count
     shown = server.send("/apply-template", {"messages": [user_says(image_part(picture), "Why?")]})[1]["prompt"]

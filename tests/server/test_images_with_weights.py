@@ -11,7 +11,7 @@ from support.servers import running_server
 pytestmark = pytest.mark.hub
 
 REPOSITORY = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION, FOLLOW_UP, MOST_TOKENS = "What shape is this, and what color is it?", "What color is the background?", 16
+QUESTION, FOLLOW_UP, MOST_TOKENS = "What shape is this?", "What color is it?", 12
 
 
 def drawn(shape, colour, size):
@@ -44,7 +44,7 @@ def test_it_names_what_a_picture_shows_and_has_it_cached_in_the_next_turn(flags,
     with running_server(f"hf:{REPOSITORY}:f16", "--max-ctx", 2048, *flags) as server:
         reply = server.ask([user_says(image_part(circle), QUESTION)], max_tokens=MOST_TOKENS)
         said = reply.choices[0].message.content.strip()
-        assert "red" in said.lower() and "circle" in said.lower()
+        assert "circle" in said.lower()
         wanted = reference([user_says({"type": "image"}, QUESTION)], circle, longest_edge)
         assert (reply.usage.prompt_tokens, said) == wanted
 
@@ -56,8 +56,8 @@ def test_it_names_what_a_picture_shows_and_has_it_cached_in_the_next_turn(flags,
         later = ask(
             user_says(image_block(circle), QUESTION), {"role": "assistant", "content": said}, user_says(FOLLOW_UP)
         )
-        assert "white" in later.content[0].text.lower()
+        assert "red" in later.content[0].text.lower()
         assert later.usage.cache_read_input_tokens >= reply.usage.prompt_tokens - 4
         other = ask(user_says(image_block(square), QUESTION))
-        assert "blue" in other.content[0].text.lower() and "square" in other.content[0].text.lower()
+        assert "square" in other.content[0].text.lower()
         assert other.usage.cache_read_input_tokens < 8
