@@ -38,15 +38,16 @@ def _with_results_named(messages: list[Fields], as_field: bool) -> list[Fields]:
     by_id, in_order = dict[str, str](), deque[str]()
     for message in messages:
         if message["role"] != "tool":
-            calls = message.get("tool_calls", ())
+            calls, results = message.get("tool_calls", ()), list[Fields]()
             in_order = deque(call["function"]["name"] for call in calls)
             by_id = {str(call["id"]): call["function"]["name"] for call in calls if call.get("id")}
-            named.append(message | {"tool_responses": []} if calls and as_field else message)
+            named.append(message)
             continue
         in_its_place = in_order.popleft() if in_order else "unknown"
         name = by_id.get(str(message.get("tool_call_id"))) or str(message.get("name") or in_its_place)
         if as_field:
-            named[-1]["tool_responses"].append({"name": name, "response": message["content"]})
+            named[-1] = named[-1] | {"tool_responses": results}
+            results.append({"name": name, "response": message["content"]})
         else:
             named.append(message | {"name": name, "tool_call_id": _NO_CALL})
     return named
