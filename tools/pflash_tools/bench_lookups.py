@@ -54,4 +54,4 @@ class _Confident:
             return scores
         begins = rows[: -_PASSAGE_TOKENS : len(rows) // _PASSAGES + 1].tolist()
         evidence = scores.evidence or tuple(Span(begin, begin + _PASSAGE_TOKENS) for begin in begins)
-        return replace(scores, evidence=evidence, is_confident=True, wanted_share=0)
+        return replace(scores, evidence=evidence, is_confident=True, wanted_share=0, needed_part=1)

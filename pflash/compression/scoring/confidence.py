@@ -12,6 +12,8 @@ _LEAST_STRENGTH, _NAME_STRENGTH = 0.37, 0.45
 _STRENGTHS = (_LEAST_STRENGTH, 0.43, 0.5)
 _WIDEST, _WIDE = 0.6, 0.45  # the shares at the first two of those; the third adds nothing to the keep ratio
 _USUAL_TOKENS, _LENGTH_POWER = 8000, 0.2  # a smaller share of a longer text holds as many guesses
+_SURE_STRENGTHS, _SURE_PART = (0.5, 0.62), 0.75  # the part of the keep ratio that is left at the second
+_MARGIN = 2  # times a finding's spread, in parts of the widest
 
 
 class Finding(NamedTuple):
@@ -37,11 +39,24 @@ def is_confident(findings: Sequence[Finding]) -> bool:
 
 def wanted_share(findings: Sequence[Finding], tokens: int) -> float:
     """The weakest decides. It may be a courtesy such as "Can you help?", so alone it never makes the prompt whole."""
-    wide = _WIDE * float(min(1, _USUAL_TOKENS / tokens) ** _LENGTH_POWER)
+    wide = _WIDE * _shrinking(tokens)
     return max(
         max(float(np.interp(it.strength, _STRENGTHS, (_WIDEST, wide, 0))), min(it.spread, wide))
         for it in _deciding(findings)
     )
+
+
+def needed_part(findings: Sequence[Finding], tokens: int) -> float:
+    """Of the keep ratio, which is meant for guesses. The clearer the answer and the longer the text, the less."""
+    least = _SURE_PART * _shrinking(tokens)
+    return max(
+        max(float(np.interp(it.strength, _SURE_STRENGTHS, (1, least))), min(1, _MARGIN * it.spread / _WIDE))
+        for it in _deciding(findings)
+    )
+
+
+def _shrinking(tokens: int) -> float:
+    return float(min(1, _USUAL_TOKENS / tokens) ** _LENGTH_POWER)
 
 
 def _deciding(findings: Sequence[Finding]) -> list[Finding]:

@@ -9,7 +9,7 @@ import numpy as np
 from pflash.compression.assets.asset_file import Floats
 from pflash.compression.assets.ranker import Ranker
 from pflash.compression.assets.reranker import Reranker
-from pflash.compression.scoring.confidence import Finding, is_confident, wanted_share
+from pflash.compression.scoring.confidence import Finding, is_confident, needed_part, wanted_share
 from pflash.compression.scoring.evidence import MATCHED_STEMS, Evidence
 from pflash.compression.scoring.meaning import Meaning
 from pflash.compression.scoring.pieces import Pieces
@@ -41,6 +41,7 @@ class _Opinion:
     segments: Mass
     sentences: Mass
     finding: Finding
+    mentions: list[Span]
 
 
 class Fusion:
@@ -58,6 +59,7 @@ class Fusion:
         sentences = Sentences(self._prompt, evidence, reranking.pieces.spans) if reranking else None
         opinions = iter(self._opinions(ranker, reranking, sentences))
         by_segment, by_sentence, findings, found = [], [], [], dict[Span, float]()
+        mentions = set[Span]()
         for question in self._questions:
             weight = question.weight / likeliest
             shares = [weight, *(weight * part.weight for part in question.parts)]
@@ -66,11 +68,12 @@ class Fusion:
             by_sentence.append(np.max([share * it.sentences for share, it in own], axis=0))
             if weight > ASIDE:
                 findings += [it.finding for share, it in own if share == weight]
+                mentions.update(span for share, it in own if share == weight for span in it.mentions)
             for share, opinion in own:
                 found |= {span: max(p, found.get(span, 0)) for span, p in self._best(opinion, share, sentences)}
 
         densities = evidence.per_token(evidence.densities(np.sum(by_segment, axis=0)))
-        leads: list[Span] = []
+        leads, tokens = list[Span](), int(evidence.lengths.sum())
         if sentences:
             densities, leads = sentences.raised(densities, np.sum(by_sentence, axis=0))
         return Scores(
@@ -78,7 +81,9 @@ class Fusion:
             evidence=tuple(sorted(found, key=lambda span: (-found[span], span))),
             leads=tuple(leads),
             is_confident=is_confident(findings),
-            wanted_share=wanted_share(findings, int(evidence.lengths.sum())),
+            wanted_share=wanted_share(findings, tokens),
+            needed_part=needed_part(findings, tokens),
+            mentions=tuple(sorted(mentions)),
         )
 
     def _opinions(
@@ -101,7 +106,7 @@ class Fusion:
                 by_sentence *= _SENTENCE_WEIGHT * (1 - segments.max()) * (1 - words) ** 2
             has_name = evidence.has_rare_name(at, question.text)
             finding = Finding(float(surest), float(words), nearness, spread, has_name, asks(question.text))
-            opinions.append(_Opinion(segments, by_sentence, finding))
+            opinions.append(_Opinion(segments, by_sentence, finding, evidence.mentions(direct)))
         return opinions
 
     def _best(self, opinion: _Opinion, weight: float, sentences: Sentences | None) -> list[tuple[Span, float]]:

@@ -41,4 +41,6 @@ class Scores:
     evidence: tuple[Span, ...] = ()  # tokens: the few segments that are probably needed, the likeliest first
     leads: tuple[Span, ...] = ()  # tokens: sentences that are worth keeping even without the rest of their segments
     wanted_share: float = 0  # of the material; the weaker the evidence, the more
+    needed_part: float = 1  # of the keep ratio; the stronger the evidence, the less
+    mentions: tuple[Span, ...] = ()  # tokens: the segments that have the question's words as fully as any
     is_confident: bool | None = None  # whether anything stands out; None from a scorer that cannot tell

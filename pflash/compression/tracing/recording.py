@@ -57,6 +57,8 @@ class RecordedScores(pydantic.BaseModel):
     evidence: list[tuple[int, int]] = []
     leads: list[tuple[int, int]] = []
     wanted_share: float = 0
+    needed_part: float = 1
+    mentions: list[tuple[int, int]] = []
     is_confident: bool | None = None
 
     @classmethod
@@ -73,6 +75,8 @@ class RecordedScores(pydantic.BaseModel):
             evidence=list(scores.evidence),
             leads=list(scores.leads),
             wanted_share=scores.wanted_share,
+            needed_part=scores.needed_part,
+            mentions=list(scores.mentions),
             is_confident=scores.is_confident,
         )
 
@@ -93,6 +97,8 @@ class RecordedScores(pydantic.BaseModel):
             evidence=evidence,
             leads=leads,
             wanted_share=self.wanted_share,
+            needed_part=self.needed_part,
+            mentions=tuple(Span(*it) for it in self.mentions),
             is_confident=self.is_confident,
         )
 

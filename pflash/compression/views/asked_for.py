@@ -31,6 +31,8 @@ def asked_for(
         order = list(seeds)
         for it in apart(scene, order, closure, [*map(scene.layout, order)], list(seeds.values()), request):
             found.append((order[it.text], Stretch(it.span, Priority.DEPENDED_ON, it.reason)))
+    if evidence:
+        found += [(message, Stretch(span, Priority.DEPENDED_ON, "on the subject")) for message, span in scene.mentions]
     return [(message, stretch) for message, stretch in found if message in wanted]
 
 

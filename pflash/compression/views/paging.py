@@ -63,7 +63,7 @@ def adapted_ratio(scene: Scene, ratio: float, messages: Sequence[int]) -> float:
         settings.safeguards and settings.uses_unified_view and "adaptive_budget" not in settings.user_set
     )
     if may_have_evidence and scene.scores.is_confident is not None:
-        return max(ratio, scene.scores.wanted_share)
+        return max(ratio * scene.scores.needed_part, scene.scores.wanted_share)
     if not settings.adaptive_budget:
         return ratio
     return widened(ratio, scene.unpinned_mass(messages))

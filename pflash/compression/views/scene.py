@@ -227,6 +227,10 @@ class Scene:
     def leads(self) -> list[tuple[int, Span]]:
         return self._in_messages(self.scores.leads)
 
+    @lazy
+    def mentions(self) -> list[tuple[int, Span]]:
+        return self._in_messages(self.scores.mentions)
+
     def _in_messages(self, rows: Iterable[Span]) -> list[tuple[int, Span]]:
         """In bytes of the messages."""
         spans, found = self.prompt.rendering.spans, []
