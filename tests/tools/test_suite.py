@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from pflash_tools.evaluation.suite.arrivals import ARRIVALS
-from pflash_tools.evaluation.suite.cases import HELD_OUT_KINDS, all_cases, materials
+from pflash_tools.evaluation.suite.cases import FRESH, HELD_OUT_KINDS, all_cases, materials
 from pflash_tools.evaluation.suite.measuring import Outcome, missing_from
 from pflash_tools.evaluation.suite.report import summarise
 from support.commands import run_in_process
@@ -22,18 +22,18 @@ def suite(synthetic):
 def test_the_cases_are_many_and_varied():
     cases = all_cases()
     kinds = Counter(case.kind for case in cases)
-    held_out = {case.kind for case in cases if case.split == HELD_OUT_KINDS}
+    held_out = {case.kind for case in cases if case.split in (HELD_OUT_KINDS, FRESH)}
     assert len({case.kind for case in cases if not case.earlier}) >= 25 and min(kinds.values()) >= 10
     assert len({case.kind for case in cases if case.earlier}) >= 10 and len({case.language for case in cases}) >= 6
     assert 0.25 < len(held_out) / len(kinds) < 0.4
-    assert not held_out & {case.kind for case in cases if case.split != HELD_OUT_KINDS}
+    assert not held_out & {case.kind for case in cases if case.split not in (HELD_OUT_KINDS, FRESH)}
     assert {case.arrival for case in cases} == set(ARRIVALS)
     assert {file.name for case in cases for file in case.material} == set(materials())
 
 
 def test_every_need_lies_in_its_material_and_no_material_names_a_local_path():
     for case in all_cases():
-        assert case.needs or case.kind == "then-idle"
+        assert case.needs or case.kind in ("then-idle", "then-chatter", "then-remark")
         assert all(need.strip() and any(need in file.text for file in case.material) for need in case.needs), case
     assert not [name for name, file in materials().items() if re.search(r"/root/\.|site-packages", file.text)]
 

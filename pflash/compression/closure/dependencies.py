@@ -21,7 +21,7 @@ from pflash.compression.views.layout import Layout
 from pflash.prompt.prompt import Span
 
 # A share of the text, and the most characters.
-_ALLOWANCES = {Purse.DISTANT: (1.0, 12_000), Purse.NAMES: (0.04, 2000), Purse.STRUCTURE: (0.03, 1500)}
+_ALLOWANCES = {Purse.DISTANT: (1.0, 12_000), Purse.NAMES: (0.03, 2000), Purse.STRUCTURE: (0.03, 1500)}
 _DISTANT = -3.0  # the lead below which what text depends on has to be paid for
 _HALVING, _DEAREST = 1.0, 2.0  # the strength that halves a character's price, and the highest price
 _LIMITS = {Rank.GUESSED: 0.0, Rank.ASIDE: 1.5, Rank.NEEDED: SURE, Rank.EVIDENCE: SURE}  # of what such text leads to

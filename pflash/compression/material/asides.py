@@ -1,11 +1,14 @@
 """Finds what a user may have typed between two pastes that nothing else sets apart."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
 from pflash.compression.material.sheet import Numbers, Sheet, among
 from pflash.prompt.pins import Mask
+from pflash.prompt.prompt import Span
 
 _LONGEST, _MOST_BYTES, _MOST_IF_COMMON = 400, 700, 200  # bytes of one aside, and of all
 _SHORT_LINE = 100  # bytes; wrapped text has no longer ones
@@ -16,6 +19,9 @@ _ADDRESSES = re.compile(
     rb"|only|always|never|not|must|should)\b|n't\b",
     re.I,
 )
+_SPEAKER, _FEWEST_TURNS = re.compile(rb"[^:\n]{1,40}: "), 4  # a label that recurs makes a transcript
+_NEARBY = 4000  # bytes
+_PARAGRAPH = re.compile(rb"(?:[^\r\n]+(?:\r?\n)?)+(?:\r?\n)*")
 _DOCSTRING = re.compile(rb'"""')
 _NO_ASIDE = re.compile(r"""[\s\d"'“«„「(\[<>#|*+=`~/@_-]|.*[=_{}]|\w+\.\d|[A-Z][A-Z ]{9}|(?:def|class|if|for) .*:$""")
 
@@ -23,6 +29,15 @@ _NO_ASIDE = re.compile(r"""[\s\d"'“«„「(\[<>#|*+=`~/@_-]|.*[=_{}]|\w+\.\d|
 def is_impersonal(paragraph: bytes) -> bool:
     """English that speaks neither of the two who talk, nor of a task or a text."""
     return b" the " in paragraph and not _ADDRESSES.search(paragraph)
+
+
+def likely_typed(text: bytes, guessed: Span) -> Iterator[Span]:
+    """Those paragraphs of the user's supposed words that are neither a speaker's turn nor a long, impersonal one."""
+    for paragraph in _PARAGRAPH.finditer(text, *guessed):
+        label, begin = _SPEAKER.match(paragraph[0]), paragraph.start()
+        is_spoken = label and text.count(label[0], max(0, begin - _NEARBY), begin + _NEARBY) >= _FEWEST_TURNS
+        if not is_spoken and (len(paragraph[0]) <= _SHORT_LINE or not is_impersonal(paragraph[0])):
+            yield Span(*paragraph.span())
 
 
 def asides(sheet: Sheet, begins: Numbers, ends: Numbers) -> Mask:
@@ -35,12 +50,14 @@ def asides(sheet: Sheet, begins: Numbers, ends: Numbers) -> Mask:
     opens_text = (
         is_title | among(sheet.openings[begins], b"#/") | sheet.matching(_DOCSTRING, sheet.openings == 34)[begins]
     )
-    ranked = []
-    for at in np.flatnonzero(is_lone).tolist():
-        line = sheet.lines[begins[at]].rstrip()
+    ranked, lone = [], {at: sheet.lines[begins[at]].rstrip() for at in np.flatnonzero(is_lone).tolist()}
+    speakers = Counter(label[0] for line in lone.values() if (label := _SPEAKER.match(line)))
+    for at, line in lone.items():
         text = line.decode(errors="ignore")
         is_sentence = line.endswith(_STOPS)
         if len(text) < 5 or _NO_ASIDE.match(text) or (text.isascii() and " " not in text):
+            continue
+        if (label := _SPEAKER.match(line)) and speakers[label[0]] >= _FEWEST_TURNS:
             continue
         is_under_title = ends[at - 1] - begins[at - 1] == 1 and is_title[at - 1] and is_title[at + 1]
         if len(line) > _SHORT_LINE and (is_under_title or is_impersonal(line)):  # a short article among others

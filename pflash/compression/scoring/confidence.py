@@ -8,12 +8,13 @@ import numpy as np
 # A finding's strength puts its signs on one scale, that of the default encoder's cosines.
 _BY_CHANCE, _OF_AN_ANSWER = 0.28, 0.56
 _PROBABILITY_SCALE, _WORDS_SCALE = 0.7, 0.9
-_LEAST_STRENGTH, _NAME_STRENGTH = 0.37, 0.45
-_STRENGTHS = (_LEAST_STRENGTH, 0.43, 0.5)
-_WIDEST, _WIDE = 0.6, 0.45  # the shares at the first two of those; the third adds nothing to the keep ratio
+_LEAST_STRENGTH, _NAME_STRENGTH = 0.35, 0.45
+_STRENGTHS = (_LEAST_STRENGTH, 0.37, 0.43, 0.5)
+_WIDEST, _WIDER, _WIDE = 0.75, 0.6, 0.45  # the shares at the first three; the last adds nothing to the keep ratio
 _USUAL_TOKENS, _LENGTH_POWER = 8000, 0.2  # a smaller share of a longer text holds as many guesses
-_SURE_STRENGTHS, _SURE_PART = (0.5, 0.62), 0.75  # the part of the keep ratio that is left at the second
-_MARGIN = 2  # times a finding's spread, in parts of the widest
+# Between each of these pairs, a finding turns from doubtful to clear.
+_CLEAR_STRENGTHS, _CLEAR_PROBABILITIES, _CLEAR_SPREADS = (0.5, 0.62), (0.3, 0.6), (0.25, 0.08)
+_CLEAR_PART = 0.75  # of the keep ratio
 
 
 class Finding(NamedTuple):
@@ -32,6 +33,16 @@ class Finding(NamedTuple):
         by_words = max(_WORDS_SCALE * self.words, _NAME_STRENGTH * self.has_name)
         return max(_PROBABILITY_SCALE * self.probability, by_words, by_meaning)
 
+    @property
+    def clarity(self) -> float:
+        """From 0 to 1. One sign makes a finding strong, but it takes all to make it clear."""
+        signs = (
+            (self.strength, _CLEAR_STRENGTHS),
+            (self.probability, _CLEAR_PROBABILITIES),
+            (self.spread, _CLEAR_SPREADS),
+        )
+        return max(0, min(1, *((value - doubtful) / (clear - doubtful) for value, (doubtful, clear) in signs)))
+
 
 def is_confident(findings: Sequence[Finding]) -> bool:
     return max(it.strength for it in _deciding(findings)) >= _LEAST_STRENGTH
@@ -41,18 +52,14 @@ def wanted_share(findings: Sequence[Finding], tokens: int) -> float:
     """The weakest decides. It may be a courtesy such as "Can you help?", so alone it never makes the prompt whole."""
     wide = _WIDE * _shrinking(tokens)
     return max(
-        max(float(np.interp(it.strength, _STRENGTHS, (_WIDEST, wide, 0))), min(it.spread, wide))
+        max(float(np.interp(it.strength, _STRENGTHS, (_WIDEST, _WIDER, wide, 0))), min(it.spread, wide))
         for it in _deciding(findings)
     )
 
 
 def needed_part(findings: Sequence[Finding], tokens: int) -> float:
     """Of the keep ratio, which is meant for guesses. The clearer the answer and the longer the text, the less."""
-    least = _SURE_PART * _shrinking(tokens)
-    return max(
-        max(float(np.interp(it.strength, _SURE_STRENGTHS, (1, least))), min(1, _MARGIN * it.spread / _WIDE))
-        for it in _deciding(findings)
-    )
+    return 1 - min(it.clarity for it in _deciding(findings)) * (1 - _CLEAR_PART * _shrinking(tokens))
 
 
 def _shrinking(tokens: int) -> float:

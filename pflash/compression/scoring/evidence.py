@@ -25,7 +25,7 @@ _NAME, _RARE = re.compile(rb"(?<=[^.!?\n] )[A-Z]\w{2,}"), 0.4  # a capital amid 
 _LATIN_WORD = re.compile(rb"[A-Za-z]\w{2,}")
 _SOURCES = 3  # the best segments, from which a second hop is followed
 _REACHES = (64, 256, 1024)  # tokens
-_AS_FULLY, _LEAST_WORDS = 0.7, 0.3  # shares of a question's words: of the best segment's, and of all
+_AS_FULLY, _LEAST_WORDS = 0.7, 0.25  # shares of a question's words: of the best segment's, and of all
 _MOST_MENTIONS, _MENTIONS_SHARE = 24, 0.25  # segments, and their tokens; more, and the words are the text's own topic
 _DOUBT = 0.25  # the relevance that is spread evenly, so that a question which matches nothing scores all alike
 _LENGTH_POWER = 0.6  # of two equally likely segments the shorter is the better buy
@@ -69,7 +69,9 @@ class Evidence:
         """All that is said of X may answer "What is X?", however little of it looks like an answer."""
         shares = direct[:, MATCHED_STEMS] / 3
         found = np.flatnonzero(shares >= max(_AS_FULLY * shares.max(), _LEAST_WORDS))
-        is_a_subject = len(found) <= _MOST_MENTIONS and self.lengths[found].sum() <= _MENTIONS_SHARE * self.lengths.sum()
+        is_a_subject = (
+            len(found) <= _MOST_MENTIONS and self.lengths[found].sum() <= _MENTIONS_SHARE * self.lengths.sum()
+        )
         return list(map(Span, self.begins[found].tolist(), self.ends[found].tolist())) if is_a_subject else []
 
     def densities(self, relevance: Mass) -> Mass:

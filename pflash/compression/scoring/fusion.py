@@ -42,6 +42,7 @@ class _Opinion:
     sentences: Mass
     finding: Finding
     mentions: list[Span]
+    cosines: Floats  # by sentence
 
 
 class Fusion:
@@ -59,13 +60,14 @@ class Fusion:
         sentences = Sentences(self._prompt, evidence, reranking.pieces.spans) if reranking else None
         opinions = iter(self._opinions(ranker, reranking, sentences))
         by_segment, by_sentence, findings, found = [], [], [], dict[Span, float]()
-        mentions = set[Span]()
+        mentions, cosines = set[Span](), []
         for question in self._questions:
             weight = question.weight / likeliest
             shares = [weight, *(weight * part.weight for part in question.parts)]
             own = [(share, next(opinions)) for share in shares]
             by_segment.append(np.max([share * it.segments for share, it in own], axis=0))
             by_sentence.append(np.max([share * it.sentences for share, it in own], axis=0))
+            cosines.append(weight * own[0][1].cosines)
             if weight > ASIDE:
                 findings += [it.finding for share, it in own if share == weight]
                 mentions.update(span for share, it in own if share == weight for span in it.mentions)
@@ -80,6 +82,7 @@ class Fusion:
             _shared_out(densities, mass),
             evidence=tuple(sorted(found, key=lambda span: (-found[span], span))),
             leads=tuple(leads),
+            nearness=sentences.per_token(np.sum(cosines, axis=0), len(mass)) if sentences else None,
             is_confident=is_confident(findings),
             wanted_share=wanted_share(findings, tokens),
             needed_part=needed_part(findings, tokens),
@@ -96,17 +99,19 @@ class Fusion:
             words = direct[:, MATCHED_STEMS].max() / 3
             segments = evidence.relevance(ranker, at, direct) if ranker else np.zeros(len(direct))
             surest, by_sentence, nearness, spread = segments.max(), np.zeros(0), -np.inf, 0.0
+            plain = np.zeros(0, np.float32)
             if reranking and meaning and sentences:
                 cosines = meaning.cosines(reranking.vectors[at])
+                plain = cosines.plain
                 reranked = evidence.relevance(reranking.reranker.networks, at, meaning.beside(direct, cosines))
                 segments += (_RERANKER_WEIGHT * (1 - words) if ranker else 1) * (reranked - segments)
-                by_sentence = sentences.probabilities(cosines.plain, question.attention, segments)
+                by_sentence = sentences.probabilities(plain, question.attention, segments)
                 surest, spread = max(surest, reranked.max()), sentences.spread(by_sentence)
-                nearness = reranking.reranker.nearness(float(cosines.plain.max()))
+                nearness = reranking.reranker.nearness(float(plain.max()))
                 by_sentence *= _SENTENCE_WEIGHT * (1 - segments.max()) * (1 - words) ** 2
             has_name = evidence.has_rare_name(at, question.text)
             finding = Finding(float(surest), float(words), nearness, spread, has_name, asks(question.text))
-            opinions.append(_Opinion(segments, by_sentence, finding, evidence.mentions(direct)))
+            opinions.append(_Opinion(segments, by_sentence, finding, evidence.mentions(direct), plain))
         return opinions
 
     def _best(self, opinion: _Opinion, weight: float, sentences: Sentences | None) -> list[tuple[Span, float]]:

@@ -125,7 +125,8 @@ def _find(inquiry: Inquiry, message: MessageRows) -> _Found:
         QueryWindow(Span(max(rows.begin, rows.end - settings.query_tokens), rows.end), score**2)
         for rows, score in requests[:_MOST_QUESTIONS]
     ]
-    likely = [rows for at, (rows, score) in enumerate(requests) if at < _MOST_QUESTIONS or score >= _SURE]
+    guesses = 0 if settings.safeguards and settings.ratio_is_explicit else _MOST_QUESTIONS  # a ceiling pays for them
+    likely = [rows for at, (rows, score) in enumerate(requests) if at < guesses or score >= _SURE]
     pins = [questions[0].rows, *likely]
     paragraphs = edge_paragraphs(prompt.text_of(content))
     for part, cap in zip(paragraphs, (settings.query_head_tokens, settings.query_tail_tokens), strict=True):

@@ -26,6 +26,13 @@ class Sentences:
     def span(self, index: int) -> Span:
         return Span(int(self._begins[index]), int(self._begins[index] + self._lengths[index]))
 
+    def per_token(self, values: Floats, tokens: int) -> Floats:
+        """Their mean outside the sentences."""
+        edges = np.concatenate([[0], np.column_stack([self._begins, self._ends]).ravel(), [tokens]])
+        filled = np.full(len(edges) - 1, values.mean(), np.float32)
+        filled[1::2] = values
+        return np.repeat(filled, np.diff(np.maximum.accumulate(edges)))
+
     def probabilities(self, cosines: Floats, attention: Mass, relevance: Mass) -> Mass:
         """They sum to 1. `relevance` is by segment."""
         totals = np.append(0, np.cumsum(attention))

@@ -6,7 +6,7 @@ from pflash.compression.selection.budget import keep_ratio
 from pflash.compression.views.markers import Markers
 from pflash.compression.views.needs import Needs, needs
 from pflash.compression.views.old_steps import uncached_trims
-from pflash.compression.views.paging import cap_for, page
+from pflash.compression.views.paging import cap_for, ceiling_for, page
 from pflash.compression.views.priorities import Priority
 from pflash.compression.views.rereads import Rereads
 from pflash.compression.views.scene import Scene, Served
@@ -111,7 +111,7 @@ def _paged(scene: Scene, members: Members, found: Needs) -> View:
         verdict.cap, verdict.units = cap_for(scene, [units]), len(units.tokens)
         verdict.decision = _obstacle(units, markers, verdict.cap, is_alone=len(members) == 1) or "region"
         group += [units] * (verdict.decision == "region")
-    view = page(scene, group, markers, cap_for(scene, group) if has_ceiling else None) if group else View()
+    view = page(scene, group, markers, ceiling_for(scene, group) if has_ceiling else None) if group else View()
 
     kept = {region.message: sum(region.held) for region in view.regions}
     for _, verdict in members:

@@ -22,7 +22,7 @@ def asked_for(
     named = pointers(scene, messages, request)
     found = named + [(message, Stretch(span, Priority.EVIDENCE, "evidence")) for message, span in evidence]
     for message, anchor in (named or found[:_ANCHORS])[:_MOST_ANCHORS]:
-        beside = neighbours(request, scene.layout(message), anchor.span)
+        beside = neighbours(request, scene.layout(message), anchor.span, bool(named))
         found += [(message, Stretch(span, anchor.priority, reason)) for span, reason in beside]
     if is_closed:
         seeds = {message: list[Span]() for message in sorted({*messages, *(message for message, _ in found)})}

@@ -6,6 +6,7 @@ from threading import Lock
 
 from pflash.compression.judging.judgement import Need
 from pflash.compression.material import Origin, Part, parts
+from pflash.compression.material.asides import likely_typed
 from pflash.compression.views.apart import MUCH_BYTES, apart, read_ahead
 from pflash.compression.views.priorities import Priority, Stretch
 from pflash.compression.views.scene import Scene
@@ -34,6 +35,10 @@ def under_a_ceiling(scene: Scene, message: int) -> list[Stretch]:
     if _need_of_material(scene) == "everything" and any(part.kind == "log" for part in found):
         folded = map(_stretch, _parts(scene, message, "work"))
         stretches = [it._replace(priority=max(it.priority, Priority.REPEATED)) for it in folded]
+    guesses = [it for it in stretches if it.reason == "own_words"]
+    like_prose = Priority.SPARE if _need_of_material(scene) == "passages" else Priority.WHOLE
+    stretches = [it._replace(priority=like_prose) if it.reason == "own_words" else it for it in stretches]
+    stretches += [it._replace(span=span) for it in guesses for span in likely_typed(layout.text, it.span)]
     for kind, run in groupby(found, lambda part: part.kind):
         if kind == "records":
             begin = next(run).span.begin

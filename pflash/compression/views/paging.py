@@ -13,14 +13,17 @@ from pflash.compression.views.layout import Positions
 from pflash.compression.views.lazy import lazy
 from pflash.compression.views.markers import Markers, count_gaps
 from pflash.compression.views.priorities import Priority
-from pflash.compression.views.scene import Scene
+from pflash.compression.views.ranks import by_topic, evenly
+from pflash.compression.views.scene import Scene, mass_by_unit
 from pflash.compression.views.units import Units
 from pflash.compression.views.view import Region, View
 from pflash.prompt.pins import Mask
 
 _UNAFFORDABLE = 1 << 40
-_GUESSES = 0.4  # of the share that the scorer wants
+_GUESSES = 0.3  # of the share that the scorer wants
+_DOUBTED = (0.7, 0.95), (2, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio for it
 _LIKELY = 2  # times the median score
+_FOR_PASSAGES = 0.4  # of a ceiling, beside the stretches on a topic
 _BY_KIND = (Priority.REPEATED, Priority.WHOLE, Priority.URGENT, Priority.INSTRUCTION)
 
 
@@ -52,6 +55,16 @@ def cap_for(scene: Scene, group: Sequence[Units]) -> int:
     return min(optional, math.floor(VAGUE_WIDENING * cap)) if scene.is_vague else cap
 
 
+def ceiling_for(scene: Scene, group: Sequence[Units]) -> int:
+    """Under a ratio that the user set. What the probe pins is a guess, so the ratio pays for it."""
+    cap = cap_for(scene, group)
+    if not (scene.settings.safeguards and scene.is_scored):
+        return cap
+    guessed = (scene.pinned & ~scene.task.pinned).astype(np.float64)
+    tokens = sum(mass_by_unit(scene.prompt, guessed, units.message, units.cuts)[0].sum() for units in group)
+    return max(0, cap - math.ceil(tokens * (1 - keep_ratio(scene.settings, len(scene.raw)))))
+
+
 def adapted_ratio(scene: Scene, ratio: float, messages: Sequence[int]) -> float:
     """For a user's question about those messages. An agent can ask again for what a tool result lacks."""
     settings = scene.settings
@@ -63,15 +76,11 @@ def adapted_ratio(scene: Scene, ratio: float, messages: Sequence[int]) -> float:
         settings.safeguards and settings.uses_unified_view and "adaptive_budget" not in settings.user_set
     )
     if may_have_evidence and scene.scores.is_confident is not None:
-        return max(ratio * scene.scores.needed_part, scene.scores.wanted_share)
+        doubt = float(np.interp(scene.judgement.confidence, *_DOUBTED))
+        return min(1, max(ratio * max(scene.scores.needed_part, doubt), scene.scores.wanted_share))
     if not settings.adaptive_budget:
         return ratio
     return widened(ratio, scene.unpinned_mass(messages))
-
-
-def evenly(count: int) -> Mass:
-    """Multiples of the golden ratio: however many of the best are taken, they are spread over the whole text."""
-    return np.arange(count, dtype=np.float64) * ((math.sqrt(5) - 1) / 2) % 1
 
 
 class _Budget:
@@ -108,13 +117,31 @@ class _Budget:
         is_short = self._scene.settings.ratio_is_explicit or self._price(needed) > budget
         kept = self._fixed if is_short else needed
         for priority in reversed(list(Priority)[1:]):
-            if priority == Priority.DEPENDED_ON and (~kept & (self._priorities == priority)).any():
+            if priority == Priority.DEPENDED_ON and self._price(needed) > budget and self._asks_about_a_topic():
+                kept = self._with_topic(kept, budget)
+            elif priority == Priority.DEPENDED_ON and (~kept & (self._priorities == priority)).any():
                 kept = self._with_likely(kept, budget)
             if (tier := ~kept & (self._priorities == priority)).any():
                 is_whole = priority > Priority.SPARE and self._price(kept | tier) <= budget
                 kept = kept | tier if is_whole else self._best(kept, tier, budget, priority)
         ends = np.cumsum([len(units.tokens) + 1 for units in self._group])
         return [part[:-1] for part in np.split(kept, ends[:-1])]
+
+    def _asks_about_a_topic(self) -> bool:
+        """As "What was said about the budget?" does of prose. A table's neighbouring rows share none."""
+        scene = self._scene
+        if not scene.settings.safeguards or scene.judgement.need != "everything" or not scene.is_scored:
+            return False
+        parts = [part for units in self._group for part in scene.parts.get(units.message, ())]
+        is_prose = 2 * sum(it.span.size for it in parts if it.kind == "prose") > sum(it.span.size for it in parts)
+        return is_prose and not scene.is_sampled and scene.scores.nearness is not None
+
+    def _with_topic(self, kept: Mask, budget: int) -> Mask:
+        options = ~kept & np.isin(self._priorities, (Priority.WHOLE, Priority.DEPENDED_ON))
+        kept = self._best(kept, options, max(self._price(kept), int(_FOR_PASSAGES * budget)), Priority.WHOLE)
+        assert self._scene.scores.nearness is not None
+        nearness = self._per_unit(self._scene.scores.nearness.astype(np.float64))
+        return self._best(kept, options, budget, Priority.WHOLE, by_topic(self._costs, self._ranks, nearness, budget))
 
     def _with_likely(self, kept: Mask, budget: int) -> Mask:
         """Under a ceiling, text that may be evidence itself goes before that which the evidence depends on."""
@@ -129,18 +156,21 @@ class _Budget:
     def _price(self, kept: Mask) -> int:
         return self._notes + int(self._costs[kept].sum()) + self._gap * count_gaps(kept)
 
-    def _best(self, kept: Mask, tier: Mask, budget: int, priority: Priority) -> Mask:
+    def _best(self, kept: Mask, tier: Mask, budget: int, priority: Priority, ranks: Mass | None = None) -> Mask:
         settings = self._scene.settings
         settings = settings if priority == Priority.SPARE else replace(settings, mode="budget_only")
         costs = np.where(kept | tier, self._costs, _UNAFFORDABLE)
-        return walk(costs, self._ranks * tier, kept, budget - self._notes, settings, True, self._gap)[0]
+        ranks = self._ranks if ranks is None else ranks
+        return walk(costs, ranks * tier, kept, budget - self._notes, settings, True, self._gap)[0]
 
     @lazy
     def _ranks(self) -> Mass:
-        if self._scene.is_sampled:
-            return evenly(len(self._costs))
-        weighed = (self._scene.unit_mass(units.message, units.cuts) for units in self._group)
-        return np.concatenate([np.append(mass / np.maximum(lengths, 1), 0) for mass, lengths in weighed])
+        return evenly(len(self._costs)) if self._scene.is_sampled else self._per_unit(self._scene.mass)
+
+    def _per_unit(self, per_token: Mass) -> Mass:
+        """The mean."""
+        weighed = (mass_by_unit(self._scene.prompt, per_token, units.message, units.cuts) for units in self._group)
+        return np.concatenate([np.append(total / np.maximum(lengths, 1), 0) for total, lengths in weighed])
 
 
 def _reasons(units: Units, held: Sequence[bool]) -> tuple[str, ...]:

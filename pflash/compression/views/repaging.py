@@ -7,7 +7,7 @@ from pflash.compression.views.admission import is_fresh_read, refusal
 from pflash.compression.views.markers import Markers
 from pflash.compression.views.needs import needs
 from pflash.compression.views.old_steps import old_messages, trims
-from pflash.compression.views.paging import cap_for, page
+from pflash.compression.views.paging import ceiling_for, page
 from pflash.compression.views.scene import Scene, Served
 from pflash.compression.views.thinning import barest, thinned
 from pflash.compression.views.units import Units
@@ -110,7 +110,7 @@ def _fitted(
         return None
     ceiling = int(fill * (scene.room.comfortable_prompt_tokens - fixed))
     if scene.settings.ratio_is_explicit and not scene.is_broad:
-        ceiling = min(ceiling, cap_for(scene, group))
+        ceiling = min(ceiling, ceiling_for(scene, group))
     return scene.serve(base.plus(page(scene, group, markers, max(0, ceiling))))
 
 

@@ -207,8 +207,12 @@ class Scene:
     def scores(self) -> Scores:
         return self.models.score(self.task)
 
+    @property
+    def is_scored(self) -> bool:
+        return "scores" in vars(self)
+
     def score_now(self, meanwhile: Callable[[], None]) -> None:
-        if "scores" not in vars(self):
+        if not self.is_scored:
             vars(self)["scores"] = self.models.score(replace(self.task, meanwhile=meanwhile))
 
     @property

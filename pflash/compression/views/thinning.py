@@ -14,8 +14,8 @@ import numpy as np
 
 from pflash.compression.views.layout import LayoutKind
 from pflash.compression.views.needs import Needs
-from pflash.compression.views.paging import evenly
 from pflash.compression.views.priorities import Priority, Stretch
+from pflash.compression.views.ranks import evenly
 from pflash.compression.views.scene import Scene
 from pflash.compression.views.units import Units
 from pflash.compression.views.view import Region, View, results_of

@@ -251,9 +251,19 @@ def test_a_result_that_comes_as_a_users_message_is_no_request(judged):
     assert judged(task, call, f"[attempt_completion] Result:\n<feedback>\n{JOB}\n</feedback>").need == "everything"
 
 
-@pytest.mark.parametrize("remark", ["ok", "Hm, interesting.", "lol I had no idea"])
+@pytest.mark.parametrize(
+    "remark", ["ok", "Hm, interesting.", "lol I had no idea", "Say that again.", "How are you today?", "Ahora vuelvo."]
+)
 def test_an_idle_remark_needs_nothing(judged, remark):
     assert judged(f"{MANUAL}\n\n{LOOKUP}", ("assistant", "In 3.1."), remark).need == "nothing"
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["I missed this meeting. Catch me up.", "That is not what it says.", "We only sell it in Spain.", "All good?"],
+)
+def test_a_remark_that_bears_on_the_material_is_not_idle(judged, words):
+    assert judged(f"{MANUAL}\n\n{LOOKUP}", ("assistant", "In 3.1."), words).need != "nothing"
 
 
 def test_a_pastes_own_orders_do_not_outweigh_a_question(judged):

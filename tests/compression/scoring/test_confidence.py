@@ -1,6 +1,6 @@
 """When the scorer is sure, and how much it wants kept when it is not."""
 
-from pflash.compression.scoring.confidence import Finding, is_confident, wanted_share
+from pflash.compression.scoring.confidence import Finding, is_confident, needed_part, wanted_share
 from support.materials import prose
 from support.talks import safeguarded_talk, wish
 
@@ -19,6 +19,12 @@ def test_weaker_evidence_wants_more_and_a_longer_text_a_smaller_share():
     assert shares == sorted(shares, reverse=True) and shares[0] > 0.5 > 0.2 > shares[-1]
     diffuse = [FOUND._replace(spread=0.9)]
     assert wanted_share(diffuse, 6000) == 0.45 and 0.25 < wanted_share(diffuse, 64000) < 0.3
+
+
+def test_a_clear_answer_needs_less_of_the_keep_ratio_and_a_doubtful_one_all():
+    assert needed_part([clear := FOUND._replace(spread=0)], 6000) == 0.75 and 0.4 < needed_part([clear], 64000) < 0.55
+    for doubtful in (FOUND._replace(spread=0.3), FOUND._replace(probability=0.6), NOTHING._replace(nearness=2)):
+        assert needed_part([doubtful], 64000) == needed_part([FOUND, doubtful], 6000) == 1
 
 
 def test_a_second_question_without_an_answer_widens_but_an_instruction_does_not():
@@ -40,3 +46,7 @@ def scored_with(flags=None, **extras):
 def test_the_wanted_share_is_served_unless_a_ratio_was_set():
     assert scored_with() < 0.35 and 0.55 < scored_with(wanted_share=0.6) < 0.65
     assert scored_with({"keep_ratio": "0.2"}, wanted_share=0.6) < 0.25
+
+
+def test_only_the_needed_part_is_served_unless_a_ratio_was_set():
+    assert scored_with(needed_part=0.5) < 0.2 and scored_with({"keep_ratio": "0.3"}, needed_part=0.5) > 0.27

@@ -2,8 +2,10 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from pflash.compression.judging.judgement import Judgement
@@ -296,3 +298,61 @@ def test_a_question_inside_a_paragraph_takes_no_other_text_past_the_ratio():
         f"{prose(FACT)}\n\n{line[:200]} Who left at dawn? {line[200:]}\nSo.\n\n{prose(seed=5)}\n{wish('wharf')}"
     )
     assert "at dawn?" in served and line[:100] not in served
+
+
+def tokens_of(task, *texts):
+    return tuple(task.prompt.occurrences(text)[0] for text in texts)
+
+
+def test_all_that_names_the_subject_is_kept_however_it_scores():
+    talk, mention = safeguarded_talk(), materials.paragraphs()[50]
+    assert mention not in talk.ask(LOOKUP)
+    talk = safeguarded_talk()
+    talk.scorer.extras = lambda task: {"mentions": tokens_of(task, mention)}
+    assert mention in talk.ask(LOOKUP) and talk.report["reasons"]["kept"]["on the subject"]
+
+
+def test_a_history_that_runs_backwards_shows_what_came_before_a_named_entry():
+    entries = materials.paragraphs()
+    entries[40] = f"It brought `a1f_c68`.\n{entries[40]}"
+    served = safeguarded_talk().ask("\n\n".join([FACT, *entries, f"What came before `a1f_c68`? {wish('wharf')}"]))
+    assert entries[39] in served and entries[41] in served and entries[46] not in served
+
+
+def test_a_set_ratio_pays_for_what_the_probe_pins():
+    probe = {"PFLASH_SELECT_QUERY_PROBE": "1", "PFLASH_SELECT_QUERY_PROBE_STUB": "1"}
+    talk, guess = safeguarded_talk(flags={"keep_ratio": "0.2"}, **probe), materials.paragraphs()
+    talk.scorer.extras = lambda task: {"pins": tokens_of(task, *guess[40:46])}
+    served = talk.ask(LOOKUP)
+    assert FACT in served and guess[43] in served and len(talk.latest.served.prompt) < 0.22 * talk.latest.raw_tokens
+
+
+def test_a_ceiling_takes_the_stretch_on_a_topic_in_one_piece():
+    talk, found = needing("everything", flags={"keep_ratio": "0.25"}), materials.paragraphs()
+
+    def on_the_topic(task):
+        nearness = np.zeros(len(task.prompt), np.float32)
+        for rows in tokens_of(task, *found[40:50:2]):
+            nearness[slice(*rows)] = 0.5
+        return {"nearness": nearness, "mass": np.full(len(task.prompt), 1 / len(task.prompt))}
+
+    score = talk.scorer.score
+    talk.scorer.score = lambda task, cancellation: replace(score(task, cancellation), **on_the_topic(task))
+    served = talk.ask(LOOKUP)
+    assert "the wharf; at noon." in served and "\n\n".join(found[42:47]) in served and len(MARKER.findall(served)) <= 4
+
+
+def test_a_transcripts_turns_are_not_taken_for_the_users_remarks():
+    turns = [
+        f"{('Ana', 'Ben')[at % 2]}: {line}" for at, line in enumerate("\n".join(materials.paragraphs()).split("\n"))
+    ]
+    text = "\n\n".join([*turns[:100], FACT, *turns[100:], remark := "Mind, we are in Graz.", wish("wharf")])
+    by_default, under_a_ceiling = safeguarded_talk(), safeguarded_talk(flags={"keep_ratio": "0.06"})
+    assert remark in by_default.ask(text) and not any(it in by_default.served(-1) for it in turns[150:230])
+    assert remark in under_a_ceiling.ask(text) and turns[-3] not in under_a_ceiling.served(-1)
+
+
+def test_a_lookup_that_the_judge_doubts_gets_a_wider_budget():
+    talk = safeguarded_talk()
+    talk.judge = lambda chat: replace(scripted_judgement(chat), confidence=0.72)
+    assert FACT in talk.ask(LOOKUP) and 0.5 < len(talk.latest.served.prompt) / talk.latest.raw_tokens < 0.65

@@ -11,13 +11,15 @@ from pathlib import Path
 
 from pflash_tools.json_lines import read_json_lines
 
-TUNING, HELD_OUT_CASES, HELD_OUT_KINDS = SPLITS = ("tuning", "held-out-cases", "held-out-kinds")
+TUNING, HELD_OUT_CASES, HELD_OUT_KINDS, FRESH = SPLITS = ("tuning", "held-out-cases", "held-out-kinds", "fresh")
 
 _DATA = Path(__file__).parent / "data"
 _FILES = {  # with the splits that the cases of a kind go to, in turn
     "tuning.jsonl": (TUNING, TUNING, HELD_OUT_CASES),
     "follow_ups.jsonl": (TUNING,),
+    "harder.jsonl": (TUNING,),
     "held_out.jsonl": (HELD_OUT_KINDS,),
+    "fresh.jsonl": (FRESH,),
 }
 _NEED = re.compile(r"([^:=]+)(?::(\d+)-(\d+)|=(.+))?")
 
