@@ -138,7 +138,9 @@ class _Reader:
 
 def _is_request(candidate: Candidate, reading: Reading) -> bool:
     if candidate.place != "edge":
-        return max(reading.job, reading.lookup) >= _BARS[candidate.place] and not candidate.may_be_pasted
+        is_question = candidate.asks and candidate.is_typed and reading.lookup >= 1 - _DOUBT
+        chance = reading.lookup + reading.job if is_question else max(reading.job, reading.lookup)
+        return chance >= _BARS[candidate.place] and not candidate.may_be_pasted
     if not candidate.is_typed:
         return max(reading.job, reading.lookup) >= _UNTYPED_BAR and candidate.is_spotted
     if candidate.asks and not candidate.may_be_pasted:  # however much its words are those of a manual

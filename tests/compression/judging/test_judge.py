@@ -123,7 +123,7 @@ def test_unseen_requests_are_judged_as_the_docs_say(judged):
         np.mean([judged(request).need == "passages" for language in languages for request in language[label]])
         for label in ("lookups", "jobs")
     )
-    assert lookups > 0.86 and jobs < 0.07
+    assert lookups > 0.93 and jobs < 0.04
 
 
 ARRIVALS = {

@@ -73,7 +73,8 @@ def test_it_finds_the_evidence_whatever_attention_comes_from(launch, assets, enc
     prompt, scores = launch.prepared.scored[0], record["replay"]["scores"]
     evidence = [prompt.text_of(prompt.byte_span(Span(*rows))) for rows in scores["evidence"]]
     assert any(b"spaniel" in it for it in evidence) and scores["is_confident"]
-    assert [b"spaniel" in prompt.text_of(prompt.byte_span(Span(*rows))) for rows in scores["mentions"]] == [True]
+    if "segment" not in kinds:  # a random probe's segments are too long to be mentions
+        assert [b"spaniel" in prompt.text_of(prompt.byte_span(Span(*it))) for it in scores["mentions"]] == [True]
     assert recorded(record, "mass").sum() == pytest.approx(1)
 
 
