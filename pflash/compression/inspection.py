@@ -51,7 +51,7 @@ def inspection_section(title: str, prepared: Prepared, names: Sequence[str] = ()
             shade = int(np.clip(np.ceil(2 * np.log2(max(ratio, 1))), 0, _SHADES - 1))
             marks = f'data-reason="{escape(it.reason)}" class="unit shade{shade}" data-state="{it.state}"'
             hint = f' title="{ratio:.2f} times the median"' if ratio else ""
-            text = escape(message.data[it.begin : it.end].decode(errors="replace"))
+            text = escape(prepared.chat.readable(message.data[it.begin : it.end].decode(errors="replace")))
             # A parser drops the first newline of a pre element.
             parts.append(f"<div {marks}{hint}><pre>\n{text}</pre></div>")
     return "".join(parts)

@@ -78,10 +78,13 @@ class Chat:
     def marks_in(self, message: Message) -> list[str]:
         return [mark for mark in MARKS.findall(message.text) if mark in self.images] if self.images else []
 
+    def readable(self, text: str, stand_in: str = "[image]") -> str:
+        """Of its messages, with words for the marks."""
+        return text.translate(dict.fromkeys(map(ord, self.images), stand_in)) if self.images else text
+
     def as_text(self) -> "Chat":
         """With a paragraph's end for each image."""
-        breaks = dict.fromkeys(map(ord, self.images), "\n\n")
-        messages = (it.with_text(it.text.translate(breaks)) if self.marks_in(it) else it for it in self.messages)
+        messages = (it.with_text(self.readable(it.text, "\n\n")) if self.marks_in(it) else it for it in self.messages)
         return replace(self, messages=tuple(messages), images={}) if self.images else self
 
     def followed_by(self, message: Message) -> "Chat":

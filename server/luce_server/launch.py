@@ -193,6 +193,8 @@ def _open_projector(model_name: str, target: ModelFile, settings: Settings) -> P
         return Projector(locate_named_projector(settings.projector, settings.cache_dir), target, **sizes)
     try:
         path = locate_projector(model_name, settings.cache_dir) if settings.projector else None
+        if not path and any(sizes.values()):
+            log.warning("--image-min-tokens and --image-max-tokens have no effect without a projector")
         return Projector(path, target, **sizes) if path else None
     except ModelError as error:
         log.warning("images are off: %s", error)

@@ -39,7 +39,7 @@ def kept_spans(prepared: Prepared, is_quoted: bool) -> list[dict[str, Any]]:
         if any(it.state != "kept" for it in stretches):
             message, unquoter, spans = prepared.chat.messages[index], Unquoter(), []
             for it in stretches:
-                text = message.data[it.begin : it.end].decode(errors="replace")
+                text = prepared.chat.readable(message.data[it.begin : it.end].decode(errors="replace"))
                 text = unquoter.take(text, it is stretches[-1]) if is_quoted else text
                 spans.append({"state": it.state, "reason": it.reason, "text": text})
             listed.append({"message": index, "role": message.role, "spans": spans})

@@ -75,6 +75,7 @@ def test_an_image_whose_first_ids_are_anothers_gets_nothing_of_it(case):
     assert case.check(engine).cached_tokens in (0, first)
 
 
+@pytest.mark.long
 def test_a_retry_after_the_client_left(case):
     engine = case.engine()
     for checks in range(2, 50, 9):

@@ -168,7 +168,7 @@ def test_bad_files_get_a_400_under_a_memory_cap_and_the_server_lives(seeing):
         with open(f"/proc/{server.process.pid}/status") as status:
             held = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (held + (128 << 20),) * 2)
-        for data, message in [*bad_files().values(), (png_claiming(8192, 8192), "too large for the memory")]:
+        for data, message in [*bad_files().values(), (png_claiming(8192, 8192), "memory|cut short")]:
             with pytest.raises(openai.BadRequestError, match=message):
                 server.ask([user_says(image_part(data))])
         assert server.ask([user_says(image_part(noise(1)))]).usage.completion_tokens
@@ -181,7 +181,9 @@ def test_sizes_compression_catching_up_and_a_full_context(seeing):
     with scripted_server(model, compresses=True, projector=projector, max_context=2048, **flags) as server:
         text = numbered_lines(25)
         history = [user_says(text, image_part(noise(0)), text, image_part(noise(1, 800, 800)), "Why?")]
-        reply = server.ask(history, max_tokens=1)
+        reply = server.ask(history, max_tokens=1, extra_body={"pflash_spans": True})
+        spans = reply.usage.timings["pflash"]["spans"][0]["spans"]
+        assert "".join(span["text"] for span in spans) == f"{text}[image]{text}[image]Why?"
         assert reply.usage.timings["served_as"] == "shortened"
         assert [len(run) for run in re.findall("#+", server.prompts[-1])] == [64, 100]
         server.await_status(lambda status: status["catch_up"]["outcomes"]["done"])

@@ -56,8 +56,8 @@ async def apply_template(service: Service, http: web.Request) -> web.Response:
         prompt = await service.prompt_of(request)
         activity.status, activity.tokens = 200, {"prompt": len(prompt)}
         text = prompt.rendering.text.decode().removeprefix(service.renderer.template.opening)
-        markers = dict.fromkeys(map(ord, request.chat.images), service.images.marker) if service.images else {}
-        return web.json_response({"prompt": text.translate(markers)})
+        shown = request.chat.readable(text, service.images.marker) if service.images else text
+        return web.json_response({"prompt": shown})
 
 
 async def _answered(service: Service, http: web.Request, work: Callable[[Json, Bounds], Json]) -> web.Response:

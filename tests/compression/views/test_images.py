@@ -9,7 +9,7 @@ from pflash.compression.tracing.recording import RecordedChat
 from pflash.errors import ContextOverflowError
 from pflash.models.tokenizer import shared_length
 from pflash.prompt.images import Image, Spacing, free_marks
-from support.prompts import renderer
+from support.prompts import built_in, renderer
 from support.talks import Talk, document, safeguarded_talk, wish
 
 GONE = "[an earlier image, no longer shown]"
@@ -43,6 +43,13 @@ def test_text_is_shortened_around_images_wherever_they_stand(make):
         talk.ask(wish("item200"))
         assert "item200;" in talk.latest.served.prompt.rendering.text.decode().partition("find(item200")[0]
         assert sum(seen(talk).values()) == 500 * len(talk.images)
+
+
+@pytest.mark.parametrize("environment", [{}, {"PFLASH_SELECT_MODE": "budget_only"}])
+def test_the_built_in_profile_keeps_images_too(environment):
+    talk = Talk(profile=built_in, **environment)
+    served = talk.ask(f"{document(150)}{shown(talk)}{document(150, 'thing')}\n\n{wish('item7')}")
+    assert seen(talk) == {1: 500} and len(served) < len(document(150))
 
 
 def test_large_images_beside_little_text_are_no_reason_to_score():

@@ -43,6 +43,13 @@ DROP = """([name, bytes]) => {
   document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
 }"""
 
+PASTE_AND_DROP = """(bytes) => {
+  const carried = new DataTransfer();
+  carried.items.add(new File([new Uint8Array(bytes)], "image.png", { type: "image/png" }));
+  document.querySelector("#draft").dispatchEvent(new ClipboardEvent("paste", { clipboardData: carried }));
+  document.body.dispatchEvent(new DragEvent("drop", { dataTransfer: carried, bubbles: true }));
+}"""
+
 
 class Browser:
     def __init__(self, playwright, profile, url):
@@ -174,6 +181,21 @@ def test_reasoning_is_folded_and_a_broken_reply_says_so(page):
     assert MARKUP not in reply.inner_text() and re.search(r"So far\s+The reply broke off", reply.inner_text())
     reply.get_by_text("Reasoning").press("Enter")
     assert MARKUP in reply.inner_text()
+
+
+@pytest.mark.long
+def test_pasted_and_dropped_images_reach_the_model(browser, seeing):
+    model, projector = seeing("tiny-qwen35")
+    with scripted_server(model, projector=projector) as server:
+        page = browser.context.new_page()
+        page.goto(server.says("A dot.").url)
+        page.evaluate(PASTE_AND_DROP, list(base64.b64decode(DOT)))
+        expect(page.locator("#attached img")).to_have_count(2)
+        send(page, "What is this?")
+        assert "A dot." in finished(page).inner_text() and page.locator(".question img").count() == 2
+        assert re.search(r"\|#+\|\|#+\|What is this\?", server.prompts[-1])
+        page.close()
+    browser.fetched.clear()
 
 
 def test_refusals_keep_the_draft(page):
