@@ -19,6 +19,7 @@ _WHOLE_PROMPTS = 2  # they serve only an identical request, so few are worth a s
 _BYTES_SPILLED_PER_TOKEN = (
     256 << 10
 )  # a GPU reads a token again in the time that it takes to move this much to the host
+_SLOW_TO_SPILL = 256 << 20  # moving a larger state holds up every reply for over a tenth of a second
 
 
 class PrefixCache:
@@ -159,6 +160,11 @@ class PrefixCache:
     def spill_states(self, keeping: int) -> None:
         """Of the older snapshots, those that are quicker to make again are dropped, as are those that the host has no
         room for."""
+        if self._least_spilled_tokens and self._decoder.recurrent_bytes > _SLOW_TO_SPILL:
+            keeping = min(keeping, len(self))
+            for snapshot in sorted(self._snapshots[: len(self) - keeping], key=lambda it: len(it.tokens)):
+                if self._follows_closely(snapshot):
+                    self._drop(snapshot)
         count = max(0, len(self) - keeping)
         older = [snapshot for snapshot in self._snapshots[:count] if len(snapshot.tokens) >= self._least_spilled_tokens]
         del older[: max(0, len(older) - self._host_states)]
@@ -171,6 +177,11 @@ class PrefixCache:
 
     def _drop(self, snapshot: Snapshot) -> None:
         self._snapshots = [other for other in self._snapshots if other is not snapshot]
+
+    def _follows_closely(self, it: Snapshot) -> bool:
+        """It is quicker to make again, from another snapshot, than to move."""
+        near = (other for other in self._snapshots if len(it.tokens) - len(other.tokens) < self._least_spilled_tokens)
+        return any(other is not it and other.logits is None and _begins(it.tokens, other.tokens) for other in near)
 
     def _ahead(self) -> list[Snapshot]:
         return sorted((it for it in self._snapshots if it.is_ahead), key=lambda it: it.used)

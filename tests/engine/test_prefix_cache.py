@@ -42,6 +42,17 @@ def test_a_gpu_drops_a_state_that_is_quicker_to_make_again_than_to_move(engine_f
     assert [len(prompt) for prompt in prompts if cache.restorable(prompt)] == kept
 
 
+def test_a_large_state_is_not_moved_if_a_snapshot_just_before_it_stays(engine_for, monkeypatch):
+    monkeypatch.setattr("pflash.engine.prefix_cache._SLOW_TO_SPILL", 0)
+    decoder = engine_for("tiny-gemma4")._decoder
+    monkeypatch.setattr("pflash.engine.prefix_cache._BYTES_SPILLED_PER_TOKEN", decoder.recurrent_bytes // 10)
+    cache, tokens = PrefixCache(decoder, 9, 1 << 30, 1, None, True), np.arange(40, dtype=np.int32)
+    for length in (20, 26, 32, 35, 40):
+        feed(decoder, sequence := decoder.new_sequence(), tokens[:length])
+        cache.add(Snapshot(tokens[:length], sequence, None))
+    assert [cache.restorable(tokens[:length]) for length in (20, 26, 32, 35, 40)] == [20, 20, 32, 32, 40]
+
+
 def test_the_oldest_states_go_when_the_host_has_no_room(engine_for):
     decoder = engine_for("tiny-gemma4")._decoder
     cache = PrefixCache(decoder, 9, 1 << 30, 1, spilled_bytes=2 * decoder.recurrent_bytes + 1)
