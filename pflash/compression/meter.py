@@ -47,9 +47,9 @@ class Meter:
         second: SecondEncoding | None,
         restorable: Callable[[Tokens], int],
         cancellation: Cancellation,
-        side: SideProcess | None,
+        sides: Sequence[SideProcess],
     ) -> None:
-        self.renderer, self.cancellation, self.side = renderer, cancellation, side
+        self.renderer, self.cancellation, self.sides = renderer, cancellation, sides
         self.scores: Scores | None = None
         self.judgement: Judgement | None = None
         self._judge = judge

@@ -1,7 +1,7 @@
 """From a chat to the prompt that the target reads: render, find the earlier view, apply a policy, remember."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,13 +61,13 @@ class Pipeline:
         restorable: Callable[[Tokens], int] = lambda _: 0,
         trace: SelectionTrace | None = None,
         catches_up: bool = False,
-        side: SideProcess | None = None,
+        sides: Sequence[SideProcess] = (),
         judge: Judge = judge,
     ) -> None:
         """`renderer` is the target's. Without a scorer, every prompt is served raw. Threads may share a pipeline."""
         self._renderer, self._scorer, self._restorable = renderer, scorer, restorable
         self._store, self._trace, self._catches_up = store or ViewStore(), trace, catches_up
-        self._side, self._judge = side, judge
+        self._sides, self._judge = sides, judge
         self._other_policies: dict[Callable[[], Policy], Policy] = {}
         self._same_tokens = scorer is not None and scorer.tokenizer.vocabulary == renderer.tokenizer.vocabulary
 
@@ -91,7 +91,7 @@ class Pipeline:
                     chat, raw = fewer, self._renderer.prompt(fewer, bounds)
             prepared = Prepared(chat, sent_tokens, Served(View(), chat, raw))
             if scorer and len(raw) <= settings.max_raw_tokens:
-                meter = Meter(self._renderer, scorer, self._judge, second, self._restorable, cancellation, self._side)
+                meter = Meter(self._renderer, scorer, self._judge, second, self._restorable, cancellation, self._sides)
                 prepared = self._compress(meter, prepared, scorer.spec.tuned(settings), room)
         if not room.fits(len(prepared.served.prompt)):
             raise room.overflow(len(raw), _raw_limit(settings) if scorer else "")
@@ -115,8 +115,8 @@ class Pipeline:
         return prepared
 
     def close(self) -> None:
-        if self._side:
-            self._side.close()
+        for side in self._sides:
+            side.close()
 
     def forget(self) -> None:
         """Empties every cache in memory."""

@@ -1,4 +1,4 @@
-"""A second Python process, for pure functions that would otherwise hold Python's lock for long.
+"""A further Python process, for pure functions that would otherwise hold Python's lock for long.
 
 Unlike those of `multiprocessing`, it does not import the program's main module again, and it ends with its parent
 however that dies.
@@ -65,7 +65,7 @@ class SideProcess:
                 results = pickle.load(process.stdout)
             except (OSError, EOFError, ValueError, pickle.UnpicklingError):
                 if self._process:
-                    log.warning("the side process has ended, so long prompts are compressed more slowly from now on")
+                    log.warning("a side process has ended, so long prompts are compressed more slowly from now on")
                 self.close()
         return results[0] if results else function(*arguments)
 

@@ -16,7 +16,7 @@ from pflash.compression.drafter import Drafter
 from pflash.compression.pipeline import Pipeline
 from pflash.compression.placement import PlacedScorer, Residency
 from pflash.compression.saved_views import view_shelf
-from pflash.compression.views.apart import side_process
+from pflash.compression.views.apart import side_processes
 from pflash.compression.views.store import ViewStore
 from pflash.config.settings import Settings
 from pflash.engine.engine import Engine
@@ -26,6 +26,7 @@ from pflash.planning.plan import Plan
 from pflash.prompt.image_reader import ImageReader
 from pflash.prompt.renderer import Renderer
 from pflash.prompt.template import ChatTemplate
+from pflash.runtime.blas import use_one_blas_thread
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk, Shelf
 
@@ -61,8 +62,9 @@ def open_service(model: str | None, settings: Settings, make_pipeline: Callable[
     scorer = PlacedScorer(residency, schedulers["drafter"], to_park) if residency else None
     # On a CPU, the drafter's passes outlast all other work.
     is_host_bound = scorer and settings.safeguards and devices["drafter"].is_gpu and (os.cpu_count() or 1) > 2
-    side = side_process() if is_host_bound else None
-    pipeline = make_pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace, settings.catches_up, side)
+    sides = side_processes() if is_host_bound else ()
+    use_one_blas_thread()
+    pipeline = make_pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace, settings.catches_up, sides)
     catch_up = None
     if engine and settings.catches_up:
         backlog = Shelf(disk, "backlog", launch.model.file.identity) if disk else None

@@ -3,15 +3,24 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pflash.engine.scheduler import Job
-from pflash.models.encoder.encoder import Encoder, Vectors
+from pflash.models.encoder.encoder import Encoder, Pieces, Vectors
 
 _REMEMBERED_BYTES = 64 << 20  # the sentences of about 800,000 tokens
 _ENTRY_BYTES = 250
 _Key = tuple[str, int | None]  # a text, and the blocks that read it
+
+
+class Order(NamedTuple):
+    keys: list[_Key]
+    found: dict[_Key, bytes]
+    new: list[_Key]
+    pieces: Pieces  # of the new ones
+    blocks: int | None
 
 
 class Embedder:
@@ -24,14 +33,21 @@ class Embedder:
 
     def embed(self, texts: Sequence[str], job: Job, blocks: int | None = None) -> Vectors:
         with job.aside():
-            found = self._recall(keys := [(text, blocks) for text in texts])
-            new = [key for key in dict.fromkeys(keys) if key not in found]
-            pieces = self.encoder.cut([text for text, _ in new])
-        vectors = self.encoder.read(pieces, blocks, job.pause_or_stop)
+            order = self.order(texts, blocks)
+        return self.fill(order, job)
+
+    def order(self, texts: Sequence[str], blocks: int | None = None) -> Order:
+        """The first half of `embed`, which needs no device."""
+        found = self._recall(keys := [(text, blocks) for text in texts])
+        new = [key for key in dict.fromkeys(keys) if key not in found]
+        return Order(keys, found, new, self.encoder.cut([text for text, _ in new]), blocks)
+
+    def fill(self, order: Order, job: Job) -> Vectors:
+        vectors = self.encoder.read(order.pieces, order.blocks, job.pause_or_stop)
         with job.aside():
-            made = dict(zip(new, vectors.view(f"V{4 * self.width}").ravel().tolist(), strict=True))
+            made = dict(zip(order.new, vectors.view(f"V{4 * self.width}").ravel().tolist(), strict=True))
             self._remember(made)
-            data = bytearray().join(map((found | made).__getitem__, keys))
+            data = bytearray().join(map((order.found | made).__getitem__, order.keys))
         return np.frombuffer(data, np.float32).reshape(-1, self.width)
 
     def forget(self) -> None:

@@ -92,13 +92,13 @@ class HeadScorer:
             return Inquiry(task, session, boundaries, logits)
 
     def _read_pieces(self, task: Task, job: Job) -> Pieces | None:
-        """It needs nothing of the drafter's pass."""
+        """It steps aside once, for all the host's work: it gets the device back only after the drafter's passes."""
         if not (self._assets.reranker and self._embedder):
             return None
         with job.aside():
             spans = pieces_of(task.prompt.rendering.text, _byte_runs(task.prompt, ~task.pinned))
-            texts = as_read(task.prompt.rendering.text, spans)
-        return Pieces(spans, self._embedder.embed(texts, job))
+            order = self._embedder.order(as_read(task.prompt.rendering.text, spans))
+        return Pieces(spans, self._embedder.fill(order, job))
 
     def _ask(self, job: Job, inquiry: Inquiry) -> Asked:
         settings, probe, stage2 = inquiry.task.settings, self._assets.request_probe, self._assets.stage2

@@ -7,7 +7,7 @@ from threading import Lock
 from pflash.compression.judging.judgement import Need
 from pflash.compression.material import Origin, Part, parts
 from pflash.compression.material.asides import likely_typed
-from pflash.compression.views.apart import MUCH_BYTES, apart, read_ahead
+from pflash.compression.views.apart import MUCH_BYTES, SURVEYOR, apart, read_ahead
 from pflash.compression.views.priorities import Priority, Stretch
 from pflash.compression.views.scene import Scene
 from pflash.prompt.prompt import Span
@@ -73,7 +73,7 @@ def start_early(scene: Scene, messages: Sequence[int]) -> None:
 
 def _parts(scene: Scene, message: int, need: Need) -> list[Part]:
     text = scene.chat.messages[message].data
-    return apart(scene, [message], parts, text, scene.judgement.request, need, _origin(scene, message))
+    return apart(scene, [message], parts, text, scene.judgement.request, need, _origin(scene, message), side=SURVEYOR)
 
 
 def _origin(scene: Scene, message: int) -> Origin:

@@ -35,7 +35,7 @@ class Models(Protocol):
 
     renderer: Renderer
     cancellation: Cancellation
-    side: SideProcess | None
+    sides: Sequence[SideProcess]  # see `apart`
 
     def for_drafter(self, prompt: Prompt) -> Prompt: ...
     def judge(self, chat: Chat) -> Judgement: ...
