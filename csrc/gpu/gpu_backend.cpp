@@ -133,7 +133,7 @@ class GpuBackend final : public Backend {
     const std::vector<DeviceTensor>& runs = runs_of(weights);
     const QuantRows quantised{memory.codes, reinterpret_cast<float2*>(memory.group_scales)};
 #ifndef PFLASH_HIP
-    if (memory.partials) return multiply_quantised(weights, in, memory, out, write, phase);
+    if (memory.partials) return multiply_quantised(runs, in, memory, out, write, phase);
     if (memory.integers && prefers_integers_) return multiply_integers(weights, in, memory, out, write);
 #endif
     if (memory.staged.data || quantised.codes) stage(in, memory.staged, {}, quantised, phase, device_.stream());
@@ -327,9 +327,8 @@ class GpuBackend final : public Backend {
   }
 
 #ifndef PFLASH_HIP
-  void multiply_quantised(const Matrix& weights, const Operand& in, const Memory::Product& memory, Rows out,
-                          Write write, Phase phase) {
-    const std::vector<DeviceTensor>& runs = runs_of(weights);
+  void multiply_quantised(const std::vector<DeviceTensor>& runs, const Operand& in, const Memory::Product& memory,
+                          Rows out, Write write, Phase phase) {
     const Rows interleaved = card_.wants_interleaved(out.count) ? memory.interleaved : Rows{};
     const bool has_floats = std::any_of(runs.begin(), runs.end(), [](auto& run) { return !is_quantised(run.type); });
     Rows staged = memory.staged;
@@ -339,8 +338,8 @@ class GpuBackend final : public Backend {
     for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
       const Rows part = columns_of(out, at, rows);
       if (!is_quantised(run.type)) return gemv(run, halves, {}, part, write, device_.stream());
-      quantised_product(run, run_after(weights, run), interleaved.data ? interleaved : halves, part, write,
-                        memory.partials, card_, device_.stream());
+      quantised_product(run, interleaved.data ? interleaved : halves, part, write, memory.partials, card_,
+                        device_.stream());
     });
   }
 

@@ -42,9 +42,8 @@ struct ProductCard {
 
   bool wants_interleaved(int tokens) const { return has_warpgroups && tokens > kNarrowTokens; }
 };
-// The start of `next`, unless that is null, is fetched into the cache for the product that follows.
-void quantised_product(const DeviceTensor& weights, const DeviceTensor* next, Rows in, Rows out, Write write,
-                       float* partials, const ProductCard& card, Stream stream);
+void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, float* partials,
+                       const ProductCard& card, Stream stream);
 
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
 void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);

@@ -76,16 +76,7 @@ struct Memory::DeviceMatrix final : Matrix {
   Fill fill;
   std::vector<DeviceTensor> runs;
   std::vector<Buffer> storage;
-  std::shared_ptr<DeviceMatrix*> alive = std::make_shared<DeviceMatrix*>(this);
-  std::weak_ptr<DeviceMatrix*> loaded_next;
 };
-
-const DeviceTensor* run_after(const Matrix& matrix, const DeviceTensor& run) {
-  const auto& own = static_cast<const Memory::DeviceMatrix&>(matrix);
-  if (&run != &own.runs.back()) return &run + 1;
-  const auto next = own.loaded_next.lock();
-  return next && !(*next)->runs.empty() ? &(*next)->runs.front() : nullptr;
-}
 
 const std::vector<DeviceTensor>& runs_of(const Matrix& matrix) {
   return static_cast<const Memory::DeviceMatrix&>(matrix).runs;
@@ -96,7 +87,6 @@ size_t Memory::footprint(size_t bytes) { return bytes > kGranule / 2 ? round_up(
 std::unique_ptr<Matrix> Memory::matrix(const std::vector<Tensor>& parts, const Fp8Use& fp8, Fill fill) {
   auto matrix = std::make_unique<DeviceMatrix>(*this, parts, fp8, std::move(fill));
   matrix->unpark();
-  if (const auto earlier = std::exchange(loaded_last_, matrix->alive).lock()) (*earlier)->loaded_next = matrix->alive;
   return matrix;
 }
 

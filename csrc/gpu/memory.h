@@ -11,8 +11,6 @@ namespace pflash::gpu {
 inline bool uses_library(const std::string& kind, bool portable) { return kind == "cuda" && !portable; }
 
 const std::vector<DeviceTensor>& runs_of(const Matrix& matrix);
-// A guess at the run that is multiplied after this one, or null: models load their matrices in the order of their use.
-const DeviceTensor* run_after(const Matrix& matrix, const DeviceTensor& run);
 
 class Memory {
  public:
@@ -67,11 +65,9 @@ class Memory {
  private:
   struct DeviceMatrix;
   friend const std::vector<DeviceTensor>& runs_of(const Matrix& matrix);
-  friend const DeviceTensor* run_after(const Matrix& matrix, const DeviceTensor& run);
 
   Backend& backend_;
   bool uses_library_;
-  std::weak_ptr<DeviceMatrix*> loaded_last_;
   Scratch staging_;  // weights pass through it while the others are in use
   Scratch staged_, codes_, group_scales_, workspace_, experts_, library_;
 };

@@ -14,27 +14,16 @@ constexpr int kCopiers = 2 * kWarp;  // for the weights, and as many for the inp
 constexpr int kMostSlots = 8;
 static_assert(kProductStep == 2 * kHalfStep);
 
-struct ProductCut {
-  int tile_rows, steps, units, share;  // `share` units to a block
-
-  __device__ int begin() const { return blockIdx.x * share; }
-  __device__ int end() const { return min(begin() + share, units); }
-};
-
-// The matrix of the product that follows. It has no units if there is none.
-struct NextWeights : ProductCut {
-  DeviceTensor weights;
-  int code_bytes, header_bytes;  // of one row's step
-};
-
-struct ProductTask : ProductCut {
+struct ProductTask {
   DeviceTensor weights;
   Rows in, out;
   Write write;
   float* partials;
+  int tile_rows, steps, units, share;  // `share` units to a block
   int weight_slots, input_slots;
-  NextWeights next;
 
+  __device__ int begin() const { return blockIdx.x * share; }
+  __device__ int end() const { return min(begin() + share, units); }
   // [token][row of the tile]. No two pairs of a block and one of its tiles have the same sum.
   __device__ float* partials_of(int block, int tile) const { return partials + (block + tile) * in.count * tile_rows; }
 };
@@ -102,23 +91,6 @@ __device__ inline void copy_band(SharedAddress to, const uint8_t* from) {
   }
 }
 
-// Between two products the memory would idle for several microseconds, while small kernels run and the next one starts.
-__device__ inline void fetch_next([[maybe_unused]] const NextWeights& next) {
-#if __CUDA_ARCH__ >= 900
-  constexpr int kBands = kMostTileRows / kBandRows, kUnitBytesAhead = 512;
-  const int ahead = threadIdx.x / kBands, unit = next.begin() + ahead, band = threadIdx.x % kBands * kBandRows;
-  if (unit >= next.end() || ahead * next.code_bytes >= kUnitBytesAhead || band >= next.tile_rows) return;
-  const int row = unit / next.steps * next.tile_rows + band;
-  if (row >= next.weights.rows) return;
-  const size_t index = static_cast<size_t>(row) * next.steps + unit % next.steps * kBandRows;
-  const auto fetch = [&](const uint8_t* plane, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(plane + index * bytes),
-                 "r"(kBandRows * bytes), "l"(kEvictFirst));
-  };
-  fetch(next.weights.codes, next.code_bytes), fetch(next.weights.headers, next.header_bytes);
-#endif
-}
-
 // It starts before the kernels ahead of it have ended. Few copies are in flight at a time: more would be no faster, and
 // would make those kernels' loads wait behind them.
 template <class Format>
@@ -143,7 +115,6 @@ __device__ inline void copy_weights(const ProductTask& task, Ring ring) {
     ring.finish_filling();
     if (++step == task.steps) step = 0, first_row += task.tile_rows;
   }
-  fetch_next(task.next);
   finish_copies();
 }
 

@@ -210,8 +210,7 @@ void multiply_set(ProductTask task, const ProductCard& card, Stream stream) {
   };
   const int limit = card.shared_bytes - (Set::kTokens > 16 ? 0 : kSmallKernelBytes);
   task.weight_slots = task.input_slots = 2;
-  while (task.input_slots < (Set::kTokens > 8 ? 4 : kMostSlots) && bytes(2, task.input_slots + 1) <= limit)
-    ++task.input_slots;
+  while (task.input_slots < 4 && bytes(2, task.input_slots + 1) <= limit) ++task.input_slots;
   while (task.weight_slots < kMostSlots && bytes(task.weight_slots + 1, task.input_slots) <= limit) ++task.weight_slots;
   launch<Start::Early>(product_kernel<Format, Set>, ceil_div(task.units, task.share),
                        2 * kCopiers + task.tile_rows / kWarpRows * kWarp, bytes(task.weight_slots, task.input_slots),
@@ -226,38 +225,24 @@ Rows tokens_of(Rows rows, int first, int most) {
 }
 
 template <class Format>
-ProductCut cut_of(const DeviceTensor& weights, const ProductCard& card) {
+void multiply_sets(ProductTask task, const ProductCard& card, Stream stream) {
+  using Largest = NarrowSet<kNarrowTokens>;
+  const bool is_roomy = shared_bytes<Format>(kMostTileRows, 2, 2 * Largest::kSlotBytes) <= card.shared_bytes;
   static_assert(kMostTileRows / 2 % kBandRows == 0);
-  const bool is_roomy =
-      shared_bytes<Format>(kMostTileRows, 2, 2 * NarrowSet<kNarrowTokens>::kSlotBytes) <= card.shared_bytes;
-  const int tile_rows = is_roomy ? kMostTileRows : kMostTileRows / 2, steps = weights.columns / kProductStep;
-  const int units = ceil_div(weights.rows, tile_rows) * steps;
-  return {tile_rows, steps, units, ceil_div(units, std::min(card.multiprocessors, kMostProductBlocks))};
-}
+  task.tile_rows = is_roomy ? kMostTileRows : kMostTileRows / 2;
+  task.steps = task.weights.columns / kProductStep;
+  task.units = ceil_div(task.weights.rows, task.tile_rows) * task.steps;
+  task.share = ceil_div(task.units, std::min(card.multiprocessors, kMostProductBlocks));
 
-NextWeights described(const DeviceTensor* next, const ProductCard& card) {
-  if (!next || next->columns % kProductStep != 0) return {};
-  return with_format(next->type, [&](auto format) -> NextWeights {
-    using Format = decltype(format);
-    if constexpr (Format::kQuantised) {
-      return {cut_of<Format>(*next, card), *next, WeightSlot<Format>::kCodeBytes, WeightSlot<Format>::kHeaderBytes};
-    }
-    return {};
-  });
-}
-
-template <class Format>
-void multiply_sets(ProductTask task, const NextWeights& next, const ProductCard& card, Stream stream) {
   const Rows in = task.in, out = task.out;
   const bool is_wide = card.wants_interleaved(in.count);
   const int most = is_wide ? kWideTokens : kNarrowTokens;
   for (int first = 0; first < in.count; first += most) {
     task.in = tokens_of(in, first, most), task.out = tokens_of(out, first, most);
     const int count = task.in.count;
-    if (first + count == in.count) task.next = next;
     const auto multiply =
         is_wide      ? (count > 64 ? multiply_set<Format, WideSet<kWideTokens>> : multiply_set<Format, WideSet<64>>)
-        : count > 16 ? multiply_set<Format, NarrowSet<kNarrowTokens>>
+        : count > 16 ? multiply_set<Format, Largest>
         : count > 8  ? multiply_set<Format, NarrowSet<16>>
                      : multiply_set<Format, NarrowSet<8>>;
     multiply(task, card, stream);
@@ -266,14 +251,11 @@ void multiply_sets(ProductTask task, const NextWeights& next, const ProductCard&
 
 }  // namespace
 
-void quantised_product(const DeviceTensor& weights, const DeviceTensor* next, Rows in, Rows out, Write write,
-                       float* partials, const ProductCard& card, Stream stream) {
+void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, float* partials,
+                       const ProductCard& card, Stream stream) {
   with_format(weights.type, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (Format::kQuantised) {
-      multiply_sets<Format>({cut_of<Format>(weights, card), weights, in, out, write, partials, 0, 0, {}},
-                            described(next, card), card, stream);
-    }
+    if constexpr (Format::kQuantised) multiply_sets<Format>({weights, in, out, write, partials}, card, stream);
   });
 }
 
