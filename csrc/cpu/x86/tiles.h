@@ -3,7 +3,7 @@
 #pragma once
 
 constexpr int kTileTokens = 16;
-constexpr int kTilesAhead = 4;  // sums take long to come back through memory, so that many are under way
+constexpr int kSumTiles = 4;
 
 // Tiles 0 to 3 hold sums, 4 and 5 tokens, and 6 and 7 weights.
 class TileUnit {
@@ -24,43 +24,53 @@ class TileUnit {
   ~TileUnit() { asm volatile("tilerelease"); }
 
   template <int Tile>
-  PFLASH_INLINE void multiply(const int8_t* tokens, size_t stride, const Ints* weights, Ints* dots) const {
+  PFLASH_INLINE void multiply(const int8_t* tokens, size_t stride, const Ints* weights) const {
     asm volatile(
-        "tileloadd (%0,%1), %%tmm%c7\n tileloadd (%2,%3), %%tmm%c8\n tilezero %%tmm%c6\n"
-        "tdpbssd %%tmm%c8, %%tmm%c7, %%tmm%c6\n tilestored %%tmm%c6, (%4,%5)" ::"r"(tokens),
-        "r"(stride), "r"(weights), "r"(kIntegerVectors * sizeof(Ints)), "r"(dots), "r"(sizeof(Ints)), "i"(Tile),
-        "i"(4 + Tile % 2), "i"(6 + Tile % 2)
+        "tileloadd (%0,%1), %%tmm%c5\n tileloadd (%2,%3), %%tmm%c6\n tilezero %%tmm%c4\n tdpbssd %%tmm%c6, %%tmm%c5, "
+        "%%tmm%c4" ::"r"(tokens),
+        "r"(stride), "r"(weights), "r"(kIntegerVectors * sizeof(Ints)), "i"(Tile), "i"(4 + Tile % 2), "i"(6 + Tile % 2)
         : "memory");
+  }
+  template <int Tile>
+  PFLASH_INLINE void store(Ints* dots) const {
+    asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(dots), "r"(sizeof(Ints)), "i"(Tile) : "memory");
   }
 };
 
-// For 16 tokens and one vector of a panel's outputs. A step is a group, or half of one if its scale is split.
+template <class Visit>
+PFLASH_INLINE void for_sum_tiles(Visit visit) {
+  visit(std::integral_constant<int, 0>{}), visit(std::integral_constant<int, 1>{});
+  visit(std::integral_constant<int, 2>{}), visit(std::integral_constant<int, 3>{});
+}
+
+// For 16 tokens and one vector of a panel's outputs. A tile takes a group, or half of one if its scale is split. Loads
+// wait for earlier tiles to be stored, so four are stored together, after the last four have been scaled.
 template <bool SplitScale, bool Shifted, bool SplitOffset>
 void multiply_tile(const TileUnit& unit, const MatmulTask& task, const PanelGroup* panel, int token, int output,
                    int v) {
-  constexpr int kParts = SplitScale ? 2 : 1;
-  const int groups = task.weights.columns / kGroup, steps = groups * kParts;
+  constexpr int kParts = SplitScale ? 2 : 1, kGroupsAtOnce = kSumTiles / kParts;
+  const int groups = task.weights.columns / kGroup;
   const QuantGroup* inputs = task.quantised + size_t{1} * token * groups;
-  Ints dots[kTilesAhead][kTileTokens];
+  Ints dots[kSumTiles][kTileTokens];
   Floats sums[kTileTokens][1] = {};
-  for (int first = 0; first < steps + kTilesAhead; first += kTilesAhead) {
-    const auto take_turn = [&](auto tile) __attribute__((always_inline)) {
-      constexpr int kPart = tile % kParts;
-      const int step = first + tile, next = first / kParts + tile / kParts, done = next - kTilesAhead / kParts;
-      if (first > 0 && done < groups) {
-        const QuantGroup* in = inputs + done;
-        const Floats scales = panel[done].scales[kPart][v], offsets = panel[done].offsets[kPart][v];
-        PFLASH_UNROLL for (int t = 0; t < kTileTokens; ++t, in += groups) {
-          asm("" : "+r"(in));  // or the compiler keeps all 16 addresses, on the stack
-          add_scaled_dots<Shifted, SplitOffset>(dots[tile][t], scales, offsets, *in, kPart, sums[t][0]);
-        }
+  for (int first = 0; first < groups + kGroupsAtOnce; first += kGroupsAtOnce) {
+    for_sum_tiles([&](auto tile) __attribute__((always_inline)) {
+      const int group = first + tile / kParts, part = tile % kParts;
+      if (group >= groups) return;
+      unit.multiply<tile>(inputs[group].codes + part * kGroup / 2, groups * sizeof(QuantGroup),
+                          &panel[group].quads[part * kGroup / 8][v]);
+    });
+    for_sum_tiles([&](auto tile) __attribute__((always_inline)) {
+      const int group = first - kGroupsAtOnce + tile / kParts, part = tile % kParts;
+      if (group < 0 || group >= groups) return;
+      const QuantGroup* in = inputs + group;
+      const Floats scales = panel[group].scales[part][v], offsets = panel[group].offsets[part][v];
+      PFLASH_UNROLL for (int t = 0; t < kTileTokens; ++t, in += groups) {
+        asm("" : "+r"(in));  // or the compiler keeps all 16 addresses, on the stack
+        add_scaled_dots<Shifted, SplitOffset>(dots[tile][t], scales, offsets, *in, part, sums[t][0]);
       }
-      if (step >= steps) return;
-      unit.multiply<tile>(inputs[next].codes + kPart * kGroup / 2, groups * sizeof(QuantGroup),
-                          &panel[next].quads[kPart * kGroup / 8][v], dots[tile]);
-    };
-    take_turn(std::integral_constant<int, 0>{}), take_turn(std::integral_constant<int, 1>{});
-    take_turn(std::integral_constant<int, 2>{}), take_turn(std::integral_constant<int, 3>{});
+    });
+    if (first < groups) for_sum_tiles([&](auto tile) __attribute__((always_inline)) { unit.store<tile>(dots[tile]); });
   }
   write_tile(task, token, output + v * kLanes, sums);
 }

@@ -1,5 +1,7 @@
 #include "gpu/cuda/blas.h"
 
+#include <algorithm>
+
 namespace pflash::gpu {
 namespace {
 
@@ -35,6 +37,16 @@ bool scale_rows([[maybe_unused]] Product& product, [[maybe_unused]] const float*
 #else
   return false;
 #endif
+}
+
+// The library prefers odd tiles that fill the card's last wave. In a large product, these are a little faster.
+constexpr int kOffers = 8, kLargeSide = 4096;
+
+bool has_even_tiles(const cublasLtMatmulHeuristicResult_t& offer) {
+  uint32_t tile;
+  check(cublasLtMatmulAlgoConfigGetAttribute(&offer.algo, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof(tile), nullptr),
+        "describe an algorithm");
+  return tile == CUBLASLT_MATMUL_TILE_128x256;
 }
 
 Rows codes_of(Fp8Rows rows) { return {rows.codes, TensorType::E4M3, rows.count, rows.width, rows.width}; }
@@ -78,10 +90,15 @@ bool Blas::multiply(cublasLtMatmulDesc_t product, const void* weights, Rows in, 
                                                sizeof(split_sums)),
           "set preferences");
     int found = 0;
-    const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(handle_, product, left, right, result, result, preference, 1, &choice, &found);
+    cublasLtMatmulHeuristicResult_t offers[kOffers];
+    const bool is_large = in.count >= kLargeSide && out.width >= kLargeSide && out.width % 256 == 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle_, product, left, right, result, result,
+                                                                 preference, is_large ? kOffers : 1, offers, &found);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choose an algorithm");
-    return status == CUBLAS_STATUS_SUCCESS && found > 0;
+    if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
+    const auto* even = std::find_if(offers, offers + found, has_even_tiles);
+    choice = even != offers + found ? *even : offers[0];
+    return true;
   };
   // Unsplit sums have one order of additions. For a few long FP8 rows, only split ones are offered.
   if (!choose(CUBLASLT_REDUCTION_SCHEME_NONE) && !choose(CUBLASLT_REDUCTION_SCHEME_MASK)) return false;
