@@ -3,9 +3,10 @@
 #pragma once
 
 constexpr int kStreams = 4;
+constexpr int kPrefetchBytes = 1024;
 
 // Into the L2 cache, which can wait for more lines at once than the L1.
-PFLASH_INLINE void fetch_ahead(const uint8_t* bytes) { __builtin_prefetch(bytes + 1024, 0, 2); }
+PFLASH_INLINE void fetch_ahead(const uint8_t* bytes) { __builtin_prefetch(bytes + kPrefetchBytes, 0, 2); }
 
 // `dot(rows, token, sums)` multiplies one row of each stream with a token.
 template <class Dot>
