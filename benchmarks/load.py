@@ -288,7 +288,7 @@ async def check_images(table: Table, _: str) -> None:
         "5,000 images": showing(*[image_file(noise(8))] * 5000),
     }
     growing: dict[str, tuple[Make, int]] = {
-        "pixels": (lambda pixels: showing(image_file(noise(round(pixels**0.5)))), 400_000),
+        "pixels": (lambda pixels: showing(image_file(noise(round(pixels**0.5)))), 1_000_000),
         "images": (lambda number: showing(*(image_file(noise(64)) for _ in range(number))), 40),
     }
     with tempfile.TemporaryDirectory() as folder:
