@@ -6,6 +6,7 @@ import io
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -82,7 +83,9 @@ class ImageReader:
         self._spacing, self.trims_text = spacing_of(template, projector.marker, projector.padding)
         self._sizes = LRUCache[bytes, _Size](_REMEMBERED_IMAGES)  # upright, of those that have decoded well
         self._patches = LRUCache[bytes, Patches](_REMEMBERED_PATCH_BYTES, lambda patches: patches.nbytes)
-        self._lock, self._decoders = threading.Lock(), {False: threading.Semaphore(4), True: threading.Semaphore(1)}
+        self._under_way: dict[bytes, Future[Patches]] = {}
+        self._places = {False: threading.Semaphore(4), True: threading.Semaphore(1)}  # by whether it is large
+        self._lock, self._resizers = threading.Lock(), ThreadPoolExecutor(4, "images")
         self.decoded = 0
 
     def read(self, sent: Sequence[SentImage], cancellation: Cancellation) -> list[Image | str]:
@@ -138,19 +141,31 @@ class ImageReader:
 
     def _patches_of(self, key: bytes, sent: SentImage) -> Patches:
         with self._lock:
-            patches = self._patches.get(key)
+            patches, under_way = self._patches.get(key), self._under_way.get(key)
         try:
-            return self._decode(key, sent.opened())[1] if patches is None else patches
+            return patches or (under_way or self._decode(key, sent.opened())[1]).result()
         except RequestError as error:
             raise RequestError(f"an image {error}") from None
 
-    def _decode(self, key: bytes, file: ImageFile) -> tuple[_Size, Patches]:
-        with self._decoders[file.pixels > _LARGE_PIXELS]:
+    def _decode(self, key: bytes, file: ImageFile) -> tuple[_Size, Future[Patches]]:
+        """The request goes on while it is resized. Only a few pictures are in memory at their own size."""
+        place = self._places[file.pixels > _LARGE_PIXELS]
+
+        def keep(resizing: Future[Patches]) -> None:
+            place.release()
+            with self._lock:
+                self._under_way.pop(key, None)
+                if not resizing.exception() and resizing.result().nbytes <= _REMEMBERED_PATCH_BYTES:
+                    self._patches[key] = resizing.result()
+
+        place.acquire()
+        try:
             picture = file.decode()
-            size, patches = picture.size, self._projector.patches(picture)
-            del picture
+            resizing = self._resizers.submit(self._projector.patches, picture)
+        except BaseException:
+            place.release()
+            raise
         with self._lock:
-            self._sizes[key], self.decoded = size, self.decoded + 1
-            if patches.nbytes <= _REMEMBERED_PATCH_BYTES:
-                self._patches[key] = patches
-        return size, patches
+            self._sizes[key], self._under_way[key], self.decoded = picture.size, resizing, self.decoded + 1
+        resizing.add_done_callback(keep)
+        return picture.size, resizing

@@ -17,6 +17,9 @@ Bytes = NDArray[np.uint8]
 
 _MOST_STRIPS, _LEAST_STRIP_SIDE = 8, 64
 _THINNEST = 16  # Pillow may take the axes of a much thinner image in the other order
+_strip_workers = ThreadPoolExecutor(
+    _MOST_STRIPS, "resizing"
+)  # they last, and so does the memory that they have touched
 
 
 def resized(image: Image, size: Size, resampling: Resampling) -> Bytes:
@@ -40,11 +43,10 @@ def resized(image: Image, size: Size, resampling: Resampling) -> Bytes:
         strip = stretched.crop((left, 0, right, image.height))
         result[:, left:right] = np.asarray(strip.resize((right - left, height), resampling))
 
-    with ThreadPoolExecutor(strips) as pool:
-        stretched = image if width == image.width else new_image("RGB", (width, image.height), None)
-        if stretched is not image:
-            list(pool.map(lines, cuts(image.height)))
-        list(pool.map(columns, cuts(width)))
+    stretched = image if width == image.width else new_image("RGB", (width, image.height), None)
+    if stretched is not image:
+        list(_strip_workers.map(lines, cuts(image.height)))
+    list(_strip_workers.map(columns, cuts(width)))
     return result
 
 
