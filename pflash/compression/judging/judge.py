@@ -154,7 +154,7 @@ def _may_be_own_lookup(candidate: Candidate) -> bool:
 
 
 def _is_idle(reading: Reading) -> bool:
-    return reading.small_talk >= 0.3 and reading.job + reading.lookup < 0.1
+    return reading.small_talk >= max(0.2, 2 * (reading.job + reading.lookup))
 
 
 def _has_asked(messages: Sequence[Message]) -> bool:

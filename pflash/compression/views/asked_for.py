@@ -22,8 +22,8 @@ def asked_for(
     named = pointers(scene, messages, request)
     found = named + [(message, Stretch(span, Priority.EVIDENCE, "evidence")) for message, span in evidence]
     for message, anchor in (named or found[:_ANCHORS])[:_MOST_ANCHORS]:
-        beside = neighbours(request, scene.layout(message), anchor.span, bool(named))
-        found += [(message, Stretch(span, anchor.priority, reason)) for span, reason in beside]
+        for span, reason, is_asked in neighbours(request, scene.layout(message), anchor.span, bool(named)):
+            found.append((message, Stretch(span, anchor.priority if is_asked else Priority.DEPENDED_ON, reason)))
     if is_closed:
         seeds = {message: list[Span]() for message in sorted({*messages, *(message for message, _ in found)})}
         for message, stretch in found:  # evidence in another message may still depend on these

@@ -20,12 +20,13 @@ _EARLIER = re.compile(
 _LEAST_BYTES, _MOST_BYTES, _OTHER_SIDE_BYTES = 1200, 4000, 500
 
 
-def neighbours(request: str, layout: Layout, anchor: Span, is_named: bool) -> Iterator[tuple[Span, str]]:
-    """Histories and changelogs run backwards, so what is named keeps a little of its other side too."""
+def neighbours(request: str, layout: Layout, anchor: Span, is_named: bool) -> Iterator[tuple[Span, str, bool]]:
+    """With whether each is on the side that was asked for. Histories run backwards, so what is named keeps a little
+    of its other side too."""
     is_later, is_earlier = bool(_LATER.search(request)), bool(_EARLIER.search(request))
     far = min(max(2 * anchor.size, _LEAST_BYTES), _MOST_BYTES)
     near = _OTHER_SIDE_BYTES * (is_named and (is_later or is_earlier))
     if anchor.end < len(layout.text) and (reach := far if is_later else near):
-        yield layout.rounded(Span(anchor.end, min(anchor.end + reach, len(layout.text)))), "what follows"
+        yield layout.rounded(Span(anchor.end, min(anchor.end + reach, len(layout.text)))), "what follows", is_later
     if anchor.begin and (reach := far if is_earlier else near):
-        yield layout.rounded(Span(max(0, anchor.begin - reach), anchor.begin)), "what precedes"
+        yield layout.rounded(Span(max(0, anchor.begin - reach), anchor.begin)), "what precedes", is_earlier

@@ -23,6 +23,7 @@ _UNAFFORDABLE = 1 << 40
 _GUESSES = 0.3  # of the share that the scorer wants
 _DOUBTED = (0.7, 0.95), (2, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio for it
 _LIKELY = 2  # times the median score
+_FINE_TOKENS = 36
 _FOR_PASSAGES = 0.4  # of a ceiling, beside the stretches on a topic
 _BY_KIND = (Priority.REPEATED, Priority.WHOLE, Priority.URGENT, Priority.INSTRUCTION)
 
@@ -128,13 +129,14 @@ class _Budget:
         return [part[:-1] for part in np.split(kept, ends[:-1])]
 
     def _asks_about_a_topic(self) -> bool:
-        """As "What was said about the budget?" does of prose. A table's neighbouring rows share none."""
+        """As "What was said about the budget?" does of a transcript, whose units are too short to pay for markers."""
         scene = self._scene
         if not scene.settings.safeguards or scene.judgement.need != "everything" or not scene.is_scored:
             return False
         parts = [part for units in self._group for part in scene.parts.get(units.message, ())]
         is_prose = 2 * sum(it.span.size for it in parts if it.kind == "prose") > sum(it.span.size for it in parts)
-        return is_prose and not scene.is_sampled and scene.scores.nearness is not None
+        is_fine = np.median(self._costs[~self._fixed]) <= _FINE_TOKENS
+        return is_prose and bool(is_fine) and not scene.is_sampled and scene.scores.nearness is not None
 
     def _with_topic(self, kept: Mask, budget: int) -> Mask:
         options = ~kept & np.isin(self._priorities, (Priority.WHOLE, Priority.DEPENDED_ON))

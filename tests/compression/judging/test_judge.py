@@ -126,6 +126,14 @@ def test_unseen_requests_are_judged_as_the_docs_say(judged):
     assert lookups > 0.93 and jobs < 0.04
 
 
+def test_fresh_requests_and_remarks_are_judged_as_the_docs_say(judged):
+    """Model-labelled. No example was written with these in view."""
+    fresh = json.loads(Path(__file__).with_name("fresh.json").read_text("utf-8"))
+    lookups, jobs = (np.mean([judged(it).need == "passages" for it in fresh[label]]) for label in ("lookups", "jobs"))
+    idle = np.mean([judged(LOOKUP, ("assistant", "In 3.1."), it).need == "nothing" for it in fresh["remarks"]])
+    assert lookups > 0.9 and jobs < 0.06 and idle > 0.92
+
+
 ARRIVALS = {
     "after": lambda request: [f"{MANUAL}\n\n{request}"],
     "on the next line": lambda request: [f"{MANUAL.strip()}\n{request}"],

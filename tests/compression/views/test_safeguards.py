@@ -328,7 +328,8 @@ def test_a_set_ratio_pays_for_what_the_probe_pins():
 
 
 def test_a_ceiling_takes_the_stretch_on_a_topic_in_one_piece():
-    talk, found = needing("everything", flags={"keep_ratio": "0.25"}), materials.paragraphs()
+    talk = needing("everything", flags={"keep_ratio": "0.25"}, PFLASH_SELECT_CHUNK_SIZE="16")
+    found = materials.paragraphs()
 
     def on_the_topic(task):
         nearness = np.zeros(len(task.prompt), np.float32)
