@@ -5,12 +5,12 @@ One thread runs the passes and picks every token, since waking a thread per repl
 
 import threading
 import time
-import traceback
 from collections.abc import Sequence
 from itertools import accumulate
 
 from pflash import _native
 from pflash.engine.ending import Ending
+from pflash.engine.hand_over import without_frames
 from pflash.engine.limits import Stepping
 from pflash.engine.scheduler import Priority, Scheduler
 from pflash.engine.stream import Logits, Stream, guess_together
@@ -67,8 +67,7 @@ class Batcher:
         try:
             outcomes = self._run_pass([stream for stream in self._running if stream.is_wanted()], endings, spare)
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the pass's memory
-            outcomes = [error] * len(endings)
+            outcomes = [without_frames(error)] * len(endings)
             for stream in self._running:
                 stream.end(error)
         for index, ending in enumerate(endings):

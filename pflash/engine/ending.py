@@ -4,6 +4,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from pflash import _native
+from pflash.engine.hand_over import received
 from pflash.engine.stream import Logits
 from pflash.models.tokenizer import Tokens
 
@@ -26,6 +27,4 @@ class Ending:
 
     def logits(self) -> Logits:
         """For the request's own thread, which waits here."""
-        if isinstance(outcome := self._published.get(), Exception):
-            raise outcome
-        return outcome
+        return received(self._published)

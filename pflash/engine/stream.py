@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pflash import _native
+from pflash.engine.hand_over import received, without_frames
 from pflash.engine.limits import MOST_GUESSES
 from pflash.engine.sampling import Mask, Sampler
 from pflash.engine.speculation.pace import Costs, Pace
@@ -88,10 +89,8 @@ class Stream:
     def tokens(self) -> Generator[int, None, None]:
         """For the request's own thread. Closing it waits until no pass has the sequence."""
         try:
-            while (item := self._published.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
+            while (token := received(self._published)) is not None:
+                yield token
         finally:
             self._is_unwanted = True
             self._is_released.wait()
@@ -165,7 +164,7 @@ class Stream:
 
     def end(self, error: Exception | None = None) -> None:
         if not self.has_ended:
-            self._picked.append(error)
+            self._picked.append(error and without_frames(error))
             self.has_ended = True
 
     def publish(self) -> None:

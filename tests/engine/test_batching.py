@@ -1,8 +1,9 @@
 """Several requests at once."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from pflash.engine.limits import pages_for
 from pflash.engine.sampling import Sampling
 from pflash.engine.speculation.pace import Pace
 from pflash.engine.stream import Stream
-from pflash.runtime.cancellation import Cancellation
+from pflash.errors import PflashError
+from pflash.runtime.cancellation import Cancellation, CancelledError
 from support.decoding import engine_of, guide, random_tokens
 from support.scripted import scripted_server
 from support.talks import document
@@ -100,6 +102,25 @@ def test_a_failing_reply_ends_alone(synthetic, cpu):
         with pytest.raises(ZeroDivisionError):
             list(engine.decode(prefilled, Sampling(), 9, Cancellation(), watch=lambda _: 1 / (3 - next(rows))))
     assert len(other.result()) == 200
+
+
+@pytest.mark.parametrize("fault", [CancelledError, PflashError])
+def test_a_reply_that_ends_early_frees_its_memory_without_the_garbage_collector(synthetic, cpu, fault):
+    engine, calls = engine_of(synthetic("tiny-qwen35"), cpu, cache_slots=0), iter(range(9))
+
+    def allowed(_):
+        if next(calls) == 3:
+            raise fault
+
+    gc.disable()
+    try:
+        with suppress(fault):
+            prefilled = engine.prefill(random_tokens(9).astype(np.int32), [], 9, Cancellation())
+            list(engine.decode(prefilled, Sampling(), 9, Cancellation(), guide(allowed)))
+        del prefilled
+        assert next(calls) == 4 and (engine._decoder.pages_in_use, engine._decoder.states_in_use) == (0, 0)
+    finally:
+        gc.enable()
 
 
 def test_requests_with_one_long_prefix_read_it_once(synthetic, cpu):

@@ -44,6 +44,7 @@ def test_a_counting_back_end_counts_what_a_real_one_allocates(synthetic, kind, f
     if flags.get("speculator") == "mtp":
         path = with_prediction_block(path, tmp_path / "predicting.gguf", np.eye(256, 512))
     small = {"device": kind, "memory_limit": 8, "max_context": 300, "max_raw_tokens": 200, "chunk": 24, "cache_mib": 1}
+    monkeypatch.setattr("luce_server.launch.host_bytes", lambda: 1 << 30)  # what is free there keeps changing
     counted = plan_of(path, small | flags)
 
     def real_backend(_, portable):
