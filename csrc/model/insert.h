@@ -17,6 +17,8 @@ class Embeddings {
 
   Backend& backend() const { return *backend_; }
   Rows rows() const { return rows_; }
+  // Loses the contents. The memory only ever grows.
+  void resize(int count) { rows_ = memory_.floats(*backend_, count, rows_.width); }
 
  private:
   std::shared_ptr<Backend> backend_;

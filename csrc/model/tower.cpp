@@ -65,6 +65,16 @@ std::shared_ptr<Tower::Memory> Tower::lend_memory() {
   return memory_;
 }
 
+std::shared_ptr<Embeddings> Tower::lend_embeddings(int count) {
+  if (embeddings_.use_count() == 1) {
+    embeddings_->resize(count);
+    return embeddings_;
+  }
+  auto made = std::make_shared<Embeddings>(backend_, count, shape_.output_width);
+  if (!embeddings_) embeddings_ = made;
+  return made;
+}
+
 TowerPass::TowerPass(std::shared_ptr<Tower> tower, const Picture& picture) : tower_(std::move(tower)) {
   const TowerShape& shape = tower_->shape_;
   const int side = shape.patch_side, step = side * shape.merge;
@@ -150,7 +160,7 @@ std::shared_ptr<Embeddings> TowerPass::finish() {
     multiply({linear.matrix}, tokens, hidden);
     backend().activate(Activation::Gelu, linear.bias, tokens = hidden);
   }
-  auto embeddings = std::make_shared<Embeddings>(tower_->backend_, tokens.count, tower_->shape_.output_width);
+  auto embeddings = tower_->lend_embeddings(tokens.count);
   multiply(tower_->output_, tokens, embeddings->rows());
   memory_.reset();
   return embeddings;

@@ -44,6 +44,7 @@ class Tower {
   Linear load_linear(const TensorMap& tensors, const std::string& name, int rows, int columns);
   std::optional<LayerNorm> load_norm(const TensorMap& tensors, const std::string& name, int width, float epsilon);
   std::shared_ptr<Memory> lend_memory();
+  std::shared_ptr<Embeddings> lend_embeddings(int count);
 
   std::shared_ptr<Backend> backend_;
   TowerShape shape_;
@@ -54,6 +55,7 @@ class Tower {
   const float *colour_maps_, *positions_, *frequencies_ = nullptr, *pooled_factors_;
   int position_count_;
   std::shared_ptr<Memory> memory_;
+  std::shared_ptr<Embeddings> embeddings_;  // kept, for freeing memory stalls a GPU and voids its recorded decode steps
 };
 
 // Tiles of one size, in host memory. A patch sees those of its own tile.

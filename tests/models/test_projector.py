@@ -1,5 +1,6 @@
 """Projector files, good and bad, and what they make of an image before the tower."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -71,8 +72,9 @@ def test_a_lower_bound_raises_the_usual_upper_one():
 @pytest.mark.parametrize("size", [(400, 288), (512, 300), (192, 448), (400, 300)])
 @pytest.mark.parametrize("resampling", [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
 def test_resizing_in_strips_changes_no_pixel(monkeypatch, size, resampling):
-    monkeypatch.setattr("pflash.models.vision.pixels.physical_cores", lambda: 3)
-    assert_array_equal(resized(image := drawing(400, 300), size, resampling), image.resize(size, resampling))
+    with ThreadPoolExecutor(3) as pool:
+        monkeypatch.setattr("pflash.models.vision.pixels._workers", lambda: (3, pool))
+        assert_array_equal(resized(image := drawing(400, 300), size, resampling), image.resize(size, resampling))
 
 
 @pytest.mark.parametrize("preset", PRESETS)

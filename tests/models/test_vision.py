@@ -52,6 +52,15 @@ def test_an_image_that_interrupts_another_changes_neither(seeded_tower, fastest)
         assert_array_equal(insert.embeddings.read(), embeddings_of(projector, fastest, image))
 
 
+def test_embeddings_are_overwritten_only_once_nothing_holds_them(seeded_tower, fastest):
+    projector, images = seeded_tower("qwen35").projector(), [drawing(80, 72), drawing(64, 64, 1), drawing(96, 96, 2)]
+    tower, wanted = projector.load(fastest.backend), [embeddings_of(projector, fastest, image) for image in images]
+    held = [tower.encode(projector.patches(image), 0)[0] for image in images]
+    for image, rows in zip(images, wanted, strict=True):
+        assert_array_equal(held.pop(0).embeddings.read(), rows)
+        assert_array_equal(tower.encode(projector.patches(image), 0)[0].embeddings.read(), rows)
+
+
 def greedy_text(model, images, cpu):
     """No token comes twice, for random weights would soon only repeat one."""
     file, projector, decoder = ModelFile(model.paths[0]), model.projector(), load(model.paths[0], cpu)

@@ -1,7 +1,7 @@
 """From an image to the bytes and the positions that the native tower reads."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -15,17 +15,22 @@ from pflash.runtime.devices import physical_cores
 
 Bytes = NDArray[np.uint8]
 
-_MOST_STRIPS, _LEAST_STRIP_SIDE = 8, 64
+_MOST_STRIPS, _LEAST_STRIP_SIDE = 16, 64
 _THINNEST = 16  # Pillow may take the axes of a much thinner image in the other order
-_strip_workers = ThreadPoolExecutor(
-    _MOST_STRIPS, "resizing"
-)  # they last, and so does the memory that they have touched
+
+
+@cache
+def _workers() -> tuple[int, ThreadPoolExecutor]:
+    """They are kept, so that no image waits for cores to be counted or threads to start."""
+    count = min(physical_cores(), _MOST_STRIPS)
+    return count, ThreadPoolExecutor(count, "resizing")
 
 
 def resized(image: Image, size: Size, resampling: Resampling) -> Bytes:
     """[line][pixel][colour], exactly as Pillow gives it. That resizes lines and then columns, on one thread; here each
     of the two steps is shared out in strips."""
-    strips = min(physical_cores(), _MOST_STRIPS, min(*image.size, *size) // _LEAST_STRIP_SIDE)
+    threads, pool = _workers()
+    strips = min(threads, min(*image.size, *size) // _LEAST_STRIP_SIDE)
     if strips < 2 or image.height > _THINNEST * image.width or size == image.size:
         return np.asarray(image.resize(size, resampling))
     image.load()
@@ -45,8 +50,8 @@ def resized(image: Image, size: Size, resampling: Resampling) -> Bytes:
 
     stretched = image if width == image.width else new_image("RGB", (width, image.height), None)
     if stretched is not image:
-        list(_strip_workers.map(lines, cuts(image.height)))
-    list(_strip_workers.map(columns, cuts(width)))
+        list(pool.map(lines, cuts(image.height)))
+    list(pool.map(columns, cuts(width)))
     return result
 
 

@@ -156,7 +156,7 @@ class Tower:
 
     def encode(self, patches: Patches, position: int, pause: Callable[[], None] = lambda: None) -> list[_native.Insert]:
         """For a prompt that has the layout's tokens from `position` on. `pause` is called between blocks. The
-        embeddings stay on the device for as long as an insert lives."""
+        embeddings lie on the device, and last as long as an insert does."""
         projector, shape = self._projector, self._projector.shape
         grid = patches.pixels.shape[2] // shape.patch, patches.pixels.shape[1] // shape.patch
         running = _native.TowerPass(self._native, patches.pixels, *position_taps(shape, grid, projector.table_side))
