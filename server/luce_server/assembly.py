@@ -40,6 +40,10 @@ def open_service(model: str | None, settings: Settings, make_pipeline: Callable[
     else:
         renderer = Renderer(ChatTemplate.of(launch.model, settings.chat_template_file), launch.model.tokenizer)
     launch, devices, plan = launch.planned()
+    # They start while the models load. On a CPU they would gain nothing: the drafter's passes outlast all other work.
+    is_host_bound = launch.drafter and settings.safeguards and devices["drafter"].is_gpu and (os.cpu_count() or 1) > 2
+    sides = side_processes() if is_host_bound else ()
+    use_one_blas_thread()
     _ready_devices(launch, devices, plan)
     disk, names = _open_disk(settings), launch.device_names
     by_name = {name: Scheduler() for name in names.values()}
@@ -60,10 +64,6 @@ def open_service(model: str | None, settings: Settings, make_pipeline: Callable[
         target = LocalTarget(launch, renderer, engine, devices["target"])
     to_park = engine if plan.choices.parks else None
     scorer = PlacedScorer(residency, schedulers["drafter"], to_park) if residency else None
-    # On a CPU, the drafter's passes outlast all other work.
-    is_host_bound = scorer and settings.safeguards and devices["drafter"].is_gpu and (os.cpu_count() or 1) > 2
-    sides = side_processes() if is_host_bound else ()
-    use_one_blas_thread()
     pipeline = make_pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace, settings.catches_up, sides)
     catch_up = None
     if engine and settings.catches_up:
