@@ -37,9 +37,11 @@ def asked_for(
 
 
 def pointers(scene: Scene, messages: Sequence[int], request: str) -> list[tuple[int, Stretch]]:
-    sources = [call.compact_arguments if (call := scene.tools.answered.get(message)) else "" for message in messages]
-    found = apart(scene, messages, pointed_at, request, [*map(scene.layout, messages)], sources)
-    return [(messages[it.text], Stretch(it.span, Priority.POINTED_AT, it.reason)) for it in found]
+    if (key := (tuple(messages), request)) not in scene.pointers:
+        sources = [call.compact_arguments if (call := scene.tools.answered.get(it)) else "" for it in messages]
+        found = apart(scene, messages, pointed_at, request, [*map(scene.layout, messages)], sources)
+        scene.pointers[key] = [(messages[it.text], Stretch(it.span, Priority.POINTED_AT, it.reason)) for it in found]
+    return scene.pointers[key].copy()
 
 
 def is_a_place(pointer: Stretch) -> bool:

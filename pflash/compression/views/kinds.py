@@ -8,6 +8,7 @@ from pflash.compression.judging.judgement import Need
 from pflash.compression.material import Origin, Part, parts
 from pflash.compression.material.asides import likely_typed
 from pflash.compression.views.apart import MUCH_BYTES, SURVEYOR, apart, read_ahead
+from pflash.compression.views.asked_for import pointers
 from pflash.compression.views.priorities import Priority, Stretch
 from pflash.compression.views.scene import Scene
 from pflash.prompt.prompt import Span
@@ -66,6 +67,7 @@ def start_early(scene: Scene, messages: Sequence[int]) -> None:
             read_ahead(scene, messages)
             for message in messages:
                 by_kind(scene, message)
+            pointers(scene, messages, scene.judgement.request)
 
     scene.score_now(survey)
     survey()  # waits for the one under way

@@ -17,6 +17,7 @@ from pflash.compression.selection.segments import Segmenter
 from pflash.compression.selection.strict import Decision
 from pflash.compression.views.layout import Layout, Positions
 from pflash.compression.views.lazy import lazy
+from pflash.compression.views.priorities import Stretch
 from pflash.compression.views.room import Room, threshold
 from pflash.compression.views.tool_history import ToolHistory
 from pflash.compression.views.view import Region, View
@@ -76,6 +77,7 @@ class Scene:
         self.last = len(chat.messages) - 1
         self.latest_selection: Decision | None = None  # over the whole prompt; for the trace
         self.parts: dict[int, list[Part]] = {}  # by message; see `needs`
+        self.pointers: dict[tuple[tuple[int, ...], str], list[tuple[int, Stretch]]] = {}  # by messages and request
         self.read_ahead: set[tuple[int, ...]] = set()  # the messages of each reading that was begun
         self._layouts: dict[int, Layout] = {}
         self._segments: dict[bool, Segments] = {}
