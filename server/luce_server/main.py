@@ -14,7 +14,7 @@ from pflash.config.command_line import add_server_flags, add_version_flag, descr
 from pflash.config.llama_server_line import read_server_line
 from pflash.config.resolve import Given, resolve_with_sources
 from pflash.runtime.devices import describe_devices
-from pflash.runtime.memory import tune_memory
+from pflash.runtime.memory import limit_arenas, tune_memory
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,7 @@ def main() -> int:
             for name, description in describe_devices():
                 print(f"{name:<8}{description}")
         else:
+            limit_arenas()
             asyncio.run(_serve_until_signalled(open_service(line.model, settings)))
 
     return run_command(parser.prog, serve)

@@ -105,20 +105,22 @@ def test_the_command_plans_for_a_card_that_is_not_here(real_shapes):
     assert "pass --device-memory-limit" in run_module("pflash_tools", *arguments).stderr
 
 
-def test_only_the_streams_that_can_guess_get_memory_for_undoing(plan_for):
+def test_guessing_takes_no_second_recurrent_state(plan_for):
     def states(**flags):
         return plan_for(80, **flags).devices["cuda:0"].lines["recurrent state"] / (150 * MIB)
 
-    assert states(parallel=32, speculator="off") == 33 and 38 < states(parallel=32) < 38.5
+    assert states(parallel=32, speculator="off") == 33 == states(parallel=32)
     assert states(parallel=64) - states(parallel=32) == pytest.approx(32)
 
 
-def test_the_workspace_grows_with_the_logits_of_many_streams(plan_for):
+def test_the_workspace_grows_with_the_rows_of_many_streams(plan_for):
     few, many = (
         plan_for(80, parallel=count, speculator="off").devices["cuda:0"].lines["workspace"] for count in (16, 64)
     )
     logits, mask, changes = 248320 * 4, 248320 // 8, 1024 * 16
-    assert many - few == pytest.approx(48 * (logits + mask + changes), rel=0.1)
+    kept_projections, attention_partials = 48 * 16512 * 2, 24 * 64 * 258 * 4
+    row = logits + mask + changes + kept_projections + attention_partials
+    assert many - few == pytest.approx(48 * row, rel=0.1)
 
 
 def test_a_context_that_no_device_could_hold_is_refused(plan_for):
