@@ -21,7 +21,7 @@ from pflash.prompt.pins import Mask
 
 _UNAFFORDABLE = 1 << 40
 _GUESSES = 0.3  # of the share that the scorer wants
-_DOUBTED = (0.7, 0.95), (2, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio for it
+_DOUBTED = (0.73, 0.95), (1.75, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio
 _LIKELY = 2  # times the median score
 _FINE_TOKENS = 36
 _FOR_PASSAGES = 0.4  # of a ceiling, beside the stretches on a topic
