@@ -76,7 +76,6 @@ std::vector<const Kernels*> available_kernels();
 
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
-const Kernels& amx_kernels();
 const Kernels& neon_kernels();
 
 // 64-byte aligned memory that belongs to the calling thread, valid until its next call.

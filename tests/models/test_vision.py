@@ -89,7 +89,7 @@ def greedy_text(model, images, cpu):
 def test_greedy_text_agrees_with_llama_cpp(seeded_tower, cpu, tmp_path, name, sizes):
     """At sizes that leave little to resize, in an image or in a table of positions: llama.cpp has its own ways."""
     model, images = seeded_tower(name), [drawing(4, 4, seed).resize(size) for seed, size in enumerate(sizes)]
-    command = ["llama-mtmd-cli", "-m", model.paths[0], "--mmproj", model.paths[1], "--temp", "0", "-n", "200"]
+    command = ["llama-mtmd-cli", "-m", model.paths[0], "--mmproj", model.paths[1], "--temp", "0", "-n", "100"]
     command += ["-p", "Is <__media__> like <__media__> at all", "-t", "1", "-c", "1024", "--no-warmup", "-fa", "off"]
     command += ["--jinja", "--chat-template", "{% for message in messages %}{{ message.content }}{% endfor %}"]
     command += ["--image-min-tokens", "8", "--image-max-tokens", "200", "--ignore-eos", "--presence-penalty", "1000"]

@@ -82,16 +82,6 @@ void pack_panel(const Tensor& weights, int first_row, PanelGroup* panel) {
   }
 }
 
-// `part` is the half of the group, if its scale is split.
-template <bool Shifted, bool SplitOffset>
-PFLASH_INLINE void add_scaled_dots(Ints dots, Floats scales, Floats offsets, const QuantGroup& in, int part,
-                                   Floats& sums) {
-  sums = multiply_add(__builtin_convertvector(dots, Floats), scales * in.scale, sums);
-  const int32_t half_bias = part == 0 ? in.first_half_bias : in.bias - in.first_half_bias;
-  const float total = SplitOffset ? in.scale * (half_bias * (-1.0f / 128)) : in.total;
-  if (Shifted && (part == 0 || SplitOffset)) sums = multiply_add(offsets, splat(total), sums);
-}
-
 template <bool SplitScale, bool Shifted, bool SplitOffset>
 void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, int output) {
   constexpr int kParts = SplitScale ? 2 : 1, kQuads = kGroup / 4 / kParts;
@@ -122,9 +112,16 @@ void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, in
         }
       }
       PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
+        const QuantGroup& in = inputs[t][index];
+        const float total = !SplitOffset ? in.total
+                            : part == 0  ? first_half_total(in)
+                                         : in.total - first_half_total(in);
         PFLASH_UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
-          add_scaled_dots<Shifted, SplitOffset>(dots[t][v], weights.scales[part][v], weights.offsets[part][v],
-                                                inputs[t][index], part, sums[t][v]);
+          const Floats dot = __builtin_convertvector(dots[t][v], Floats);
+          sums[t][v] = multiply_add(dot, weights.scales[part][v] * in.scale, sums[t][v]);
+          if (Shifted && (part == 0 || SplitOffset)) {
+            sums[t][v] = multiply_add(weights.offsets[part][v], splat(total), sums[t][v]);
+          }
         }
       }
     }
@@ -132,21 +129,13 @@ void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, in
   write_tile(task, token, output, sums);
 }
 
-template <bool SplitScale, bool Shifted, bool SplitOffset>
-void sweep_panel(const MatmulTask& task, PanelGroup* panel, int output) {
-  for (int token = 0; token < task.in.count; token += kIntegerTokens) {
-    integer_tile<SplitScale, Shifted, SplitOffset>(task, panel, token, output);
-  }
-}
-
 template <class Format>
-__attribute__((noinline)) void integer_gemm(
-    const MatmulTask& task,
-    void (*sweep)(const MatmulTask&, PanelGroup*,
-                  int) = sweep_panel<Format::kSplitScale, Format::kShifted, Format::kSplitOffset>) {
+void integer_gemm(const MatmulTask& task) {
   auto* panel = static_cast<PanelGroup*>(thread_scratch(task.weights.columns / kGroup * sizeof(PanelGroup)));
   for (int output = 0; output < task.weights.rows; output += kIntegerPanel) {
     pack_panel<Format>(task.weights, output, panel);
-    sweep(task, panel, output);
+    for (int token = 0; token < task.in.count; token += kIntegerTokens) {
+      integer_tile<Format::kSplitScale, Format::kShifted, Format::kSplitOffset>(task, panel, token, output);
+    }
   }
 }

@@ -20,7 +20,7 @@ void matmul_as(const MatmulTask& task) {
 }
 
 // Shapes that do not fill whole vectors go to the reference.
-class SimdKernels : public Kernels {
+class SimdKernels final : public Kernels {
  public:
   const char* name() const override { return kName; }
   bool multiplies_integers() const override { return true; }

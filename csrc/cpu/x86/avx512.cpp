@@ -30,7 +30,6 @@ PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) 
 #include "cpu/x86/groups.h"
 // The kernels build on all of the above.
 #include "cpu/simd/simd_kernels.h"
-#include "cpu/x86/tiles.h"
 
 }  // namespace
 }  // namespace pflash::cpu
@@ -38,10 +37,5 @@ PFLASH_END_TARGET
 
 const pflash::cpu::Kernels& pflash::cpu::avx512_kernels() {
   static const SimdKernels kernels;
-  return kernels;
-}
-
-const pflash::cpu::Kernels& pflash::cpu::amx_kernels() {
-  static const TileKernels kernels;
   return kernels;
 }
