@@ -27,12 +27,6 @@ def limit_arenas() -> None:
     _set_malloc_options({_M_ARENA_MAX: 8})
 
 
-def release_free_memory() -> None:
-    """Over thousands of requests, glibc's arenas gather free pages between those in use, and never give them back."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _set_malloc_options(options: dict[int, int]) -> None:
     for option, value in options.items() if platform.libc_ver()[0] == "glibc" else ():
         ctypes.CDLL(None).mallopt(option, value)

@@ -1,7 +1,6 @@
 """The one request path: the target accepts a request, the pipeline prepares its prompt, and the target answers."""
 
 import asyncio
-import itertools
 import logging
 import sys
 from collections.abc import AsyncGenerator, Callable
@@ -43,12 +42,10 @@ from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
-from pflash.runtime.memory import release_free_memory
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_REQUESTS_BETWEEN_RELEASES = 256  # the next long prompt has to fault its pages in again
 
 _FRAME_TOKENS = 16  # that a template puts around a message
 
@@ -81,7 +78,6 @@ class Service:
         self._pipeline, self._scorer, self._disk = pipeline, scorer, disk
         self._trace = ViewTrace(settings.view_trace) if settings.view_trace else None
         self._workers = Workers("preparing")
-        self._ended = itertools.count(1)
         self.model, self.turns = launch.target, StoredTurns(settings.stored_turns_mib << 20)
 
     @property
@@ -131,8 +127,6 @@ class Service:
         finally:
             if self._scorer:
                 asyncio.get_running_loop().run_in_executor(None, self._scorer.tidy)
-            if next(self._ended) % _REQUESTS_BETWEEN_RELEASES == 0:
-                asyncio.get_running_loop().run_in_executor(None, release_free_memory)
 
     async def prompt_of(self, request: Request) -> Prompt:
         """Before any compression."""
