@@ -3,11 +3,13 @@
 import base64
 import json
 import re
+import threading
 import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from pflash.compression.placement import PlacedScorer
 from support.browsers import chromium
 from support.pdfs import pdf_of
 from support.scripted import scripted_server
@@ -133,10 +135,14 @@ def finished(page, count=1):
     return page.locator(".reply").last
 
 
-def test_a_dropped_document_is_shortened_shown_caught_up_and_read_whole(server, page):
+def test_a_dropped_document_is_shortened_shown_caught_up_and_read_whole(server, page, monkeypatch):
+    score, was_shown = PlacedScorer.score, threading.Event()  # or scoring may end between two reports of progress
+    monkeypatch.setattr(PlacedScorer, "score", lambda *given: (score(*given), was_shown.wait(60))[0])
     page.evaluate(DROP, ["<b>notes.txt", list(NOTES.replace("\n", "\r\n").encode("utf-16"))])
     server.may_prefill.clear()
     send(page, "What is the password of the greenhouse?")
+    expect(page.locator(".progress")).to_contain_text(re.compile(r"Scoring \d+ of \d+ tokens"))
+    was_shown.set()
     expect(page.locator(".progress")).to_contain_text(re.compile(r"Reading \d+ tokens \(the \d+% that was kept\)"))
     assert 0 < page.get_by_role("progressbar").evaluate("bar => bar.value") < 1
     server.may_prefill.set()
