@@ -12,7 +12,7 @@
 namespace pflash::cpu {
 namespace {
 
-constexpr int kDecodeRuns = 2, kPrefillRuns = 16;  // of a product, for each thread
+constexpr int kDecodeRuns = 3, kPrefillRuns = 16;  // of a product, for each thread
 constexpr std::align_val_t kAlignment{64};
 constexpr size_t kHugePage = 2 << 20;
 

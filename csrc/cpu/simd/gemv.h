@@ -5,9 +5,6 @@
 constexpr int kStreams = 4;
 constexpr int kPrefetchBytes = 1024;
 
-// Into the L2 cache, which can wait for more lines at once than the L1.
-PFLASH_INLINE void fetch_ahead(const uint8_t* bytes) { __builtin_prefetch(bytes + kPrefetchBytes, 0, 2); }
-
 // `dot(rows, token, sums)` multiplies one row of each stream with a token.
 template <class Dot>
 PFLASH_INLINE void for_row_streams(const MatmulTask& task, Dot dot) {
@@ -35,7 +32,7 @@ void float_dots(const MatmulTask& task, const uint8_t* const* rows, int token, f
   for (int column = 0; column < task.weights.columns; column += 8) {
     const Eight values = load_eight<format::F32>(reinterpret_cast<const uint8_t*>(in), column);
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
-      fetch_ahead(rows[s] + column * Format::kBytes / Format::kValues);
+      __builtin_prefetch(rows[s] + column * Format::kBytes / Format::kValues + kPrefetchBytes);
       sums[s] = add_products(sums[s], load_eight<Format>(rows[s], column), values);
     }
   }
@@ -60,7 +57,7 @@ void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token,
   for (int block = 0; block < blocks; ++block, in += Format::kGroups) {
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
       const uint8_t* bytes = rows[s] + block * Format::kBytes;
-      PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) fetch_ahead(bytes + at);
+      PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(bytes + at + kPrefetchBytes);
       if constexpr (Format::kCodebook) {  // unrolling these gains little, and takes long to compile
         PFLASH_ROLLED for (int i = 0; i < Format::kGroups; ++i)
             add_group_dot<Format>(unpack_group<Format>(bytes, i), in[i], sums[s], offsets[s]);
@@ -126,7 +123,7 @@ struct TableDots {
       const size_t index = size_t{1} * token * blocks + block;
       PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
         const uint8_t* bytes = rows[s] + block * Format::kBytes;
-        PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) fetch_ahead(bytes + at);
+        PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(bytes + at + kPrefetchBytes);
         add_block(bytes, task.quantised + 8 * index, inputs[index], sums[s]);
       }
     }
