@@ -2,6 +2,7 @@
 #include "cpu/sampling.h"
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 #include <vector>
 
@@ -15,10 +16,46 @@ struct Candidate {
   int token;
 };
 
-float kth_largest(const float* logits, int vocabulary, int k) {
+// Minus infinity if k sets no limit.
+float kth_largest(const std::vector<float>& values, int k) {
+  if (k <= 0 || static_cast<size_t>(k) > values.size()) return -INFINITY;
   std::vector<float> largest(k);
-  std::partial_sort_copy(logits, logits + vocabulary, largest.begin(), largest.end(), std::greater{});
+  std::partial_sort_copy(values.begin(), values.end(), largest.begin(), largest.end(), std::greater{});
   return largest.back();
+}
+
+// NaN if any is. In lanes, because a compiler may not reorder one running maximum.
+float peak_of(const float* logits, int count) {
+  using Lanes = float __attribute__((vector_size(16)));
+  Lanes peaks = Lanes{} - INFINITY, next;
+  auto nans = peaks != peaks;
+  int at = 0;
+  for (; at + 4 <= count; at += 4) {
+    std::memcpy(&next, logits + at, sizeof(next));
+    peaks = next > peaks ? next : peaks, nans |= next != next;
+  }
+  for (; at < count; ++at) peaks[0] = std::max(peaks[0], logits[at]), nans[0] |= std::isnan(logits[at]);
+  return nans[0] | nans[1] | nans[2] | nans[3] ? NAN : std::max({peaks[0], peaks[1], peaks[2], peaks[3]});
+}
+
+// The tokens that top-k leaves, in order. At least k logits reach the kth peak, so lower segments hold none of them.
+std::vector<Candidate> candidates_of(const Draw& draw, int vocabulary, const std::vector<float>& peaks, float best) {
+  const float bound = kth_largest(peaks, draw.rule.top_k);
+  std::vector<int> tokens;
+  std::vector<float> logits;
+  for (int first = 0; first < vocabulary; first += kSegment) {
+    if (peaks[first / kSegment] < bound) continue;
+    for (int token = first; token < std::min(vocabulary, first + kSegment); ++token) {
+      const float logit = draw.logits[token];
+      if (logit >= bound && logit > -INFINITY) tokens.push_back(token), logits.push_back(logit);
+    }
+  }
+  const float least = kth_largest(logits, draw.rule.top_k);
+  std::vector<Candidate> candidates;
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (logits[i] >= least) candidates.push_back({logits[i], draw.rule.weight(logits[i], best), tokens[i]});
+  }
+  return candidates;
 }
 
 // The fastest of those above `bar`.
@@ -49,23 +86,23 @@ int draw_token(const Draw& draw, int vocabulary) {
   float* logits = draw.logits;
   std::for_each_n(draw.changes, draw.change_count,
                   [&](const LogitChange& change) { logits[change.token] = change.applied_to(logits[change.token]); });
-  int first = 0;
-  float best = -INFINITY;
-  for (int token = 0; token < vocabulary; ++token) {
+  for (int token = 0; draw.allowed && token < vocabulary; ++token) {
     if (!draw.allows(token)) logits[token] = -INFINITY;
-    if (std::isnan(logits[token])) return kNoToken;
-    if (logits[token] > best) best = logits[first = token];
+  }
+  std::vector<float> peaks;
+  float best = -INFINITY;
+  for (int first = 0; first < vocabulary; first += kSegment) {
+    peaks.push_back(peak_of(logits + first, std::min(kSegment, vocabulary - first)));
+    if (std::isnan(peaks.back())) return kNoToken;
+    best = std::max(best, peaks.back());
   }
   if (!std::isfinite(best)) return kNoToken;
-  if (rule.is_greedy()) return first;
-
-  const float least =
-      rule.top_k > 0 && rule.top_k < vocabulary ? kth_largest(logits, vocabulary, rule.top_k) : -INFINITY;
-  std::vector<Candidate> candidates;
-  for (int token = 0; token < vocabulary; ++token) {
-    const float logit = logits[token];
-    if (logit >= least && logit > -INFINITY) candidates.push_back({logit, rule.weight(logit, best), token});
+  if (rule.is_greedy()) {
+    const auto segment = std::find(peaks.begin(), peaks.end(), best) - peaks.begin();
+    return static_cast<int>(std::find(logits + segment * kSegment, logits + vocabulary, best) - logits);
   }
+
+  const std::vector<Candidate> candidates = candidates_of(draw, vocabulary, peaks, best);
   // A winner outside the nucleus rules out itself and all below it, so nothing has to be sorted.
   const double nucleus = rule.top_p * weight_above(candidates, -INFINITY);
   Candidate winner = race(candidates, rule, -INFINITY);

@@ -6,6 +6,7 @@ One thread runs the passes and picks every token, since waking a thread per repl
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 
 from pflash import _native
@@ -24,7 +25,7 @@ class Batcher:
         self._arrived: list[Stream] = []
         self._running: list[Stream] = []
         self._endings: list[Ending] = []  # the oldest first
-        self._is_serving = False
+        self._thread, self._is_serving = ThreadPoolExecutor(1, "decode"), False  # kept, as starting one delays a token
 
     @property
     def has_replies_going(self) -> bool:
@@ -38,7 +39,7 @@ class Batcher:
             else:
                 self._endings.append(work)
             if not self._is_serving:
-                threading.Thread(target=self._serve, name="decode", daemon=True).start()
+                self._thread.submit(self._serve).add_done_callback(Future.result)  # which logs an error
                 self._is_serving = True
 
     def _serve(self) -> None:

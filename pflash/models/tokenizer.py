@@ -117,9 +117,9 @@ class Tokenizer:
 
     def refuse_far_too_long(self, texts: Sequence[str], bounds: Bounds) -> None:
         """Judges by samples from all over the texts, and only if they leave no doubt."""
-        starts = np.cumsum([0, *map(len, texts)])
-        if (size := int(starts[-1])) <= max(_ALWAYS_COUNTED, bounds.tokens // 4):
+        if (size := sum(map(len, texts))) <= max(_ALWAYS_COUNTED, bounds.tokens // 4):
             return
+        starts = np.cumsum([0, *map(len, texts)])
         for count in _SAMPLE_COUNTS:
             places = (np.arange(count) + np.random.default_rng(0).random(count)) * size // count
             samples = []

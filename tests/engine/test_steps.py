@@ -76,7 +76,7 @@ def test_prompts_share_a_step_with_each_other_and_with_a_guessing_reply(stepping
         others = []
 
         def send_the_others(token):
-            if threading.current_thread().name == "decode" and not others:
+            if threading.current_thread().name.startswith("decode") and not others:
                 others.extend(pool.submit(prefill, engine, prompt) for prompt in prompts[1:])
                 while len(engine._scheduler._waiting) < 3:
                     pass

@@ -51,7 +51,7 @@ def _read_large(data: bytearray, interpret: Callable[[dict[str, Any]], T]) -> T:
 
 async def received(http: web.Request) -> bytearray:
     try:
-        return await asyncio.wait_for(_pieces(http), _BODY_SECONDS)
+        return await (_pieces(http) if http.content.is_eof() else asyncio.wait_for(_pieces(http), _BODY_SECONDS))
     except asyncio.TimeoutError:
         raise Failure(408, f"the request body did not arrive within {_BODY_SECONDS} seconds") from None
     except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
@@ -65,7 +65,8 @@ async def _pieces(http: web.Request) -> bytearray:
         data += piece
         if len(data) > MAX_BODY_BYTES:
             raise too_large()
-        await asyncio.sleep(0)
+        if len(data) > _SMALL_BYTES:
+            await asyncio.sleep(0)
     return data
 
 

@@ -166,8 +166,9 @@ class SharedFields(Fields):
         """By their dotted names."""
         others = dict(self.model_extra or {})
         for name, value in self:
-            inner = value.model_extra if isinstance(value, Fields) else value if name in others else None
-            others |= {f"{name}.{key}": item for key, item in inner.items()} if isinstance(inner, dict) else {}
+            if value is not None:
+                inner = value.model_extra if isinstance(value, Fields) else value if name in others else None
+                others |= {f"{name}.{key}": item for key, item in inner.items()} if isinstance(inner, dict) else {}
         return others
 
     def _lacking(self, others: dict[str, Any], is_verbatim: bool) -> list[str]:
