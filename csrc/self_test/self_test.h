@@ -1,6 +1,7 @@
 // Compares every kernel of a back end with its plain twin on the CPU.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -8,13 +9,17 @@
 
 namespace pflash::test {
 
+constexpr uint32_t kUsualSeed = 7;
+
 struct Verdict {
   int passed = 0;
   std::vector<std::string> failures;
+  std::vector<std::string> narrow_passes;  // with an error of over half their bound
 };
 
 // A launch must not depend on FP8 or experts if it has none, so their cases are asked for separately.
-Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_experts, const std::string& only = "");
+Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_experts, const std::string& only = "",
+                  uint32_t seed = kUsualSeed);
 
 // The seconds that a typical product of a long prefill takes.
 double time_long_product(Backend& backend);

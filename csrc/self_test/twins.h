@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <functional>
 #include <future>
 #include <random>
@@ -21,10 +22,10 @@ using Floats = std::vector<float>;
 // One side's memory and random numbers. Both sides draw the same numbers.
 class Bench {
  public:
-  explicit Bench(Backend& device) : backend(device) {}
+  explicit Bench(Backend& device, uint32_t seed = kUsualSeed) : backend(device), random(seed) {}
 
   Backend& backend;
-  Twister random{7};
+  Twister random;
 
   // Exact in F16, so that both sides start from the same values.
   Floats normal(size_t count, float deviation = 1, float mean = 0);
@@ -76,12 +77,13 @@ struct Twins {
   Backend &fast, &reference;
   bool is_short;     // one case for each kernel, and no more
   std::string only;  // what the names of the cases to run contain
+  uint32_t seed;
   Verdict verdict = {};
 
   // The error is relative, and taken over each row of `width` values, so that one bad row cannot hide among many.
   void compare(const std::string& name, int width, double tolerance, const Work& work) {
     if (name.find(only) == std::string::npos) return;
-    Bench fast_side(fast), reference_side(reference);
+    Bench fast_side(fast, seed), reference_side(reference, seed);
     auto on_reference = std::async(std::launch::async, work, std::ref(reference_side));
     const Floats got = work(fast_side), wanted = on_reference.get();
     double worst = got.size() == wanted.size() && !got.empty() ? 0 : NAN;
@@ -93,12 +95,15 @@ struct Twins {
       }
       if (!(std::sqrt(error / size) <= worst)) worst = std::sqrt(error / size);
     }
-    report(name + ": error " + std::to_string(worst), worst <= tolerance);
+    char figures[64];
+    std::snprintf(figures, sizeof(figures), ": error %.3g, bound %.3g", worst, tolerance);
+    report(name + figures, worst <= tolerance);
+    if (worst <= tolerance && worst > tolerance / 2) verdict.narrow_passes.push_back(name + figures);
   }
 
   void expect_identical(const std::string& name, const Work& one, const Work& other) {
     if (is_short || name.find(only) == std::string::npos) return;
-    Bench first(fast), second(fast);
+    Bench first(fast, seed), second(fast, seed);
     report(name + ": results differ", one(first) == other(second));
   }
 
