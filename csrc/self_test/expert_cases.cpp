@@ -5,6 +5,9 @@
 namespace pflash::test {
 namespace {
 
+// The input is exact in 8 bits, but the gated values cannot be. Rounding them moves a group by at most sqrt(32 / 12) /
+// 127 = 1.3% on average, which is when one outlier sets its scale. A matrix's offsets can make that three times as
+// much.
 constexpr double kFloatTolerance = 3e-3, kEightBitTolerance = 4e-2;
 
 struct Mixture {
@@ -15,15 +18,19 @@ struct Mixture {
   float norm_gain = 1;  // of experts whose router has a norm of its own
 };
 
+bool is_smaller(float one, float other) { return std::abs(one) < std::abs(other); }
+
 // Rating e is column e of the input. Those columns hold steps of a ladder, so that rounding cannot change a choice:
 // most tokens have the first expert, none the last, and experts that tie do so on both sides.
-Floats inputs(Bench& bench, const Mixture& mixture, int tokens) {
+Floats inputs(Bench& bench, const Mixture& mixture, int tokens, const Floats& norm) {
   Floats values;
   for (int token = 0; token < tokens; ++token) {
-    Floats row = bench.normal(mixture.width);
-    for (int expert = 0; expert < mixture.shape.count; ++expert) row[expert] = bench.random() % 8 * 0.25f;
-    row[0] = token % 8 ? 2 : 0, row[mixture.shape.count - 1] = -1;
-    values.insert(values.end(), row.begin(), row.end());
+    Floats row = bench.exact_in_eight_bits(1, mixture.width);
+    const float rung = std::abs(*std::max_element(row.begin(), row.end(), is_smaller)) / 127 * 15;
+    std::transform(row.begin(), row.end(), norm.begin(), row.begin(), std::divides());
+    for (int expert = 0; expert < mixture.shape.count; ++expert) row[expert] = bench.random() % 8 * rung;
+    row[0] = token % 8 ? 8 * rung : 0, row[mixture.shape.count - 1] = -4 * rung;
+    for (const float value : row) values.push_back(value * 0x1p-12f);  // or F32 loses what small weights add to it
   }
   return values;
 }
@@ -38,7 +45,7 @@ Work mixing(Mixture mixture, int tokens, Phase phase, int shown = 0) {
       const Matrix* matrix = matrices.emplace_back(bench, std::vector{type}, experts * each, columns).matrix.get();
       return ExpertRows{matrix, 0, experts > 1 ? each : 0};
     };
-    Floats picking(shape.ratings() * width), norm = bench.normal(width, 0.2f, 1);
+    Floats picking(shape.ratings() * width), norm = bench.powers_of_two(width);
     for (int rating = 0; rating < shape.ratings(); ++rating) picking[rating * width + rating] = norm[rating] = 1;
     const Tensor picker{reinterpret_cast<const uint8_t*>(picking.data()), Type::F32, shape.ratings(), width};
     const auto router = bench.backend.load({picker}, {});
@@ -53,14 +60,14 @@ Work mixing(Mixture mixture, int tokens, Phase phase, int shown = 0) {
                       rows(mixture.shared, 1, width, hidden), hidden};
     }
 
+    const Floats before = inputs(bench, mixture, tokens, norm);
     if (shape.gelu) {
       layer.router_norm = bench.upload(norm), layer.scales = bench.upload(bench.normal(shape.count, 0.3f, 1));
       norm = bench.normal(width, 0.2f * mixture.norm_gain, mixture.norm_gain);
     }
 
-    const Floats before = inputs(bench, mixture, tokens);
     const Rows residual = bench.rows(before, width, Type::F32);
-    bench.backend.add_experts(layer, Operand::normed(residual, bench.upload(norm), 1e-5f), residual, phase);
+    bench.backend.add_experts(layer, Operand::normed(residual, bench.upload(norm), 1e-12f), residual, phase);
     Floats added = bench.download(residual);
     for (size_t i = 0; i < added.size(); ++i) added[i] -= before[i];
     added.resize((shown ? shown : tokens) * width);

@@ -5,7 +5,30 @@ namespace {
 
 using Step = Operand::Step;
 constexpr int kRows = 77;
-constexpr double kFloatTolerance = 1e-3, kEightBitTolerance = 2e-2;
+// Rounding normal values to 8 bits moves a product by 0.5%, but with no bound: SwiGLU's outliers coarsen their groups,
+// and a row's sum may nearly cancel. So the operands here are exact in 8 bits, and what is left is a few roundings to
+// F16, of 2e-4 each. Quantised weights have more of them, and an offset that cancels much of their sums.
+constexpr double kFloatTolerance = 1e-3, kQuantisedTolerance = 5e-3;
+// In a long prefill, a GPU may round the weights to 8 bits too: 0.5% on average, in the worst of many rows.
+constexpr double kRoundedWeightsTolerance = 3e-2;
+
+// What the step makes of it is exact in 8 bits.
+Floats exact_operand(Bench& bench, int tokens, int columns, Step step, const Floats& norm) {
+  Floats values;
+  for (int token = 0; token < tokens; ++token) {
+    Floats row = bench.exact_in_eight_bits(1, columns);
+    if (step == Step::RmsNorm) std::transform(row.begin(), row.end(), norm.begin(), row.begin(), std::divides());
+    if (step == Step::SwiGlu) {
+      for (float& value : row) {
+        const float gate = (16 + bench.random() % 80) / (bench.random() % 2 ? 32.0f : -32.0f);
+        values.push_back(gate);
+        value = half_to_float(float_to_half(value * (1 + std::exp(-gate)) / gate));
+      }
+    }
+    values.insert(values.end(), row.begin(), row.end());
+  }
+  return values;
+}
 
 // As in the decoder: a normed operand gives activations, and the others are added to the residual.
 Work product(std::vector<Type> types, int rows_each, int columns, int tokens, Step step, Phase phase, Fp8Use fp8 = {}) {
@@ -14,11 +37,14 @@ Work product(std::vector<Type> types, int rows_each, int columns, int tokens, St
     const Type activations = bench.backend.activation_type();
     const int outputs = weights.matrix->rows(), width = step == Step::SwiGlu ? 2 * columns : columns;
     const bool normed = step == Step::RmsNorm;
-    const float* norm = bench.upload(bench.normal(columns, 0.2f, 1));
-    const Rows in = bench.rows(bench.normal(tokens * width), width, normed ? Type::F32 : activations);
+    const Floats norm = fp8.in_prefill ? bench.normal(columns, 0.2f, 1) : bench.powers_of_two(columns);
+    const Floats values =
+        fp8.in_prefill ? bench.normal(tokens * width) : exact_operand(bench, tokens, columns, step, norm);
+    const Rows in = bench.rows(values, width, normed ? Type::F32 : activations);
     const Rows out = normed ? bench.blank_rows(tokens, outputs, activations)
                             : bench.rows(bench.normal(tokens * outputs, 0.1f), outputs, Type::F32);
-    bench.backend.matmul(*weights.matrix, {in, step, norm, 1e-5f}, out, normed ? Write::Replace : Write::Add, phase);
+    bench.backend.matmul(*weights.matrix, {in, step, bench.upload(norm), 1e-5f}, out,
+                         normed ? Write::Replace : Write::Add, phase);
     return bench.download(out);
   };
 }
@@ -78,7 +104,7 @@ void fp8_cases(Twins& twins) {
 void matmul_cases(Twins& twins) {
   for (const Type type : kTypes) {
     const std::string name = "type " + std::to_string(static_cast<int>(type));
-    const double tolerance = is_quantised(type) ? kEightBitTolerance : kFloatTolerance;
+    const double tolerance = is_quantised(type) ? kQuantisedTolerance : kFloatTolerance;
     twins.compare("embed, " + name, 512, 1e-6, embedding(type));
     for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {
       if (twins.is_short && step != static_cast<Step>(static_cast<int>(type) % 3)) continue;
@@ -92,37 +118,36 @@ void matmul_cases(Twins& twins) {
                              product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
                              first_row_of(product({type}, kRows, 1280, tokens, Step::RmsNorm, Phase::Decode), kRows));
     }
-    // The worst of many rows, and with integers the weights may be rounded too.
-    twins.compare("a long prefill, " + name, 40, 1.5 * tolerance,
+    twins.compare("a long prefill, " + name, 40, is_quantised(type) ? kRoundedWeightsTolerance : tolerance,
                   product({type}, 40, 512, 513, Step::None, Phase::Prefill));
   }
   for (const int tokens :
        {2, 3, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130}) {  // each size of a set of tokens, whole and not
     twins.compare(
-        "four-bit types, " + std::to_string(tokens) + " tokens", 2 * 35, kEightBitTolerance,
+        "four-bit types, " + std::to_string(tokens) + " tokens", 2 * 35, kQuantisedTolerance,
         product({Type::IQ4_NL, Type::Q4_1}, 35, tokens % 2 ? 2304 : 2048, tokens, Step::SwiGlu, Phase::Decode));
   }
   for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {  // several tiles, and an odd edge
     twins.compare(
-        "a long prefill of mixed types", 3 * 87, 2 * kEightBitTolerance,
+        "a long prefill of mixed types", 3 * 87, kRoundedWeightsTolerance,
         product({Type::IQ4_NL, Type::F32, Type::Q5_1}, 87, 320, twins.is_short ? 450 : 2100, step, Phase::Prefill));
   }
   if (!twins.is_short) {  // a GPU's blocks go round their buffers, and cross from one tile of rows to the next
-    twins.compare("a large matrix", 3001, kEightBitTolerance,
+    twins.compare("a large matrix", 3001, kQuantisedTolerance,
                   product({Type::Q6_K}, 3001, 16640, 2, Step::None, Phase::Decode));
   }
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
-    twins.compare("mixed types", 4 * 35, kEightBitTolerance,
+    twins.compare("mixed types", 4 * 35, kQuantisedTolerance,
                   product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));
-    twins.compare("mixed scales", 4 * 35, kEightBitTolerance,
+    twins.compare("mixed scales", 4 * 35, kQuantisedTolerance,
                   product(std::vector<Type>(4, Type::NVFP4), 35, 192, 7, Step::RmsNorm, phase));
-    twins.compare("mixed types, many tokens", 3 * 35, kEightBitTolerance,
+    twins.compare("mixed types, many tokens", 3 * 35, kQuantisedTolerance,
                   product({Type::Q5_K, Type::F32, Type::Q8_0}, 35, 512, 40, Step::None, phase));
-    twins.compare("mixed types, many tokens, SwiGLU", 3 * 35, 2 * kEightBitTolerance,  // its outliers round badly
+    twins.compare("mixed types, many tokens, SwiGLU", 3 * 35, kQuantisedTolerance,
                   product({Type::Q5_K, Type::F32, Type::Q8_0}, 35, 512, 40, Step::SwiGlu, phase));
-    twins.compare("many tokens and outputs", 300, kEightBitTolerance,
+    twins.compare("many tokens and outputs", 300, kQuantisedTolerance,
                   product({Type::Q8_0}, 300, 160, 290, Step::None, phase));
-    twins.compare("an odd number of groups", 40, kEightBitTolerance,
+    twins.compare("an odd number of groups", 40, kQuantisedTolerance,
                   product({Type::Q8_0}, 40, 96, 3, Step::SwiGlu, phase));
   }
 }

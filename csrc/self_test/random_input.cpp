@@ -66,6 +66,28 @@ void Twister::fill(uint8_t* bytes, int count) {
   return values;
 }
 
+// A group has whole steps up to 127, or else only 0 and one other size. So the groups' scales still differ.
+[[gnu::flatten]] Floats Bench::exact_in_eight_bits(int count, int width) {
+  constexpr int kGroup = 32, kBlock = 256;
+  Floats values(count * width);
+  for (auto row = values.begin(); row != values.end(); row += width) {
+    const float step = (3 + random() % 3) * 0x1p-8f;
+    for (int at = 0; at < width; at += kGroup) {
+      const int most = at % kBlock == 0 || random() % 2 ? 127 : 1, size = most == 1 ? 1 + random() % 127 : 1;
+      for (int i = at; i < at + kGroup; ++i)
+        row[i] = step * size * (static_cast<int>(random() % (2 * most + 1)) - most);
+      row[at + kGroup / 2 + random() % (kGroup / 4)] = step * size * (random() % 2 ? most : -most);
+    }
+  }
+  return values;
+}
+
+[[gnu::flatten]] Floats Bench::powers_of_two(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = 0.5f * (1 << random() % 3);
+  return values;
+}
+
 [[gnu::flatten]] std::vector<uint8_t> random_blocks(Twister& random, Type type, size_t bytes) {
   std::vector<uint8_t> blocks(bytes);
   with_format(type, [&](auto format) {

@@ -30,6 +30,11 @@ class Bench {
   // Exact in F16, so that both sides start from the same values.
   Floats normal(size_t count, float deviation = 1, float mean = 0);
 
+  // Rows that rounding to 8 bits leaves as they are, whether a scale serves 32 values, 256 or a whole row.
+  Floats exact_in_eight_bits(int count, int width);
+  // Halves, ones and twos. A row that is divided by them and then normed with them stays exact.
+  Floats powers_of_two(size_t count);
+
   template <class T>
   T* upload(const std::vector<T>& values) {
     uint8_t* data = buffers_.emplace_back(backend.allocate(values.size() * sizeof(T))).get();
