@@ -12,7 +12,8 @@
 namespace pflash::cpu {
 namespace {
 
-constexpr int kDecodeRuns = 3, kPrefillRuns = 16;  // of a product, for each thread
+constexpr int kDecodeRuns = 4, kPrefillRuns = 16;  // of a product, for each thread
+constexpr int kDecodeStep = 4, kPrefillStep = 32;  // rows that the kernels take at once
 constexpr std::align_val_t kAlignment{64};
 constexpr size_t kHugePage = 2 << 20;
 
@@ -112,11 +113,28 @@ void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Writ
   multiply(products, in_fp8 ? std::optional(weights.fp8().rule) : std::nullopt);
 }
 
-// Cuts the products' outputs, laid end to end, into runs of equal work. Decode streams weights from memory, so its runs
-// are long; prefill wants them short, for balance.
+// Decode streams weights from memory, so its runs of rows are long; prefill wants them short, for balance. In decode,
+// thread n starts on the nth share of every product, which is where `expect_experts` has sent its weights.
 void CpuBackend::multiply(const std::vector<MatmulTask>& products, std::optional<ScaleRule> fp8) {
-  const bool is_decode = products.front().phase == Phase::Decode;
-  const int runs = pool_.threads() * (is_decode ? kDecodeRuns : kPrefillRuns), step = is_decode ? 4 : 32;
+  const auto multiply_rows = [&](MatmulTask task, int first, int end) {
+    if (first == end) return;
+    task.weights.data = task.weights.row(first), task.weights.rows = end - first;
+    task.out = slice(task.out, 0, task.out.count, first, end - first);
+    fp8 ? multiply_rounded(kernels_, task, *fp8) : kernels_.matmul(task);
+  };
+  const auto cut = [](const MatmulTask& task, int64_t row, int step) {
+    return static_cast<int>(std::min<int64_t>(round_up<int64_t>(row, step), task.weights.rows));
+  };
+  if (products.front().phase == Phase::Decode) {
+    const int count = static_cast<int>(products.size()), runs = pool_.threads() * ceil_div(kDecodeRuns, count);
+    return pool_.run(runs * count, [&](int index) {
+      const MatmulTask& task = products[index % count];
+      const auto start = [&](int64_t run) { return cut(task, task.weights.rows * run / runs, kDecodeStep); };
+      multiply_rows(task, start(index / count), start(index / count + 1));
+    });
+  }
+  // The products' outputs, laid end to end, are cut into runs of equal work.
+  const int runs = pool_.threads() * kPrefillRuns;
   const auto row_work = [](const MatmulTask& it) { return int64_t{it.weights.columns} * it.in.count; };
   std::vector<int64_t> starts{0};
   for (const MatmulTask& it : products) starts.push_back(starts.back() + it.weights.rows * row_work(it));
@@ -124,15 +142,11 @@ void CpuBackend::multiply(const std::vector<MatmulTask>& products, std::optional
     const int64_t begin = starts.back() * run / runs, end = starts.back() * (run + 1) / runs;
     for (size_t index = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1; starts[index] < end;
          ++index) {
-      MatmulTask task = products[index];
+      const MatmulTask& task = products[index];
       const auto row_at = [&](int64_t work) {
-        const int64_t row = round_up<int64_t>(std::max<int64_t>(0, work - starts[index]) / row_work(task), step);
-        return static_cast<int>(std::min<int64_t>(row, task.weights.rows));
+        return cut(task, std::max<int64_t>(0, work - starts[index]) / row_work(task), kPrefillStep);
       };
-      const int first = row_at(begin), rows = row_at(end) - first;
-      task.weights.data = task.weights.row(first), task.weights.rows = rows;
-      task.out = slice(task.out, 0, task.out.count, first, rows);
-      if (rows > 0) fp8 ? multiply_rounded(kernels_, task, *fp8) : kernels_.matmul(task);
+      multiply_rows(task, row_at(begin), row_at(end));
     }
   });
 }

@@ -52,11 +52,16 @@ class CpuBackend final : public Backend {
   void adjust(const Adjustment& how, Rows in, Rows out) override;
   void turn_heads(const GridHeads& heads, const AttentionShape& shape, Rows projected) override;
 
+  // Says that `add_experts` comes next, after a pause, with an input much like this one. Idle threads meanwhile fetch
+  // the experts that its first row would choose. No result changes.
+  void expect_experts(const ExpertLayer& layer, const Operand& in);
+
  private:
   uint8_t* acquire(size_t bytes) override;
   void release(uint8_t* data) noexcept override;
 
   void multiply(const std::vector<MatmulTask>& products, std::optional<ScaleRule> fp8 = std::nullopt);
+  void rate_experts(const ExpertLayer& layer, const Operand& in, Rows ratings, Phase phase);
   void gate_row_by_gelu(float* gates, const float* factors, int count, float* out) const;
   void convolve(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved);
 

@@ -41,14 +41,43 @@ std::vector<int> sort_by_expert(std::vector<Choice>& choices, int experts) {
   return starts;
 }
 
+Tensor weights_of(const ExpertRows& rows, int expert, int outputs) {
+  const Tensor& all = parts_of(*rows.matrix)[0];
+  return {all.row(rows.first + expert * rows.stride), all.type, outputs, all.columns, all.scale};
+}
+
 }  // namespace
+
+void CpuBackend::rate_experts(const ExpertLayer& layer, const Operand& in, Rows ratings, Phase phase) {
+  matmul(*layer.router, Operand::normed(in.rows, layer.router_norm ? layer.router_norm : in.weight, in.epsilon),
+         ratings, Write::Replace, phase);
+}
+
+void CpuBackend::expect_experts(const ExpertLayer& layer, const Operand& in) {
+  if (pool_.threads() == 1) return;
+  const Operand first = Operand::normed(slice(in.rows, 0, 1, 0, in.rows.width), in.weight, in.epsilon);
+  const Rows ratings = memory_.experts(layer, first, Phase::Decode).ratings;
+  rate_experts(layer, first, ratings, Phase::Decode);
+  std::vector<Choice> choices(layer.shape.slots());
+  choose(layer, ratings.row<float>(0), choices.data());
+  std::rotate(choices.begin(), choices.begin() + layer.shape.chosen, choices.end());  // the surest first
+  std::vector<ThreadPool::Stretch> stretches;
+  for (const Choice& choice : choices) {
+    const ExpertBank& bank = layer.bank_of(choice.expert);
+    for (const auto& [rows, outputs] :
+         {std::pair(bank.gate, bank.hidden), std::pair(bank.up, bank.hidden), std::pair(bank.down, in.rows.width)}) {
+      const Tensor weights = weights_of(rows, choice.expert, outputs);
+      stretches.push_back({weights.data, outputs * row_bytes(weights.type, weights.columns)});
+    }
+  }
+  pool_.fetch_while_idle(stretches);
+}
 
 void CpuBackend::add_experts(const ExpertLayer& layer, const Operand& in, Rows residual, Phase phase) {
   const ExpertShape& shape = layer.shape;
   const int width = residual.width, slots = shape.slots(), widest = shape.widest();
   const Memory::Experts memory = memory_.experts(layer, in, phase);
-  matmul(*layer.router, Operand::normed(in.rows, layer.router_norm ? layer.router_norm : in.weight, in.epsilon),
-         memory.ratings, Write::Replace, phase);
+  rate_experts(layer, in, memory.ratings, phase);
   std::vector<Choice> choices(residual.count * slots);
   pool_.run(residual.count,
             [&](int token) { choose(layer, memory.ratings.row<float>(token), &choices[token * slots]); });
@@ -66,10 +95,9 @@ void CpuBackend::add_experts(const ExpertLayer& layer, const Operand& in, Rows r
   };
   std::vector<MatmulTask> tasks;
   const auto add_tasks = [&](int expert, const ExpertRows& rows, Rows from, Rows to, int first_output, int outputs) {
-    const Tensor& all = parts_of(*rows.matrix)[0];
+    const Tensor weights = weights_of(rows, expert, outputs);
     const int first = starts[expert], count = starts[expert + 1] - first;
-    const Tensor weights{all.row(rows.first + expert * rows.stride), all.type, outputs, all.columns, all.scale};
-    tasks.push_back({weights, slice(from, first, count, 0, all.columns), quantised(expert, first, all.columns),
+    tasks.push_back({weights, slice(from, first, count, 0, weights.columns), quantised(expert, first, weights.columns),
                      slice(to, first, count, first_output, outputs), Write::Replace, phase});
   };
   const auto run_experts = [&](auto add) {

@@ -1,5 +1,7 @@
 #include "model/feed_forward.h"
 
+#include "cpu/cpu_backend.h"
+
 namespace pflash {
 
 FeedForward::FeedForward(std::shared_ptr<Backend> backend, Spec spec, const TensorMap& tensors)
@@ -85,6 +87,13 @@ void FeedForward::add_to(Rows residual, Phase phase, Scratch& scratch) const {
   const Rows gate_then_up = scratch.activations(*backend_, residual.count, network.in->rows());
   backend_->matmul(*network.in, normed, gate_then_up, Write::Replace, phase);
   backend_->matmul(*network.out, Operand::swiglu(gate_then_up), residual, Write::Add, phase);
+}
+
+void FeedForward::expect(Rows residual) const {
+  auto* host = dynamic_cast<cpu::CpuBackend*>(backend_.get());  // a dry run has none
+  if (const auto* experts = std::get_if<ExpertLayer>(&network_); experts && host) {
+    host->expect_experts(*experts, Operand::normed(residual, norm_, spec_.epsilon));
+  }
 }
 
 int FeedForward::rows_per_weight(int rows) const {

@@ -27,6 +27,9 @@ class FeedForward {
   // Adds its output to the residual. All of that is on its own back end.
   void add_to(Rows residual, Phase phase, Scratch& scratch) const;
 
+  // Of a network on the host: says that `add_to` comes soon, with a residual much like this one.
+  void expect(Rows residual) const;
+
   // Of a network on the host. It must not outlive this one.
   std::unique_ptr<FeedForward> copy_on(std::shared_ptr<Backend> device) const {
     return std::make_unique<FeedForward>(std::move(device), spec_, weights_.in_host_memory());

@@ -21,7 +21,9 @@ void Shuttle::add(const FeedForward& hosted, const FeedForward* next, Rows resid
     const Rows rows{residual_.get(), TensorType::F32, residual.count, residual.width, residual.width};
     device_->download(rows.data, residual.data, bytes);
     hosted.add_to(rows, phase, hidden_);
-    return device_->upload(residual.data, rows.data, bytes);
+    device_->upload(residual.data, rows.data, bytes);
+    if (next && phase == Phase::Decode) next->expect(rows);  // the host's memory is idle during the next mixer
+    return;
   }
   if (std::exchange(sent_for_, nullptr) != &hosted) sent_ahead_.reset();
   const auto visitor = sent_ahead_ ? std::move(sent_ahead_) : hosted.copy_on(device_);

@@ -30,7 +30,9 @@ PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) 
 }
 
 #include "cpu/arm/groups.h"
-// The kernels build on all of the above.
+// Each of these builds on all that is above it.
+#include "cpu/simd/table_dots.h"
+
 #include "cpu/simd/simd_kernels.h"
 
 }  // namespace

@@ -2,6 +2,8 @@
 // owns one output, and the panel is then swept over all tokens.
 #pragma once
 
+#include "cpu/simd/unpack.h"
+
 // Tiles at an edge repeat the last row or token, and the surplus is dropped on the way out.
 template <int Count>
 PFLASH_INLINE void find_rows(const Tensor& weights, int first, const uint8_t* (&rows)[Count]) {

@@ -2,8 +2,15 @@
 // so a task's rows are walked as kStreams runs side by side.
 #pragma once
 
+#include "cpu/simd/unpack.h"
+
 constexpr int kStreams = 4;
 constexpr int kPrefetchBytes = 1024;
+
+template <class Format>
+PFLASH_INLINE void prefetch_after(const uint8_t* block) {
+  PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(block + at + kPrefetchBytes);
+}
 
 // `dot(rows, token, sums)` multiplies one row of each stream with a token.
 template <class Dot>
@@ -57,7 +64,7 @@ void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token,
   for (int block = 0; block < blocks; ++block, in += Format::kGroups) {
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
       const uint8_t* bytes = rows[s] + block * Format::kBytes;
-      PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(bytes + at + kPrefetchBytes);
+      prefetch_after<Format>(bytes);
       if constexpr (Format::kCodebook) {  // unrolling these gains little, and takes long to compile
         PFLASH_ROLLED for (int i = 0; i < Format::kGroups; ++i)
             add_group_dot<Format>(unpack_group<Format>(bytes, i), in[i], sums[s], offsets[s]);
@@ -68,80 +75,4 @@ void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token,
     }
   }
   PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) out[s] = lane_sum(sums[s]) + offsets[s];
-}
-
-// What a block's scales and offsets are multiplied with, for each of its groups or half groups.
-struct alignas(32) BlockInputs {
-  float scales[16], totals[16];
-};
-
-// Scales and offsets are applied eight at a time, so that a group costs little more than its products. Q6_K's codes
-// are taken without their shift of 32, which becomes an offset.
-template <class Format>
-struct TableDots {
-  static constexpr bool kInHalves = Format::kSplitScale, kHasOffsets = kInHalves || Format::kShifted;
-  BlockInputs* inputs;  // [token][block]
-
-  PFLASH_INLINE explicit TableDots(const MatmulTask& task) {
-    const int groups = task.in.count * (task.weights.columns / kGroup);
-    inputs = static_cast<BlockInputs*>(thread_scratch(groups / 8 * sizeof(BlockInputs)));
-    for (int index = 0; index < groups; ++index) {
-      const QuantGroup& in = task.quantised[index];
-      float *scales = inputs[index / 8].scales, *totals = inputs[index / 8].totals;
-      const int at = index % 8 << kInHalves;
-      scales[at] = scales[at + kInHalves] = in.scale;
-      totals[at] = kInHalves ? -32 * first_half_total(in) : in.total;
-      if (kInHalves) totals[at + 1] = -32 * in.total - totals[at];
-    }
-  }
-
-  PFLASH_INLINE static Eight eight(const float* values, int at) {
-    return load_eight<format::F32>(reinterpret_cast<const uint8_t*>(values), at);
-  }
-
-  PFLASH_INLINE static void add_block(const uint8_t* bytes, const QuantGroup* in, const BlockInputs& factors,
-                                      Eight (&sums)[2]) {
-    alignas(32) float table[16], scales[16];
-    store_scale_table<Format>(bytes, table);
-    PFLASH_UNROLL for (int at = 0; at <= 8 * kInHalves; at += 8) {
-      const Eight scaled = add_products(splat_eight(-0.0f), eight(table, at), eight(factors.scales, at));
-      std::memcpy(scales + at, &scaled, sizeof(scaled));
-      if (kHasOffsets) sums[0] = add_products(sums[0], eight(table, kInHalves ? at : 8), eight(factors.totals, at));
-    }
-    asm("" : "+m"(scales));  // loads are cheaper than shuffles
-    PFLASH_UNROLL for (int i = 0; i < 8; ++i) {
-      const Bytes codes = subtract(unpack_group<Format>(bytes, i).codes, splat_bytes(kInHalves ? -32 : 0));
-      const Eight scale = kInHalves ? splat_halves(scales[2 * i], scales[2 * i + 1]) : splat_eight(scales[i]);
-      sums[i % 2] = add_products(sums[i % 2], quad_dots<!kHasOffsets>(codes, load_bytes(in[i].codes)), scale);
-    }
-  }
-
-  PFLASH_INLINE void operator()(const MatmulTask& task, const uint8_t* const* rows, int token, float* out) const {
-    const int blocks = task.weights.columns / Format::kValues;
-    Eight sums[kStreams][2] = {};
-    for (int block = 0; block < blocks; ++block) {
-      const size_t index = size_t{1} * token * blocks + block;
-      PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
-        const uint8_t* bytes = rows[s] + block * Format::kBytes;
-        PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(bytes + at + kPrefetchBytes);
-        add_block(bytes, task.quantised + 8 * index, inputs[index], sums[s]);
-      }
-    }
-    PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) out[s] =
-        lane_sum(add_products(sums[s][0], sums[s][1], splat_eight(1)));
-  }
-};
-
-template <class Format>
-void float_gemv(const MatmulTask& task) {
-  for_row_streams(task, float_dots<Format>);
-}
-
-template <class Format>
-void integer_gemv(const MatmulTask& task) {
-  if constexpr (kHasScaleTable<Format>) {
-    for_row_streams(task, TableDots<Format>(task));
-  } else {
-    for_row_streams(task, integer_dots<Format>);
-  }
 }

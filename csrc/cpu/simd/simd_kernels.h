@@ -1,9 +1,6 @@
-// The SIMD kernel set, written once. Each instruction set's file defines its vector primitives and then includes this.
+// The SIMD kernel set, written once. Each instruction set's file defines its vector primitives and TableDots, and then
+// includes this.
 #pragma once
-
-#include "cpu/simd/vector_math.h"
-// The rest build on it, in this order.
-#include "cpu/simd/unpack.h"
 
 #include "cpu/simd/gemm.h"
 #include "cpu/simd/gemv.h"
@@ -12,10 +9,14 @@
 
 template <class Format>
 void matmul_as(const MatmulTask& task) {
-  if constexpr (Format::kQuantised) {
-    task.phase == Phase::Decode ? integer_gemv<Format>(task) : integer_gemm<Format>(task);
+  if constexpr (!Format::kQuantised) {
+    task.phase == Phase::Decode ? for_row_streams(task, float_dots<Format>) : float_gemm<Format>(task);
+  } else if (task.phase != Phase::Decode) {
+    integer_gemm<Format>(task);
+  } else if constexpr (kHasScaleTable<Format>) {
+    for_row_streams(task, TableDots<Format>(task));
   } else {
-    task.phase == Phase::Decode ? float_gemv<Format>(task) : float_gemm<Format>(task);
+    for_row_streams(task, integer_dots<Format>);
   }
 }
 

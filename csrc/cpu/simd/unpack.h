@@ -1,6 +1,8 @@
 // Weights as the kernels take them: eight floats, or one group of a block as 32 signed codes and their scales.
 #pragma once
 
+#include "cpu/simd/vector_math.h"
+
 template <>
 PFLASH_INLINE Eight load_eight<format::F8_E4M3>(const uint8_t* row, int column) {
   return scaled_e4m3(row + column, 1);
@@ -63,28 +65,6 @@ PFLASH_INLINE WeightGroup unpack_group(const uint8_t* block, int group) {
 // The types whose scales are best taken apart for a whole block at once.
 template <class Format>
 constexpr bool kHasScaleTable = kIsOneOf<Format, format::Q4_K, format::Q5_K, format::Q6_K, format::IQ4_XS>;
-
-// Eight scales and then any offsets; or for Q6_K, the scales of 16 half groups.
-template <class Format>
-PFLASH_INLINE void store_scale_table(const uint8_t* block, float* table) {
-  const auto& header = *reinterpret_cast<const typename Format::Header*>(block + Format::kHeaderAt);
-  if constexpr (Format::kSplitScale) {
-    uint64_t factors[2];
-    std::memcpy(factors, header.factors, sizeof(factors));
-    PFLASH_UNROLL for (int i = 0; i < 2; ++i) store_scaled(factors[i], widen_half(header.scale), table + 8 * i);
-  } else if constexpr (!Format::kShifted) {
-    uint64_t low = header.low_bits, high = header.scale_and_high_bits >> 16;  // each field moves to its own byte
-    low = (low | low << 16) & 0x0000ffff0000ffff, high = (high | high << 24) & 0x000000ff000000ff;
-    low = (low | low << 8) & 0x00ff00ff00ff00ff, high = (high | high << 12) & 0x000f000f000f000f;
-    low = (low | low << 4) & 0x0f0f0f0f0f0f0f0f, high = (high | high << 6) & 0x0303030303030303;
-    const uint64_t less_32 = ((low | high << 4) + 0x6060606060606060) ^ 0x8080808080808080;
-    store_scaled(less_32, widen_half(header.scale_and_high_bits), table);
-  } else {
-    store_scaled(header.four_scales(0) | uint64_t{header.four_scales(4)} << 32, widen_half(header.halves), table);
-    store_scaled(header.four_minimums(0) | uint64_t{header.four_minimums(4)} << 32, -widen_half(header.halves >> 16),
-                 table + 8);
-  }
-}
 
 // The share of `total` that belongs to the first 16 activations.
 PFLASH_INLINE float first_half_total(const QuantGroup& in) { return in.scale * (in.first_half_bias * (-1.0f / 128)); }

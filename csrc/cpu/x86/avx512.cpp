@@ -1,3 +1,7 @@
+#if !defined(__clang__)  // GCC 12 warns of the undefined vectors in its own intrinsics
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 
 #include "cpu/simd/prelude.h"
@@ -17,7 +21,7 @@ PFLASH_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 PFLASH_INLINE Ints splat(int32_t value) { return Ints(_mm512_set1_epi32(value)); }
 PFLASH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 PFLASH_INLINE Floats load_halves(const uint16_t* from) {
-  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
 PFLASH_INLINE __m256i dot_bytes(__m256i unsigned_bytes, __m256i signed_bytes) {
@@ -28,7 +32,9 @@ PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) 
 }
 
 #include "cpu/x86/groups.h"
-// The kernels build on all of the above.
+// Each of these builds on all that is above it.
+#include "cpu/x86/wide_table_dots.h"
+
 #include "cpu/simd/simd_kernels.h"
 
 }  // namespace
