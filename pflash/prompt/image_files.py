@@ -19,6 +19,7 @@ _TOO_LARGE = f"over the limit of {MOST_PIXELS:,} pixels, or of {MOST_SIDE:,} a s
 _MOST_READS = 200_000  # a file of the largest size takes a tenth of that, unless it is crafted to be slow
 _MOST_SCANS, _BYTES_PER_FALSE_SCAN = 100, 1 << 15  # a JPEG has about ten, and a video after it seems to have more
 _BLANK = 240  # of 255
+_PIXELS_AT_ONCE = 1 << 22  # of work for which Pillow holds Python's lock
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -30,6 +31,9 @@ _TURNS = {
 }
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our limit is lower than its own
+# Pillow holds Python's lock while it allocates. Its usual blocks come from the heap and must be cleared, whereas one of
+# this size is mapped, and costs nothing until it is filled.
+Image.core.set_block_size(4 * MOST_PIXELS)  # type: ignore[attr-defined]
 
 
 class ImageFile:
@@ -106,7 +110,7 @@ def _in_rgb(picture: Image.Image) -> Image.Image:
     """On white, unless that would hide all of it, as it would a white logo."""
     if picture.has_transparency_data:
         picture = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-        if picture.getchannel("A").getextrema() != (255, 255):
+        if not _is_opaque(picture):
             flat = Image.new("RGB", picture.size, "white")
             flat.paste(picture, mask=picture)
             if min(least for least, _ in ImageStat.Stat(flat).extrema) >= _BLANK:
@@ -114,3 +118,9 @@ def _in_rgb(picture: Image.Image) -> Image.Image:
                 flat.paste(picture, mask=picture)
             return flat
     return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _is_opaque(picture: Image.Image) -> bool:
+    (width, height), lines = picture.size, _PIXELS_AT_ONCE // picture.width
+    strips = (picture.crop((0, top, width, min(top + lines, height))) for top in range(0, height, lines))
+    return all(it.getchannel("A").getextrema() == (255, 255) for it in (strips if height > lines else [picture]))
