@@ -92,7 +92,9 @@ add_library(pflash_models STATIC
   csrc/score/head.cpp
   csrc/score/lines.cpp
   csrc/score/reading.cpp
-  csrc/score/terms.cpp)
+  csrc/score/string_numbers.cpp
+  csrc/score/terms.cpp
+  csrc/score/word_tokens.cpp)
 target_link_libraries(pflash_models PUBLIC pflash_engine)
 
 set(engine pflash_engine)

@@ -1,7 +1,8 @@
-// The words, lines and sentences of a text, as arrays.
+// The words, lines and sentences of a text, as arrays, and the tokens of known words.
 #include "bindings/binding.h"
 #include "core/error.h"
 #include "score/lines.h"
+#include "score/word_tokens.h"
 
 namespace pflash {
 namespace {
@@ -35,9 +36,31 @@ py::tuple arrays_of(Vectors&... vectors) {
   return py::make_tuple(array_of(vectors)...);
 }
 
+void bind_word_tokens(py::module_& module) {
+  py::class_<WordLookup>(module, "WordLookup").def_readonly("groups", &WordLookup::groups);
+  py::class_<WordTokens>(module, "WordTokens")
+      .def(py::init<std::string_view, std::string_view>())
+      .def("look_up",
+           [](WordTokens& table, const std::vector<std::string_view>& texts) {
+             size_t bytes = 0;
+             for (const std::string_view text : texts) bytes += text.size();
+             return without_gil(bytes, [&] { return table.look_up(texts); });
+           })
+      .def("finish",
+           [](WordTokens& table, const WordLookup& lookup, const Array<int>& tokens, const Array<int64_t>& ends,
+              const Array<int64_t>& lengths) {
+             const Encodings groups{to_vector(tokens), to_vector(ends)};
+             const Numbers covered = to_vector(lengths);
+             Encodings found = without_gil(lookup.words.size(), [&] { return table.finish(lookup, groups, covered); });
+             return arrays_of(found.tokens, found.ends);
+           })
+      .def("memory", &WordTokens::memory);
+}
+
 }  // namespace
 
 void bind_text(py::module_& module) {
+  bind_word_tokens(module);
   module.def("number_ranges", [](const py::array& data, const Array<int64_t>& begins, const Array<int64_t>& ends) {
     require(data.flags() & py::array::c_style, "the data is not in one piece");
     const std::string_view bytes(static_cast<const char*>(data.data()), data.nbytes());

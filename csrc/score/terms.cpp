@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "score/string_numbers.h"
 
 namespace pflash {
 namespace {
@@ -94,24 +95,16 @@ class WordFinder {
 
 Numbering number_ranges(std::string_view data, size_t element_bytes, const Ranges& ranges) {
   const size_t count = ranges.begins.size();
-  require(ranges.ends.size() == count && count < INT32_MAX / 2, "every range needs a begin and an end");
+  require(ranges.ends.size() == count, "every range needs a begin and an end");
   const int64_t elements = data.size() / element_bytes;
-  size_t capacity = 1;
-  while (capacity < 2 * count) capacity *= 2;
-  std::vector<int> slots(capacity, -1);
-  std::vector<std::string_view> distinct;
+  StringNumbers numbers;
   Numbering numbering{Numbers(count), {}};
   for (size_t index = 0; index < count; ++index) {
     const int64_t begin = ranges.begins[index], end = ranges.ends[index];
     require(0 <= begin && begin <= end && end <= elements, "a range is outside the data");
-    const std::string_view bytes = data.substr(begin * element_bytes, (end - begin) * element_bytes);
-    size_t slot = std::hash<std::string_view>()(bytes) & (capacity - 1);
-    while (slots[slot] >= 0 && distinct[slots[slot]] != bytes) slot = (slot + 1) & (capacity - 1);
-    if (slots[slot] < 0) {
-      slots[slot] = static_cast<int>(distinct.size());
-      distinct.push_back(bytes), numbering.firsts.push_back(index);
-    }
-    numbering.numbers[index] = slots[slot];
+    const size_t number = numbers.number(data.substr(begin * element_bytes, (end - begin) * element_bytes));
+    if (number == numbering.firsts.size()) numbering.firsts.push_back(index);
+    numbering.numbers[index] = number;
   }
   return numbering;
 }

@@ -14,7 +14,7 @@ SPACE = "▁"  # as SentencePiece writes it
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPELLED_BYTES = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
 _AFTER_LETTER = r"(?<=[A-Za-z])[ \n]"
-_NO_LETTERS = (string.punctuation + string.digits + " \t\r\n").encode()
+_SIGNS, _DIGITS = (string.punctuation + " \t\r\n").encode(), string.digits.encode()
 _AFTER_CHINESE = r"(?<=[\u4e00-\u9fa5])[\n\u3002\uff0c]"  # a line end, full stop or comma
 # Gemma 3 lists runs of white space and these HTML tags among its added tokens.
 _ORDINARY = re.compile(
@@ -29,7 +29,8 @@ class Bpe:
     bpe: "tokenizers.Tokenizer"
     byte_counts: list[int]  # of the plain tokens
     word_end: re.Pattern[str]  # finds a character before which text can be cut without changing a token
-    openers: bytes  # after a letter of ASCII, it can be cut before any of these
+    after_letter: bytes  # after a letter of ASCII, it can be cut before any of these
+    after_digit: bytes = b""
     composes: bool = False  # applies Unicode NFC
 
 
@@ -112,4 +113,5 @@ def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
         bpe.normalizer = tokenizers.normalizers.NFC()
     splits_digits = len(bpe.pre_tokenizer.pre_tokenize_str("12")) == 2
     word_end = re.compile("|".join([_AFTER_LETTER, _AFTER_CHINESE, _AFTER_DIGIT if splits_digits else _AFTER_NUMBER]))
-    return Bpe(bpe, [len(text) for text in vocabulary.tokens], word_end, _NO_LETTERS, rules.composes)
+    cuts = _SIGNS + _DIGITS, _SIGNS + _DIGITS * splits_digits
+    return Bpe(bpe, [len(text) for text in vocabulary.tokens], word_end, *cuts, rules.composes)

@@ -4,9 +4,10 @@ import os
 import re
 import sys
 import threading
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from unicodedata import is_normalized
 
 import numpy as np
 from cachetools import LRUCache
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from pflash.errors import ContextOverflowError
 from pflash.models.bpe import build_bpe, is_ordinary, plain_bytes
-from pflash.models.known_words import KnownWords
+from pflash.models.known_words import NO_TOKENS, KnownWords
 from pflash.models.vocabulary import Vocabulary
 from pflash.runtime.cancellation import Cancellation
 
@@ -83,7 +84,7 @@ class Tokenizer:
         self.stop_tokens |= {known[text] for known in (plain, self.reserved) for text in _END_OF_TURN if text in known}
         self._encoder = build_bpe(vocabulary, plain)
         self._byte_counts = np.array(self._encoder.byte_counts, np.int64)
-        self._words = KnownWords(self._encoder.openers, self._run_library, self._source_lengths)
+        self._words = KnownWords(self._encoder, self._run_library, self._source_lengths)
         # Every turn of a conversation brings the earlier ones again.
         self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda it: len(it[0]) + int(it[1].sum()) // 16 + 32)
         self._recent_lock, self._all_cores = threading.Lock(), threading.Lock()
@@ -101,7 +102,7 @@ class Tokenizer:
         part does unless it `continues` one. That space covers no bytes.
         """
         self.refuse_far_too_long([part for part in parts if isinstance(part, str)], bounds)
-        all_tokens, all_lengths, count = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)], 0
+        all_tokens, all_lengths, count = [NO_TOKENS], [np.zeros(1, np.int64)], 0
         for batch in _batches(self._pieces(parts, continues)):
             bounds.check(count)
             encoded = self._encode_pieces({piece for piece, _ in batch if isinstance(piece, str)})
@@ -118,6 +119,8 @@ class Tokenizer:
     def refuse_far_too_long(self, texts: Sequence[str], bounds: Bounds) -> None:
         """Judges by samples from all over the texts, and only if they leave no doubt."""
         if (size := sum(map(len, texts))) <= max(_ALWAYS_COUNTED, bounds.tokens // 4):
+            return
+        if size <= bounds.tokens and sum(len(text.encode()) for text in texts) <= bounds.tokens:
             return
         starts = np.cumsum([0, *map(len, texts)])
         for count in _SAMPLE_COUNTS:
@@ -197,9 +200,11 @@ class Tokenizer:
         with self._recent_lock:
             encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
         new = [piece for piece in pieces if piece not in encoded]
-        for piece, tokens in zip(new, self._run(new), strict=True):
-            tokens = tokens.copy()  # or the cache would hold on to those of the whole batch
-            encoded[piece] = tokens, self._source_lengths(piece, tokens)
+        if not new:
+            return encoded
+        found = self._run(new)
+        for piece, tokens, lengths in zip(new, found, self._source_lengths(new, found), strict=True):
+            encoded[piece] = tokens.copy(), lengths.copy()  # or the cache would hold on to those of the whole batch
             with self._recent_lock:
                 self._recent[piece] = encoded[piece]
         return encoded
@@ -216,13 +221,21 @@ class Tokenizer:
                 encodings = self._encoder.bpe.encode_batch_fast(texts)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def _source_lengths(self, text: str, tokens: Tokens) -> NDArray[np.int64]:
-        """Without tokens, the one length is the text's."""
+    def _source_lengths(self, texts: list[str], encoded: list[Tokens]) -> list[NDArray[np.int64]]:
+        """The bytes that each token covers. Of a text without tokens, the one length is the text's."""
+        lengths, cuts = self._byte_counts[np.concatenate([NO_TOKENS, *encoded])], np.cumsum([0, *map(len, encoded)])
+        sizes = np.diff(np.append(0, lengths.cumsum())[cuts]).tolist()
+        return [
+            lengths[begin:end] if self._is_spelled(text, size) else self._lengths_by_offsets(text)
+            for text, size, (begin, end) in zip(texts, sizes, pairwise(cuts.tolist()), strict=True)
+        ]
+
+    def _is_spelled(self, text: str, token_bytes: int) -> bool:
+        return token_bytes == len(text.encode()) and (not self._encoder.composes or is_normalized("NFC", text))
+
+    def _lengths_by_offsets(self, text: str) -> NDArray[np.int64]:
+        """With composed characters, or bytes that have no token, only the library's slower offsets can tell."""
         source = np.frombuffer(text.encode(), np.uint8)
-        lengths = self._byte_counts[tokens]
-        if lengths.sum() == len(source) and (not self._encoder.composes or unicodedata.is_normalized("NFC", text)):
-            return lengths
-        # Composed characters, or bytes that have no token: only the library's slower character offsets can tell.
         character_starts = np.flatnonzero(source & 0xC0 != 0x80)
         spans = self._encoder.bpe.encode_batch([text])[0].offsets  # unlike `encode`, it lets other threads run
         starts = np.maximum.accumulate(character_starts[[start for start, _ in spans]])

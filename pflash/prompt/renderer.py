@@ -131,17 +131,19 @@ class Renderer:
         self.tokenizer.refuse_far_too_long(_strings(rest), replace(bounds, tokens=max(bounds.tokens, _MOST_SENT)))
 
     def _scan(self, marked: str, messages: tuple[Message, ...], markers: _Markers) -> Rendering:
-        # Every branch starts with a literal, which lets the search skip plain text quickly.
-        opening = f"{markers.opening}(?P<message>\\d+){markers.opening}"
-        pattern = f"{opening}|{markers.closing}|{self._reserved.pattern}"
+        # Each is sought by itself, since a pattern that opens with a literal skips plain text many times faster.
+        opening = re.compile(f"{markers.opening}(\\d+){markers.opening}")
+        found = chain(*(it.finditer(marked) for it in (opening, re.compile(markers.closing), self._reserved)))
         text = bytearray()
         reserved, spans = [], []
         position, opened = 0, None
-        for match in re.finditer(pattern, marked):
+        for match in sorted(found, key=re.Match.start):
+            if match.start() < position:
+                continue
             text += marked[position : match.start()].replace(markers.shield, "").encode()
             position = match.end()
-            if match["message"]:
-                opened = int(match["message"]), len(text)
+            if match.re is opening:
+                opened = int(match[1]), len(text)
             elif match[0] == markers.closing and opened:
                 (index, begin), opened = opened, None
                 message = messages[index]
