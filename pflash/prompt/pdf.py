@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -24,9 +25,10 @@ _OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s{0,1024}%PDF-")
 _PROGRAM = Path(__file__).with_name("pdf_process.py")
 _LINE_END_HYPHEN = re.compile("[\x02\ufffe]")  # PDFium joins the two lines, and leaves one of these
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f]")
+_Pages = list[list[str]]  # each a text layer, and what people added to it
 _readers = threading.Semaphore(2)
 # Every turn of a conversation brings its files again. An entry is the pages, or what is wrong.
-_recent = LRUCache[bytes, list[str] | str](4 * MOST_CHARACTERS, lambda pages: 1000 + sum(map(len, pages)))
+_recent = LRUCache[bytes, _Pages | str](4 * MOST_CHARACTERS, lambda pages: 1000 + sum(map(len, chain(*pages))))
 _recent_lock = threading.Lock()
 
 
@@ -46,15 +48,16 @@ def pdf_text(name: str, data: bytes, cancellation: Cancellation) -> str:
             _recent[key] = pages
     if isinstance(pages, str):
         raise RequestError(f"{name} {pages}")
-    texts = [_CONTROLS.sub("", _LINE_END_HYPHEN.sub("-\n", page)).strip() for page in pages]
-    if not any(texts):
+    pages = [[_CONTROLS.sub("", _LINE_END_HYPHEN.sub("-\n", text)).strip() for text in page] for page in pages]
+    if not any(layer for layer, *_ in pages):
         raise RequestError(
             f"{name} has no text layer, so it may be a scan; run it through text recognition (OCR) first"
         )
-    return "\n".join(f"{PAGE_LABEL.format(at)}\n{text or _NO_TEXT}\n" for at, text in enumerate(texts, 1))
+    shown = ([PAGE_LABEL.format(at), layer or _NO_TEXT, *added, ""] for at, (layer, *added) in enumerate(pages, 1))
+    return "\n".join(map("\n".join, shown))
 
 
-def _read_in_a_process(data: bytes, cancellation: Cancellation) -> list[str] | str:
+def _read_in_a_process(data: bytes, cancellation: Cancellation) -> _Pages | str:
     command = [sys.executable, str(_PROGRAM), *map(str, (MOST_PAGES, MOST_CHARACTERS, MOST_SECONDS))]
     deadline = time.monotonic() + MOST_SECONDS
     with tempfile.TemporaryFile() as file:  # `communicate` stops feeding a pipe once it has timed out
