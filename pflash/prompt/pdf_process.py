@@ -41,7 +41,7 @@ def read(data: bytes, most_pages: int, most_characters: int) -> list[list[str]] 
 
 
 def _text_layer(page: pypdfium2.PdfPage) -> str:
-    """PDFium orders text as the page is turned for viewing, so it is first turned the way that most of its text runs."""
+    """PDFium orders text as the page is turned for viewing, so it is first turned the way that its text runs."""
     layer = page.get_textpage()
     places = range(0, layer.count_chars(), 1 + layer.count_chars() // _SAMPLED_CHARACTERS)
     drawn = (place for place in places if not raw.FPDFText_IsGenerated(layer, place))

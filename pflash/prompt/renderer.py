@@ -10,7 +10,7 @@ import re
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 from pflash.errors import RequestError
@@ -174,8 +174,16 @@ def _placed_images(text: bytes, chat: Chat) -> tuple[PlacedImage, ...]:
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(strings, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    """The longest wins. It is a tree of their beginnings, since Gemma 3 has thousands that open as HTML's tags do."""
+
+    def branches(texts: list[str]) -> str:
+        groups = (list(group) for _, group in groupby(texts, lambda text: text[:1]))
+        return "|".join(
+            f"{re.escape(first[0])}(?:{branches([it[1:] for it in (first, *others)])})" if others else re.escape(first)
+            for first, *others in groups
+        )
+
+    return re.compile(branches(sorted(set(strings), reverse=True)) or "(?!)")
 
 
 def _strings(value: Any) -> list[str]:

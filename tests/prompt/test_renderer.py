@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import transformers
 from hypothesis import given
@@ -7,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from pflash.errors import RequestError
 from pflash.models.model_file import ModelFile
 from pflash.prompt.chat import parse_chat
-from pflash.prompt.renderer import Renderer
+from pflash.prompt.renderer import Renderer, _any_of
 from pflash.prompt.template import ChatTemplate
 from support.prompts import conversation, prompt_of, real_template, renderer
 
@@ -110,3 +112,9 @@ def test_a_template_that_refuses_or_misbehaves(template, message):
 
 def test_a_lone_surrogate_is_replaced():
     assert "user\ncut \ufffd 👍" in prompt_of("user", "cut \ud83d \ud83d\udc4d").rendering.text.decode()
+
+
+@given(st.lists(st.text("<|é.", min_size=1, max_size=4)), st.text("<|é.a"))
+def test_of_the_reserved_strings_that_start_at_one_place_the_longest_is_found(strings, text):
+    plain = "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"
+    assert _any_of(strings).findall(text) == re.findall(plain, text)
