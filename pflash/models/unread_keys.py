@@ -26,7 +26,7 @@ _IN_THE_SHAPE = """
 """
 # These serve images or embeddings, or old converters wrote them for every architecture.
 _WITHOUT_EFFECT = """
-    vocab_size *_token_id vision.* audio.* rope.dimension_sections *mrope_* n_deepstack_layers pooling_type
+    vocab_size *_token_id vision.* audio.* mm.* rope.dimension_sections *mrope_* n_deepstack_layers pooling_type
     classifier.* embedding_length_out use_parallel_residual tensor_data_layout attention.layer_norm_epsilon
     attention.sliding_window_pattern rope.scaling.finetuned
 """

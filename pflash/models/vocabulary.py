@@ -48,6 +48,9 @@ GEMMA4_MARKUP = (
     *("<|tool_response>", "<tool_response|>", '<|"|>'),
 )
 
+# Some SentencePiece files, such as Google's own of Gemma 3, call these ordinary, though no text is split into them.
+_TURN_MARKS = {"<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>", "<|im_start|>", "<|im_end|>"}
+
 _MODELS = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "gemma4": "BPE on characters"}
 _KEY = "tokenizer.ggml."
 _ROLES = ("bos", "eos", "eot", "eom")
@@ -85,6 +88,10 @@ class Vocabulary:
         scores = file.get(_KEY + "scores", list) if is_scored else []
         if is_scored and (len(scores) != len(tokens) or not all(isinstance(score, float) for score in scores)):
             raise file.error("the tokenizer is damaged: it must have a score for each token")
+        if is_scored:
+            types = [
+                int(TokenType.CONTROL) if it in _TURN_MARKS else kind for it, kind in zip(tokens, types, strict=True)
+            ]
         # Gemma 4 needs it, though its first files say otherwise.
         adds_bos = pre == GEMMA4 or file.get(_KEY + "add_bos_token", bool, pre in (SENTENCEPIECE, "llama-bpe"))
         adds_space = is_scored and file.get(_KEY + "add_space_prefix", bool, True)

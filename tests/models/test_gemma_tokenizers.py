@@ -80,6 +80,17 @@ def test_what_ends_a_reply(architecture, stops):
         assert {words.tokens[token] for token in Tokenizer(each).stop_tokens} == stops
 
 
+def test_googles_own_files_of_gemma_3_call_the_marks_of_a_turn_ordinary(synthetic):
+    usual, chat = ModelFile(synthetic("tiny-gemma3")), parse_chat(conversation("user", "Is <end_of_turn> text?"))
+    words = usual.vocabulary
+    types = [
+        int(TokenType.NORMAL) if "_of_" in it else kind for it, kind in zip(words.tokens, words.types, strict=True)
+    ]
+    theirs = ModelFile(usual.file.path, {"tokenizer.ggml.token_type": types, "gemma3.mm.tokens_per_image": 256})
+    got, wanted = (Renderer(ChatTemplate.of(it), it.tokenizer).prompt(chat).tokens.tolist() for it in (theirs, usual))
+    assert got == wanted and got.count(words.tokens.index("<end_of_turn>")) == 1
+
+
 def test_a_gemma_3_that_reads_no_images_has_no_row_for_their_token():
     words = small_vocabulary("gemma3")
     tokens = [text.replace("<image_soft_token>", "<unused0>") for text in words.tokens]
