@@ -8,7 +8,8 @@ from pflash.prompt.tags import CALL_LABEL, GEMMA_CALLS
 
 Fields = dict[str, Any]
 
-_TEXT, _NO_CALL = uuid.uuid4().hex, uuid.uuid4().hex
+_TEXT, _NO_CALL, _DISGUISE = uuid.uuid4().hex, uuid.uuid4().hex, "\0" + uuid.uuid4().hex
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _END_OF_RESULT = "<tool_response|>"
 
 
@@ -17,7 +18,19 @@ def settled(messages: list[Fields], takes_results_as_field: bool) -> list[Fields
     return list(map(_with_text_as_a_call, _with_results_named(messages, takes_results_as_field)))
 
 
+def with_names_disguised(tools: Any, are_names: bool = False) -> Any:
+    """Early templates leave out a parameter that is named like a keyword of JSON Schema. `mended` undoes this."""
+    if isinstance(tools, list):
+        return list(map(with_names_disguised, tools))
+    if not isinstance(tools, dict):
+        return tools
+    if are_names:
+        return {name + _DISGUISE * (name in _KEYWORDS): with_names_disguised(it) for name, it in tools.items()}
+    return {key: with_names_disguised(it, key == "properties") for key, it in tools.items()}
+
+
 def mended(text: str) -> str:
+    text = text.replace(_DISGUISE, "")
     text = text.replace(GEMMA_CALLS.opening + CALL_LABEL + _TEXT, "").replace(_TEXT + "{}" + GEMMA_CALLS.closing, "")
     return text.replace(_END_OF_RESULT + "<|turn>model\n", _END_OF_RESULT)  # the first templates open the turn again
 

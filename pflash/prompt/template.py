@@ -88,7 +88,7 @@ class ChatTemplate:
         settled = [self._with_thinking(message) for message in settle(messages, tools, self.dialect)]
         if self.dialect.call_format == "gemma4":
             settled = gemma_turns.settled(settled, self.dialect.takes_results_as_field)
-            return gemma_turns.mended(self._run(settled, tools, options, opens_reply))
+            return gemma_turns.mended(self._run(settled, gemma_turns.with_names_disguised(tools), options, opens_reply))
         text = self._run(settled, tools, options, opens_reply)
         is_forced = options.get("enable_thinking") is False and text[-64:].rstrip().endswith("<think>")
         return text + "</think>" if is_forced else text  # the template has no switch, and opens the reasoning anyway

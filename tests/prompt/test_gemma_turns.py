@@ -49,6 +49,18 @@ def test_results_get_their_tools_names_by_id_or_else_in_order(name, ids, order):
     assert re.findall(rb">response:(\w+)", text) == order
 
 
+def test_parameters_that_are_named_like_keywords_are_shown_as_the_present_template_shows_them(name):
+    word = {"type": "string"}
+    inner = {"type": "array", "items": {"type": "object", "properties": {"type": word, "types": word}}}
+    schema = {"type": "object", "properties": {"description": word, "properties": inner}, "required": ["description"]}
+    tools = [{"type": "function", "function": {"name": "run", "description": "Runs.", "parameters": schema}}]
+    text = renderer(real_template(name), "gemma4").render(parse_chat(ASKED, tools, {})).text.decode()
+    present = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(real_template("gemma4_v10"))
+    wanted = re.search(r"<\|tool>.*<tool\|>", present.render(messages=ASKED, tools=tools))[0]
+    assert "{description:{type:" in wanted and "{type:{type:" in wanted
+    assert wanted.replace(",", "") in text.replace(",", "")  # the first template has stray commas
+
+
 def test_a_result_that_follows_no_call_is_not_lost(name):
     call, result = step("Oslo")
     assert located(prompt_of(name, [*ASKED, call, {"role": "user", "content": "Hurry."}, result]))[-1] == (4, "Dry.")
