@@ -1,13 +1,9 @@
 """From images in base64 to what a prompt needs of them. Every turn brings them again, so each is decoded only once."""
 
-import base64
 import hashlib
-import io
-import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -19,60 +15,20 @@ from pflash.models.vision.projector import Patches, Projector
 from pflash.prompt.image_files import MOST_BYTES, ImageFile
 from pflash.prompt.image_spacing import spacing_of
 from pflash.prompt.images import Image
+from pflash.prompt.sent_file import SentFile
 from pflash.prompt.template import ChatTemplate
 from pflash.runtime.cancellation import Cancellation
 
 MOST_IMAGES, MOST_PIXELS_IN_ALL = 500, 1_200_000_000
 
-_OPENINGS = {"iVBORw0KGg": "png", "/9j/": "jpeg", "UklGR": "webp", "R0lGOD": "gif"}  # of the files, in base64
-_DATA_URL = re.compile(r"(?:\s{0,8}data:([^,;]{0,100})[^,]{0,300},)*\s{0,8}", re.IGNORECASE)
 _NO_IMAGE = (
     "is not a PNG, JPEG, WebP or GIF file in base64. The server fetches no URL, opens no path and stores no file, "
     "so send the image's own data"
 )
 _REMEMBERED_IMAGES, _REMEMBERED_PATCH_BYTES = 16_384, 256 << 20
 _LARGE_PIXELS = 1 << 23
-_PIECE_CHARACTERS = 1 << 20  # base64 is never copied whole, nor is Python's lock held for all of it
 
 _Size = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class SentImage:
-    text: str
-    begin: int  # of its base64
-    label: str  # the type that the client named, such as image/png, if any
-
-    @classmethod
-    def of(cls, given: object) -> "SentImage":
-        """From a data URL, or bare base64."""
-        text = given if isinstance(given, str) else ""
-        head = _DATA_URL.match(text, endpos=1000)
-        assert head
-        return cls(text, head.end(), (head[1] or "").lower())
-
-    @property
-    def kind(self) -> str | None:
-        """What its first bytes say that it is."""
-        return next((f"image/{kind}" for it, kind in _OPENINGS.items() if self.text.startswith(it, self.begin)), None)
-
-    def pieces(self) -> Iterator[bytes]:
-        """Of its base64, without line ends and padding."""
-        for start in range(self.begin, len(self.text), _PIECE_CHARACTERS):
-            piece = self.text[start : start + _PIECE_CHARACTERS].encode(errors="replace")
-            yield piece.replace(b"\r", b"").replace(b"\n", b"").rstrip(b"= ")
-
-    def opened(self) -> ImageFile:
-        file, left = io.BytesIO(), b""
-        try:
-            for piece in self.pieces():
-                whole = len(piece := left + piece) // 4 * 4
-                file.write(base64.b64decode(piece[:whole], validate=True))
-                left = piece[whole:]
-            file.write(base64.b64decode(left + b"=" * (-len(left) % 4), validate=True))
-        except ValueError:
-            raise RequestError("is cut short, or is not base64 throughout") from None
-        return ImageFile(file.getvalue())
 
 
 class ImageReader:
@@ -88,11 +44,11 @@ class ImageReader:
         self._lock, self._resizers = threading.Lock(), ThreadPoolExecutor(4, "images")
         self.decoded = 0
 
-    def read(self, sent: Sequence[SentImage], cancellation: Cancellation) -> list[Image | str]:
+    def read(self, sent: Sequence[SentFile], cancellation: Cancellation) -> list[Image | str]:
         """For each, the image or what is wrong with it. None is decoded before all have been held to the limits."""
         if len(sent) > MOST_IMAGES:
             raise ContextOverflowError(f"there are {len(sent)} images, and the limit is {MOST_IMAGES}")
-        found, pixels = list[tuple[bytes, SentImage, _Size | ImageFile] | str](), 0
+        found, pixels = list[tuple[bytes, SentFile, _Size | ImageFile] | str](), 0
         for it in sent:
             cancellation.check()
             try:
@@ -110,8 +66,8 @@ class ImageReader:
             self._sizes.clear()
             self._patches.clear()
 
-    def _look_at(self, sent: SentImage) -> tuple[bytes, SentImage, _Size | ImageFile]:
-        if not sent.kind:
+    def _look_at(self, sent: SentFile) -> tuple[bytes, SentFile, _Size | ImageFile]:
+        if not sent.image_type:
             raise RequestError(_NO_IMAGE)
         digest, characters = hashlib.sha256(), 0
         for piece in sent.pieces():
@@ -120,9 +76,9 @@ class ImageReader:
             digest.update(piece)
         with self._lock:
             size = self._sizes.get(key := digest.digest())
-        return key, sent, size or sent.opened()
+        return key, sent, size or ImageFile(sent.data())
 
-    def _image(self, key: bytes, sent: SentImage, known: _Size | ImageFile, cancellation: Cancellation) -> Image | str:
+    def _image(self, key: bytes, sent: SentFile, known: _Size | ImageFile, cancellation: Cancellation) -> Image | str:
         cancellation.check()
         try:
             size = self._decode(key, known)[0] if isinstance(known, ImageFile) else known
@@ -139,11 +95,11 @@ class ImageReader:
             tokens[run.offset : run.offset + run.count] = hashed[run.offset : run.offset + run.count]
         return tokens
 
-    def _patches_of(self, key: bytes, sent: SentImage) -> Patches:
+    def _patches_of(self, key: bytes, sent: SentFile) -> Patches:
         with self._lock:
             patches, under_way = self._patches.get(key), self._under_way.get(key)
         try:
-            return patches or (under_way or self._decode(key, sent.opened())[1]).result()
+            return patches or (under_way or self._decode(key, ImageFile(sent.data()))[1]).result()
         except RequestError as error:
             raise RequestError(f"an image {error}") from None
 

@@ -1,6 +1,5 @@
 """Puts the text of a request's PDFs and text files where they were attached, and its images if the model reads them."""
 
-import base64
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,8 +11,9 @@ from luce_server.protocols.attachments import just_shown, unread_attachment
 from pflash.errors import RequestError
 from pflash.prompt.chat import ATTACHMENTS, Message, as_json, text_part
 from pflash.prompt.documents import file_text, framed_file
-from pflash.prompt.image_reader import ImageReader, SentImage
+from pflash.prompt.image_reader import ImageReader
 from pflash.prompt.images import Image, free_marks
+from pflash.prompt.sent_file import SentFile
 from pflash.runtime.cancellation import Cancellation
 
 _MOST_SECONDS = 60  # after which no further file of a request is begun
@@ -24,11 +24,14 @@ def has_files(request: Request) -> bool:
     return any(_file_in(part) is not None for message in request.chat.messages for part in message.attachments)
 
 
-def with_files_read(request: Request, reader: ImageReader | None, cancellation: Cancellation) -> Request:
-    """Without a reader, what cannot be read stays an attachment, since an upstream may be able to read it."""
-    deadline, problems = time.monotonic() + _MOST_SECONDS, dict[int, str]()
+def with_files_read(
+    request: Request, reader: ImageReader | None, is_forwarded: bool, cancellation: Cancellation
+) -> Request:
+    """What the user has just shown must be readable. Anything else becomes a note, or one bad file in the history
+    would end a conversation. For an upstream it stays an attachment, since that may be able to read it."""
+    deadline, shown, problems = time.monotonic() + _MOST_SECONDS, just_shown(request.chat.messages), list[str]()
 
-    def as_text(part: _Part) -> _Part:
+    def as_text(part: _Part, is_shown: bool) -> _Part:
         if (file := _file_in(part)) is None or (reader and _image_in(part)):
             return part
         if time.monotonic() > deadline:
@@ -37,27 +40,24 @@ def with_files_read(request: Request, reader: ImageReader | None, cancellation: 
         try:
             return text_part(framed_file(name, file_text(name, _data_of(name, file), cancellation)))
         except RequestError as error:
-            problems[id(part)] = str(error)
-            return part
+            if is_shown and not is_forwarded:
+                raise
+            problems.extend([str(error)] * is_shown)
+            return part if is_forwarded else text_part(f"[file omitted: {error}]")
 
     def read(message: Message) -> Message:
         parts = message.parts() if message.attachments else []
-        return message if (texts := list(map(as_text, parts))) == parts else message.with_parts(texts)
+        texts = [as_text(part, message is shown) for part in parts]
+        return message if texts == parts else message.with_parts(texts)
 
     messages = tuple(map(read, request.chat.messages))
     request = replace(request, chat=replace(request.chat, messages=messages))
     if reader:
-        return _with_images_read(request, reader, problems, cancellation)
-    shown = just_shown(messages)
-    problem = problems.get(id(shown.attachments[0])) if shown else None
-    return replace(request, needs_vision=problem or unread_attachment(messages))
+        return _with_images_read(request, reader, cancellation)
+    return replace(request, needs_vision=problems[0] if problems else unread_attachment(messages))
 
 
-def _with_images_read(
-    request: Request, reader: ImageReader, problems: dict[int, str], cancellation: Cancellation
-) -> Request:
-    """What the user has just shown must be readable. Anything else becomes a note, or one bad file in the history
-    would end a conversation. `problems` go by the id of their part."""
+def _with_images_read(request: Request, reader: ImageReader, cancellation: Cancellation) -> Request:
     chat, shown = request.chat, just_shown(request.chat.messages)
     readable = (part for it in chat.messages if it.role in ("user", "tool") for part in it.attachments)
     sent = {id(part): image for part in readable if (image := _image_in(part))}
@@ -65,10 +65,10 @@ def _with_images_read(
     names = {part: f"image {number} of the newest user message" for number, part in enumerate(newest, 1)}
     for part in shown.attachments if shown else ():
         if (image := sent.get(id(part))) is None:
-            lacking = f"the newest user message has {ATTACHMENTS[part['type']]} content, which the model cannot read"
-            raise RequestError(problems.get(id(part), lacking))
-        if request.checks_image_types and image.kind not in (None, image.label):
-            raise RequestError(f"{names[id(part)]} is labelled {image.label!r}, but its data is {image.kind}")
+            kind = ATTACHMENTS[part["type"]]
+            raise RequestError(f"the newest user message has {kind} content, which the model cannot read")
+        if request.checks_image_types and image.image_type not in (None, image.label):
+            raise RequestError(f"{names[id(part)]} is labelled {image.label!r}, but its data is {image.image_type}")
     found = dict(zip(sent, reader.read(list(sent.values()), cancellation), strict=True))
     for key in newest:
         if isinstance(found[key], str):
@@ -102,12 +102,12 @@ def _client_text(request: Request) -> str:
     return as_json([messages, chat.tools, dict(chat.template_options)])
 
 
-def _image_in(part: _Part) -> SentImage | None:
+def _image_in(part: _Part) -> SentFile | None:
     """Some clients send an image as a file."""
     if (file := _file_in(part)) is not None:
-        image = SentImage.of(file.get("file_data"))
-        return image if image.kind else None
-    return SentImage.of(_url_in(part)) if part["type"] == "image_url" else None
+        image = SentFile.of(file.get("file_data"))
+        return image if image.image_type else None
+    return SentFile.of(_url_in(part)) if part["type"] == "image_url" else None
 
 
 def _file_in(part: _Part) -> _Part | None:
@@ -128,8 +128,6 @@ def _data_of(name: str, file: _Part) -> bytes:
             f"{name} is named by an id or a URL, but files are neither stored nor fetched; send its data"
         )
     try:
-        return base64.b64decode(
-            "".join((given.partition(",")[2] if given.startswith("data:") else given).split()), validate=True
-        )
-    except ValueError:
-        raise RequestError(f"the data of {name} is not base64") from None
+        return SentFile.of(given).data()
+    except RequestError as error:
+        raise RequestError(f"{name} {error}") from None

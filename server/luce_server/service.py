@@ -142,7 +142,7 @@ class Service:
         has_work = any(message.attachments for message in request.chat.messages) if images else has_files(request)
         if not has_work or (self.settings.upstream and not (request.compress and self.settings.enabled)):
             return request
-        return await self.in_a_thread(partial(with_files_read, request, images))
+        return await self.in_a_thread(partial(with_files_read, request, images, bool(self.settings.upstream)))
 
     async def in_a_thread(self, work: Callable[[Cancellation], T]) -> T:
         return await self._workers.result(work)

@@ -13,8 +13,9 @@ from pflash.engine.sampling import Sampling
 from pflash.engine.scheduler import Job
 from pflash.models.model_file import ModelFile
 from pflash.models.vision.projector import Projector
-from pflash.prompt.image_reader import ImageReader, SentImage
+from pflash.prompt.image_reader import ImageReader
 from pflash.prompt.images import PlacedImage
+from pflash.prompt.sent_file import SentFile
 from pflash.prompt.template import ChatTemplate
 from pflash.runtime.cancellation import Cancellation, CancelledError
 from pflash.runtime.disk import Disk
@@ -31,7 +32,7 @@ class Case:
         self.paths, self.device, model = paths, device, ModelFile(paths[0])
         projector = Projector(paths[1], model)
         sent = [
-            SentImage.of(in_base64(noise(seed, *size))) for seed, size in enumerate([(64, 64), (256, 200), (64, 96)])
+            SentFile.of(in_base64(noise(seed, *size))) for seed, size in enumerate([(64, 64), (256, 200), (64, 96)])
         ]
         images = ImageReader(projector, ChatTemplate.of(model)).read(sent, Cancellation())
         parts, self.images = [random_tokens(21, 256)], []

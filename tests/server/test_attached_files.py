@@ -72,4 +72,4 @@ def test_a_file_that_cannot_be_read_stops_only_the_turn_that_brings_it(scripted,
         with pytest.raises(openai.BadRequestError, match=message):
             server.ask(asking(file_part(url), part))
         server.ask([*asking(file_part(url), part), {"role": "assistant", "content": "No."}, *asking()])
-        assert "lost.\n</document>\n[file omitted" in server.prompts[-1]
+        assert "lost.\n</document>\n[file omitted: " in server.prompts[-1] and message in server.prompts[-1]

@@ -9,7 +9,7 @@ import ollama
 import openai
 import pytest
 
-from pflash.prompt import image_reader
+from pflash.prompt import image_reader, sent_file
 from support.pdfs import pdf_of
 from support.pictures import bad_files, image_block, image_part, in_base64, noise, png_claiming, saved, user_says
 from support.scripted import scripted_server
@@ -43,7 +43,7 @@ def is_all_cached(usage):
 
 @pytest.mark.setting("projector")
 def test_every_protocol_gives_the_same_prompt_and_count(server, monkeypatch):
-    monkeypatch.setattr(image_reader, "_PIECE_CHARACTERS", 1001)
+    monkeypatch.setattr(sent_file, "_PIECE_CHARACTERS", 1001)
     picture, before = noise(0, 96, 64), work_done(server)
     count = server.ask([user_says(image_part(picture), "Why?")]).usage.prompt_tokens
     wanted, data = server.prompts[-1], in_base64(picture)

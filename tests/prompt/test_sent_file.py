@@ -1,0 +1,27 @@
+import base64
+import textwrap
+
+import pytest
+
+from pflash.prompt import sent_file
+from pflash.prompt.sent_file import SentFile
+from support.pictures import noise, saved
+
+DATA = saved(noise(0), "JPEG").ljust(4000, b"\0")  # of a length that needs padding
+PLAIN = base64.b64encode(DATA).decode()
+SPELLINGS = {
+    "plain": PLAIN,
+    "unpadded": PLAIN.rstrip("="),
+    "URL-safe": base64.urlsafe_b64encode(DATA).decode(),
+    "as the base64 command wraps it": base64.encodebytes(DATA).decode(),
+    "in an indented block": "".join(f"\r\n\t          {line}" for line in textwrap.wrap(PLAIN, 64)),
+}
+
+
+@pytest.mark.parametrize("head", ["", "data:image/jpeg;base64,", "data:image/JPG;name=a.jpg;base64,"])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_of_base64_gives_the_same_file(head, spelling, monkeypatch):
+    monkeypatch.setattr(sent_file, "_PIECE_CHARACTERS", 1001)
+    sent = SentFile.of(head + SPELLINGS[spelling])
+    assert (sent.data(), sent.image_type) == (DATA, "image/jpeg")
+    assert b"".join(sent.pieces()).decode() == SPELLINGS["unpadded"] != PLAIN
