@@ -3,9 +3,11 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pflash.engine.scheduler import Job
 from pflash.models.encoder.encoder import Encoder, Pieces, Vectors
@@ -16,8 +18,8 @@ _Key = tuple[str, int | None]  # a text, and the blocks that read it
 
 
 class Order(NamedTuple):
-    keys: list[_Key]
-    found: dict[_Key, bytes]
+    rows: NDArray[np.intp]  # of each text, among the new ones and then the found ones
+    found: Vectors
     new: list[_Key]
     pieces: Pieces  # of the new ones
     blocks: int | None
@@ -29,6 +31,7 @@ class Embedder:
     def __init__(self, encoder: Encoder, remembered_bytes: int = _REMEMBERED_BYTES) -> None:
         self.encoder, self.fingerprint, self.width = encoder, encoder.fingerprint, encoder.width
         self._recent: OrderedDict[_Key, bytes] = OrderedDict()  # the oldest first
+        self._unfiled: list[tuple[list[_Key], Vectors]] = []
         self._capacity, self._held, self._lock = remembered_bytes, 0, threading.Lock()
 
     def embed(self, texts: Sequence[str], job: Job, blocks: int | None = None) -> Vectors:
@@ -38,21 +41,31 @@ class Embedder:
 
     def order(self, texts: Sequence[str], blocks: int | None = None) -> Order:
         """The first half of `embed`, which needs no device."""
+        self.file()
         found = self._recall(keys := [(text, blocks) for text in texts])
         new = [key for key in dict.fromkeys(keys) if key not in found]
-        return Order(keys, found, new, self.encoder.cut([text for text, _ in new]), blocks)
+        places = dict(zip([*new, *found], count()))
+        rows = np.fromiter(map(places.__getitem__, keys), np.intp, len(keys))
+        vectors = np.frombuffer(b"".join(found.values()), np.float32).reshape(-1, self.width)
+        return Order(rows, vectors, new, self.encoder.cut([text for text, _ in new]), blocks)
 
     def fill(self, order: Order, job: Job) -> Vectors:
         vectors = self.encoder.read(order.pieces, order.blocks, job.pause_or_stop)
-        with job.aside():
-            made = dict(zip(order.new, vectors.view(f"V{4 * self.width}").ravel().tolist(), strict=True))
-            self._remember(made)
-            data = bytearray().join(map((order.found | made).__getitem__, order.keys))
-        return np.frombuffer(data, np.float32).reshape(-1, self.width)
+        with self._lock:
+            self._unfiled.append((order.new, vectors))
+        return (np.concatenate([vectors, order.found]) if len(order.found) else vectors).take(order.rows, 0)
+
+    def file(self) -> None:
+        """Puts what was read into the cache. That takes milliseconds, so it is left for later or for the next order."""
+        with self._lock:
+            while self._unfiled:
+                keys, vectors = self._unfiled.pop(0)
+                self._remember(dict(zip(keys, vectors.view(f"V{4 * self.width}").ravel().tolist(), strict=True)))
 
     def forget(self) -> None:
         with self._lock:
             self._recent.clear()
+            self._unfiled.clear()
             self._held = 0
 
     def _recall(self, keys: list[_Key]) -> dict[_Key, bytes]:
@@ -64,11 +77,10 @@ class Embedder:
 
     def _remember(self, made: dict[_Key, bytes]) -> None:
         """By hand, since a general cache would take a tenth of the time that a long prompt has."""
-        with self._lock:
-            self._held += self._size([key for key in made if key not in self._recent])
-            self._recent.update(made)
-            while self._held > self._capacity:
-                self._held -= self._size([self._recent.popitem(last=False)[0]])
+        self._held += self._size([key for key in made if key not in self._recent])
+        self._recent.update(made)
+        while self._held > self._capacity:
+            self._held -= self._size([self._recent.popitem(last=False)[0]])
 
     def _size(self, keys: list[_Key]) -> int:
         return sum(text.__sizeof__() for text, _ in keys) + len(keys) * (4 * self.width + _ENTRY_BYTES)

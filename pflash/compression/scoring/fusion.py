@@ -47,18 +47,27 @@ class _Opinion:
 
 class Fusion:
     def __init__(
-        self, prompt: Prompt, cuts: Cuts, material: Mask, questions: Sequence[Question], rarity: Callable[[str], float]
+        self,
+        prompt: Prompt,
+        cuts: Cuts,
+        material: Mask,
+        questions: Sequence[Question],
+        rarity: Callable[[str], float],
+        ranker: Ranker | None,
     ) -> None:
+        """`ranker` is the head's. This does all that needs no encoder, which is still at work."""
         self._prompt, self._questions = prompt, questions
         self._all = [each for question in questions for each in (question, *question.parts)]
-        self._evidence = Evidence(prompt, cuts, material, [each.text for each in self._all], rarity)
+        self._evidence = evidence = Evidence(prompt, cuts, material, [each.text for each in self._all], rarity)
         self.texts = [each.text.decode(errors="ignore").strip() for each in self._all]
+        self._direct = [evidence.direct(at, each.attention) for at, each in enumerate(self._all)]
+        self._ranked = [evidence.relevance(ranker, *each) for each in enumerate(self._direct)] if ranker else []
 
-    def scores(self, mass: Mass, ranker: Ranker | None, reranking: Reranking | None) -> Scores:
-        """`ranker` is the head's. It or the reranker must be there."""
+    def scores(self, mass: Mass, reranking: Reranking | None) -> Scores:
+        """The ranker or the reranker must be there."""
         evidence, likeliest = self._evidence, max(each.weight for each in self._questions)
         sentences = Sentences(self._prompt, evidence, reranking.pieces.spans) if reranking else None
-        opinions = iter(self._opinions(ranker, reranking, sentences))
+        opinions = iter(self._opinions(reranking, sentences))
         by_segment, by_sentence, findings, found = [], [], [], dict[Span, float]()
         mentions, cosines = set[Span](), []
         for question in self._questions:
@@ -89,22 +98,19 @@ class Fusion:
             mentions=tuple(sorted(mentions)),
         )
 
-    def _opinions(
-        self, ranker: Ranker | None, reranking: Reranking | None, sentences: Sentences | None
-    ) -> list[_Opinion]:
+    def _opinions(self, reranking: Reranking | None, sentences: Sentences | None) -> list[_Opinion]:
         evidence, opinions = self._evidence, []
         meaning = Meaning(evidence.edges, *reranking.pieces) if reranking else None
-        for at, question in enumerate(self._all):
-            direct = evidence.direct(at, question.attention)
+        for at, (question, direct) in enumerate(zip(self._all, self._direct, strict=True)):
             words = direct[:, MATCHED_STEMS].max() / 3
-            segments = evidence.relevance(ranker, at, direct) if ranker else np.zeros(len(direct))
+            segments = self._ranked[at] if self._ranked else np.zeros(len(direct))
             surest, by_sentence, nearness, spread = segments.max(), np.zeros(0), -np.inf, 0.0
             plain = np.zeros(0, np.float32)
             if reranking and meaning and sentences:
                 cosines = meaning.cosines(reranking.vectors[at])
                 plain = cosines.plain
                 reranked = evidence.relevance(reranking.reranker.networks, at, meaning.beside(direct, cosines))
-                segments += (_RERANKER_WEIGHT * (1 - words) if ranker else 1) * (reranked - segments)
+                segments = segments + (_RERANKER_WEIGHT * (1 - words) if self._ranked else 1) * (reranked - segments)
                 by_sentence = sentences.probabilities(plain, question.attention, segments)
                 surest, spread = max(surest, reranked.max()), sentences.spread(by_sentence)
                 nearness = reranking.reranker.nearness(float(plain.max()))

@@ -1,7 +1,7 @@
 """Runs the drafter over a prompt, finds the question, and returns each token's share of its attention."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from pflash.compression.assets.asset_file import Floats
 from pflash.compression.assets.loading import Assets
 from pflash.compression.assets.probes import RequestProbe
 from pflash.compression.scoring.diagnostics import write_request_features
@@ -18,7 +17,7 @@ from pflash.compression.scoring.fusion import Fusion, Reranking
 from pflash.compression.scoring.inquiry import Asked, Inquiry, Task, slots_of
 from pflash.compression.scoring.lexical import Lexicon
 from pflash.compression.scoring.native_head import load_head
-from pflash.compression.scoring.pieces import Pieces, as_read, pieces_of
+from pflash.compression.scoring.piece_reader import PieceReader
 from pflash.compression.scoring.questions import Attend, Question, parts_allowed, questions_without_probe, text_of
 from pflash.compression.scoring.request_runs import ask_by_runs
 from pflash.compression.scoring.request_sentences import ask_by_sentences
@@ -30,10 +29,9 @@ from pflash.compression.selection.scores import Boundaries, Mass, Scores
 from pflash.compression.strategies import strategies
 from pflash.config.settings import Settings
 from pflash.engine.scheduler import Job
-from pflash.engine.side_job import SideJob
 from pflash.models.model_file import ModelFile
-from pflash.prompt.pins import Mask, spans_of, with_pins
-from pflash.prompt.prompt import Prompt, Span
+from pflash.prompt.pins import with_pins
+from pflash.prompt.prompt import Span
 from pflash.runtime.devices import Device
 
 Observer = Callable[[Inquiry, RequestProbe, Callable[[Asked], Scores], float], None]  # the last is forward_ms
@@ -57,7 +55,7 @@ class HeadScorer:
 
     def score(self, task: Task, job: Job) -> Scores:
         started = time.perf_counter()
-        with closing(SideJob(job, partial(self._read_pieces, task))) as pieces:
+        with closing(PieceReader(task, job, self._embedder if self._assets.reranker else None)) as pieces:
             inquiry = self._read(task, job, pieces)
             if not np.isfinite(inquiry.window_mass).all():  # this also waits for the device
                 return Scores(inquiry.window_mass)
@@ -67,7 +65,7 @@ class HeadScorer:
                 self._observe(inquiry, probe, partial(self._scores, job, inquiry, pieces), forward_ms)
         return replace(scores, forward_ms=forward_ms)
 
-    def _read(self, task: Task, job: Job, pieces: SideJob[Pieces | None]) -> Inquiry:
+    def _read(self, task: Task, job: Job, pieces: PieceReader) -> Inquiry:
         length, assets = len(task.prompt), self._assets
 
         def meanwhile() -> None:
@@ -91,15 +89,6 @@ class HeadScorer:
                 logits = outputs[-1]
             return Inquiry(task, session, boundaries, logits)
 
-    def _read_pieces(self, task: Task, job: Job) -> Pieces | None:
-        """It steps aside once, for all the host's work: it gets the device back only after the drafter's passes."""
-        if not (self._assets.reranker and self._embedder):
-            return None
-        with job.aside():
-            spans = pieces_of(task.prompt.rendering.text, _byte_runs(task.prompt, ~task.pinned))
-            order = self._embedder.order(as_read(task.prompt.rendering.text, spans))
-        return Pieces(spans, self._embedder.fill(order, job))
-
     def _ask(self, job: Job, inquiry: Inquiry) -> Asked:
         settings, probe, stage2 = inquiry.task.settings, self._assets.request_probe, self._assets.stage2
         if ask := strategies(settings).ask:
@@ -117,7 +106,7 @@ class HeadScorer:
                 asked = RankedUnits(inquiry, settings).ask(asked)
         return replace(asked, details={"request_probe": asked.details})
 
-    def _scores(self, job: Job, inquiry: Inquiry, pieces: SideJob[Pieces | None], asked: Asked) -> Scores:
+    def _scores(self, job: Job, inquiry: Inquiry, pieces: PieceReader, asked: Asked) -> Scores:
         return replace(
             self._fused(job, inquiry, pieces, asked),
             reused_tokens=inquiry.session.reused_tokens,
@@ -127,7 +116,7 @@ class HeadScorer:
             details=asked.details,
         )
 
-    def _fused(self, job: Job, inquiry: Inquiry, pieces: SideJob[Pieces | None], asked: Asked) -> Scores:
+    def _fused(self, job: Job, inquiry: Inquiry, pieces: PieceReader, asked: Asked) -> Scores:
         """Most attention goes to pins, the first token above all. Words and meaning share out only what is left."""
         prompt, spec, reranker = inquiry.task.prompt, self._assets.head, self._assets.reranker
         questions, pinned = self._questions(job, inquiry, asked), with_pins(inquiry.task.pinned, asked.pins)
@@ -143,19 +132,10 @@ class HeadScorer:
                     mass[material] += spec.lexical_weight * (by_words * mass[material].sum() - mass[material])
                 return Scores(mass)
             cuts = np.union1d(inquiry.segmenter.cuts(pinned), np.flatnonzero(np.diff(material)) + 1)
-            fusion = Fusion(prompt, cuts, material, questions, self._lexicon.rarity)
-        reranking = None
-        if reranker and self._embedder and (read := pieces.result()):
-            embed = partial(self._embedder.embed, job=job)
-
-            def with_the_questions(texts: Sequence[str]) -> Floats:
-                """They share the pass, and are then remembered."""
-                return embed([*texts, *fusion.texts])[: len(texts)]
-
-            inside = read.within(prompt.rendering.text, _byte_runs(prompt, material), with_the_questions)
-            reranking = Reranking(reranker, inside, embed(fusion.texts))
+            fusion = Fusion(prompt, cuts, material, questions, self._lexicon.rarity, spec.ranker)
+        embedded = pieces.within(material, fusion.texts)
         with job.aside():
-            return fusion.scores(mass, spec.ranker, reranking)
+            return fusion.scores(mass, Reranking(reranker, *embedded) if reranker and embedded else None)
 
     def _questions(self, job: Job, inquiry: Inquiry, asked: Asked) -> list[Question]:
         prompt, in_parts = inquiry.task.prompt, self._assets.reranker is not None
@@ -176,7 +156,3 @@ class HeadScorer:
             return lambda part: reading.mass_of_rows(np.arange(*part), visible, False).astype(np.float64)
         slots = self._windows.read_question(job, inquiry.session, inquiry.task.prompt, rows)
         return lambda part: reading.mass(*slots_of(part, rows, slots), visible).astype(np.float64)
-
-
-def _byte_runs(prompt: Prompt, tokens: Mask) -> list[Span]:
-    return [prompt.byte_span(rows) for rows in spans_of(tokens)]

@@ -1,7 +1,7 @@
 """Cuts material into the sentence-sized pieces that the encoder reads, and a question into its parts. In bytes."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from pflash.compression.assets.asset_file import Floats
 from pflash.prompt.prompt import Span
 
 Spans = NDArray[np.int64]  # [count, 2]
-Embed = Callable[[Sequence[str]], Floats]
 
 _SHORTEST, _LONGEST = 24, 320
 _CLAUSE_END = re.compile(r"[,;] |，|；|、|以及| (?:and|und|et|y|e|en|i|и|och|oraz|ve) ".encode())
@@ -23,31 +22,31 @@ class Pieces(NamedTuple):
     spans: Spans  # in order
     vectors: Floats
 
-    @classmethod
-    def read(cls, text: bytes, runs: Iterable[Span], embed: Embed) -> "Pieces":
-        spans = pieces_of(text, runs)
-        return cls(spans, embed(as_read(text, spans)))
 
-    def within(self, text: bytes, runs: Sequence[Span], embed: Embed) -> "Pieces":
-        """Pieces that reach out of the runs are cut back and read again, or a question would match itself."""
+class CutBack:
+    """Pieces that reach out of some runs are cut back and read again, or a question would match itself."""
+
+    def __init__(self, text: bytes, pieces: Spans, runs: Sequence[Span]) -> None:
         begins, ends = np.array(runs).T
-        firsts, stops = np.searchsorted(ends, self.spans[:, 0], "right"), np.searchsorted(begins, self.spans[:, 1])
+        firsts, stops = np.searchsorted(ends, pieces[:, 0], "right"), np.searchsorted(begins, pieces[:, 1])
         own = np.minimum(firsts, len(runs) - 1)
-        is_inside = (begins[own] <= self.spans[:, 0]) & (self.spans[:, 1] <= ends[own])
-        if is_inside.all():
-            return self
+        is_inside = (begins[own] <= pieces[:, 0]) & (pieces[:, 1] <= ends[own])
         rests = [
-            Span(max(run.begin, int(self.spans[at, 0])), min(run.end, int(self.spans[at, 1])))
+            Span(max(run.begin, int(pieces[at, 0])), min(run.end, int(pieces[at, 1])))
             for at in np.flatnonzero(~is_inside).tolist()
             for run in runs[firsts[at] : stops[at]]
         ]
-        new = Pieces.read(text, rests, embed)
-        spans = np.concatenate([self.spans[is_inside], new.spans])
+        new = pieces_of(text, rests)
+        spans = np.concatenate([pieces[is_inside], new])
         order = np.argsort(spans[:, 0], kind="stable")
-        sources = np.append(np.flatnonzero(is_inside), len(self.spans) + np.arange(len(new.spans)))[order]
-        vectors = self.vectors.take(sources, 0, mode="clip")  # they are megabytes, so they are copied only once
-        vectors[sources >= len(self.spans)] = new.vectors
-        return Pieces(spans[order], vectors)
+        self.new_texts, self._spans = as_read(text, new), spans[order]
+        self._sources = np.append(np.flatnonzero(is_inside), len(pieces) + np.arange(len(new)))[order]
+
+    def pieces(self, vectors: Floats, new_vectors: Floats) -> Pieces:
+        """Given those of the earlier pieces, and of `new_texts`."""
+        joined = vectors.take(self._sources, 0, mode="clip")  # they are megabytes, so they are copied only once
+        joined[self._sources >= len(vectors)] = new_vectors
+        return Pieces(self._spans, joined)
 
 
 def pieces_of(text: bytes, runs: Iterable[Span]) -> Spans:

@@ -77,8 +77,10 @@ class Scorer:
         return embed
 
     def tidy(self, settings: Settings) -> None:
-        """Gives device memory back. Nobody waits for this, so call it after the reply."""
+        """Gives device memory back, and files what the encoder read. Call it after the reply, when nobody waits."""
         self._method.sessions.offload_idle(settings.offload_pinned)
+        if self.embedder:
+            self.embedder.file()
         for head in self.heads if settings.trim_pool else ():
             head.release_scratch()
 

@@ -82,6 +82,8 @@ class Encoder:
             pause()
             found.append(self._native.embed(tokens, sizes, blocks)[: count * self.width])
         vectors = np.concatenate(found).reshape(-1, self.width)
+        if len(vectors) == len(pieces.counts):
+            return vectors
         firsts = _starts(pieces.counts)
         pooled = vectors[firsts]
         for text in np.flatnonzero(pieces.counts > 1):

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from pflash.compression.scoring.pieces import Pieces, as_read, clauses_of, pieces_of, sentences_of
+from pflash.compression.scoring.pieces import CutBack, Pieces, as_read, clauses_of, pieces_of, sentences_of
 from pflash.prompt.prompt import Span
 
 WRAPPED = "The ferry leaves the harbour\nat a quarter past six. Yes. It returns before the night falls.\n\n"
@@ -46,8 +46,9 @@ def test_pieces_cover_any_runs_and_are_short(seed):
         [Span(*edges[at : at + 2]) for at in range(0, 8, 2)],
         [Span(edges[0] + 1, edges[1]), Span(*edges[4:6])],
     )
-    read = Pieces.read(text, runs, lengths)
-    for wanted, pieces in ((runs, read), (inner, read.within(text, inner, lengths))):
+    read = Pieces(spans := pieces_of(text, runs), lengths(as_read(text, spans)))
+    cut = CutBack(text, spans, inner)
+    for wanted, pieces in ((runs, read), (inner, cut.pieces(read.vectors, lengths(cut.new_texts)))):
         assert [at for piece in pieces.spans for at in range(*piece)] == [at for run in wanted for at in range(*run)]
         assert np.diff(pieces.spans).max() <= 320
         assert np.array_equal(pieces.vectors, lengths(as_read(text, pieces.spans)))
@@ -55,10 +56,9 @@ def test_pieces_cover_any_runs_and_are_short(seed):
 
 def test_only_the_pieces_that_touch_the_question_are_read_again():
     text = b"The ferry leaves at a quarter past six. Tickets are sold on board\nwhen does it leave\nand cost two euros."
-    begin, asked = text.index(b"when"), []
-    read = Pieces.read(text, [Span(0, len(text))], lengths)
-    read.within(text, [Span(0, begin), Span(begin + 18, len(text))], lambda it: asked.extend(it) or lengths(it))
-    assert asked == ["Tickets are sold on board", "and cost two euros."]
+    begin, pieces = text.index(b"when"), pieces_of(text, [Span(0, len(text))])
+    cut = CutBack(text, pieces, [Span(0, begin), Span(begin + 18, len(text))])
+    assert cut.new_texts == ["Tickets are sold on board", "and cost two euros."]
 
 
 def test_a_question_falls_into_sentences_and_clauses_but_a_list_of_names_does_not():
