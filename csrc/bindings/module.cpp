@@ -184,26 +184,28 @@ void bind_model(py::module_& module) {
       .def_property_readonly("length", &Sequence::length)
       .def("fork", &Sequence::fork)
       .def("prefix", &Sequence::prefix)
-      .def("spill", &Sequence::spill, "pinned"_a = false, "pages_too"_a = false, ReleaseGil())
+      .def("spill", &Sequence::spill, "pinned"_a = false, "pages_too"_a = false, "most_bytes"_a = SIZE_MAX,
+           ReleaseGil())
       .def_property_readonly("is_on_host", &Sequence::is_on_host)
+      .def_property_readonly("has_state_on_device", &Sequence::has_state_on_device)
       .def("bring_back", &Sequence::bring_back, ReleaseGil())
       .def_property_readonly("block_count", &Sequence::block_count)
-      .def("read_block",
-           [](const Sequence& sequence, int block) {
-             Array<uint8_t> bytes(sequence.block_bytes(block));
-             uint8_t* data = bytes.mutable_data();
-             {
-               const py::gil_scoped_release released;
-               sequence.read_block(block, data);
-             }
-             return bytes;
-           })
+      .def("block_bytes", &Sequence::block_bytes)
+      .def(
+          "read_block",
+          [](const Sequence& sequence, int block, size_t start, py::array_t<uint8_t, py::array::c_style> into) {
+            const BlockPool::Slice slice{start, static_cast<size_t>(into.size())};
+            uint8_t* data = into.mutable_data();
+            const py::gil_scoped_release released;
+            sequence.read_block(block, slice, data);
+          },
+          "block"_a, "start"_a, "into"_a.noconvert())
       .def_property("lags", &Sequence::lags, &Sequence::restore_lags)
       .def("start_restoring", &Sequence::start_restoring)
-      .def("write_block", [](Sequence& sequence, int block, const Array<uint8_t>& bytes) {
-        require(static_cast<size_t>(bytes.size()) == sequence.block_bytes(block), "a block has the wrong size");
+      .def("write_block", [](Sequence& sequence, int block, size_t start, const Array<uint8_t>& bytes) {
+        const BlockPool::Slice slice{start, static_cast<size_t>(bytes.size())};
         const py::gil_scoped_release released;
-        sequence.write_block(block, bytes.data());
+        sequence.write_block(block, slice, bytes.data());
       });
   module.def("bytes_held", &Sequence::bytes_held);
   module.attr("PAGE_TOKENS") = kPageTokens;

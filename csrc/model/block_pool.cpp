@@ -68,16 +68,27 @@ Buffer BlockPool::allocate_on_host(size_t blocks, bool pinned) const {
   return parts_.front().backend->allocate_on_host(blocks * block_bytes_, pinned);
 }
 
-void BlockPool::download(uint8_t* to, const Block& from) const {
-  for (size_t part = 0; part < parts_.size(); to += parts_[part++].bytes) {
-    parts_[part].backend->download(to, from[part], parts_[part].bytes);
+// Visits the slice's piece of each part with its back end, its address there, its place in the slice and its size.
+template <class Visit>
+void BlockPool::for_each_piece(const Block& block, Slice slice, Visit visit) const {
+  size_t part_start = 0;
+  for (size_t part = 0; part < parts_.size(); part_start += parts_[part++].bytes) {
+    const size_t first = std::max(slice.start, part_start);
+    const size_t end = std::min(slice.start + slice.bytes, part_start + parts_[part].bytes);
+    if (first < end) visit(*parts_[part].backend, block[part] + (first - part_start), first - slice.start, end - first);
   }
 }
 
-void BlockPool::upload(const Block& to, const uint8_t* from) const {
-  for (size_t part = 0; part < parts_.size(); from += parts_[part++].bytes) {
-    parts_[part].backend->upload(to[part], from, parts_[part].bytes);
-  }
+void BlockPool::download(uint8_t* to, const Block& from, Slice slice) const {
+  for_each_piece(from, slice, [to](Backend& backend, uint8_t* piece, size_t at, size_t bytes) {
+    backend.download(to + at, piece, bytes);
+  });
+}
+
+void BlockPool::upload(const Block& to, const uint8_t* from, Slice slice) const {
+  for_each_piece(to, slice, [from](Backend& backend, uint8_t* piece, size_t at, size_t bytes) {
+    backend.upload(piece, from + at, bytes);
+  });
 }
 
 void BlockPool::zero(const Block& block) const {

@@ -18,6 +18,10 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
     size_t bytes;
   };
   using Block = std::shared_ptr<uint8_t*[]>;  // the address of each part
+  // Of a block as it lies on the host.
+  struct Slice {
+    size_t start, bytes;
+  };
 
   static std::shared_ptr<BlockPool> create(std::vector<Part> parts, Use use);
 
@@ -28,8 +32,8 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
   void trim() override;
 
   Buffer allocate_on_host(size_t blocks, bool pinned) const;
-  void download(uint8_t* to, const Block& from) const;
-  void upload(const Block& to, const uint8_t* from) const;
+  void download(uint8_t* to, const Block& from, Slice slice) const;
+  void upload(const Block& to, const uint8_t* from, Slice slice) const;
   void zero(const Block& block) const;
   void synchronize() const;
 
@@ -43,6 +47,8 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
   };
 
   BlockPool(std::vector<Part> parts, Use use);
+  template <class Visit>
+  void for_each_piece(const Block& block, Slice slice, Visit visit) const;
 
   std::vector<Part> parts_;
   Use use_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 namespace pflash {
 
@@ -12,27 +13,43 @@ void Sequence::require_settled() const {
 Sequence Sequence::fork() const {
   require_settled();
   Sequence copy = *this;
+  copy.transit_.reset();
   if (!spilled_pages_) copy.pages_.resize(ceil_div(length_, kPageTokens));  // guesses may have reached further
   return copy;
 }
 
-void Sequence::spill(bool pinned, bool pages_too) {
+std::optional<Transit> Sequence::send_to_host(const std::shared_ptr<BlockPool>& pool,
+                                              std::vector<BlockPool::Block> blocks, bool pinned, size_t most_bytes) {
+  if (!(transit_ && transit_->is_to_host && transit_->pool == pool)) {
+    Buffer host = pool->allocate_on_host(blocks.size(), pinned);
+    transit_ = Transit{pool, std::move(blocks), std::move(host), true};
+  }
+  return transit_->advance(most_bytes) ? std::exchange(transit_, std::nullopt) : std::nullopt;
+}
+
+std::optional<Transit> Sequence::fetch(const std::shared_ptr<BlockPool>& pool, size_t blocks,
+                                       const std::shared_ptr<uint8_t[]>& host, size_t most_bytes) {
+  if (!(transit_ && transit_->host == host)) {
+    std::vector<BlockPool::Block> taken(blocks);
+    for (auto& block : taken) block = pool->take();
+    transit_ = Transit{pool, std::move(taken), host, false};
+  }
+  return transit_->advance(most_bytes) ? std::exchange(transit_, std::nullopt) : std::nullopt;
+}
+
+bool Sequence::spill(bool pinned, bool pages_too, size_t most_bytes) {
   require_settled();
   if (pages_too && !pages_.empty()) {
     pages_.resize(ceil_div(length_, kPageTokens));
-    const size_t bytes = page_pool_->block_bytes();
-    Buffer host = page_pool_->allocate_on_host(pages_.size(), pinned);
-    for (size_t page = 0; page < pages_.size(); ++page) {
-      page_pool_->download(host.get() + page * bytes, pages_[page]);
-    }
-    spilled_pages_ = std::move(host);
+    const auto arrived = send_to_host(page_pool_, pages_, pinned, most_bytes);
+    if (!arrived) return false;
+    spilled_pages_ = arrived->host;
     pages_.clear();
   }
-  if (!state_) return;
-  Buffer host = state_pool_->allocate_on_host(1, pinned);
-  state_pool_->download(host.get(), state_);
-  spilled_state_ = std::move(host);
-  state_.reset();
+  if (!state_) return true;
+  const auto arrived = send_to_host(state_pool_, {state_}, pinned, most_bytes);
+  if (arrived) spilled_state_ = arrived->host, state_.reset();
+  return arrived.has_value();
 }
 
 Sequence Sequence::prefix(int length) const {
@@ -56,15 +73,20 @@ size_t Sequence::block_bytes(int block) const {
   return (is_page(block) ? page_pool_ : state_pool_)->block_bytes();
 }
 
-void Sequence::read_block(int block, uint8_t* host) const {
+void Sequence::require_within(int block, BlockPool::Slice slice) const {
+  require(slice.start <= block_bytes(block) && slice.bytes <= block_bytes(block) - slice.start,
+          "the slice lies outside its block");
+}
+
+void Sequence::read_block(int block, BlockPool::Slice slice, uint8_t* host) const {
   require_settled();
-  const size_t bytes = block_bytes(block);
+  require_within(block, slice);
   if (is_page(block)) {
-    page_pool_->download(host, pages_[block]);
+    page_pool_->download(host, pages_[block], slice);
   } else if (state_) {
-    state_pool_->download(host, state_);
+    state_pool_->download(host, state_, slice);
   } else {
-    std::copy_n(spilled_state_.get(), bytes, host);
+    std::copy_n(spilled_state_.get() + slice.start, slice.bytes, host);
   }
 }
 
@@ -75,11 +97,11 @@ void Sequence::start_restoring(int length) {
   length_ = length;
 }
 
-void Sequence::write_block(int block, const uint8_t* host) {
-  require(block >= 0 && block < block_count(), "the sequence has no such block");
+void Sequence::write_block(int block, BlockPool::Slice slice, const uint8_t* host) {
+  require_within(block, slice);
   const BlockPool::Block& target = is_page(block) ? pages_[block] : state_;
   require(target.use_count() == 1, "a block that is shared or spilled cannot be written");
-  (is_page(block) ? page_pool_ : state_pool_)->upload(target, host);
+  (is_page(block) ? page_pool_ : state_pool_)->upload(target, host, slice);
 }
 
 size_t Sequence::bytes_held(const std::vector<std::shared_ptr<Sequence>>& sequences) {
@@ -97,29 +119,25 @@ size_t Sequence::bytes_held(const std::vector<std::shared_ptr<Sequence>>& sequen
   return bytes;
 }
 
-void Sequence::bring_back() {
+bool Sequence::bring_back(size_t most_bytes) {
+  if (transit_ && transit_->is_to_host) transit_.reset();  // what it has moved is about to change
   if (spilled_pages_) {
-    const size_t bytes = page_pool_->block_bytes();
-    std::vector<BlockPool::Block> pages(ceil_div(length_, kPageTokens));
-    for (auto& page : pages) page = page_pool_->take();
-    for (size_t page = 0; page < pages.size(); ++page) {
-      page_pool_->upload(pages[page], spilled_pages_.get() + page * bytes);
-    }
-    page_pool_->synchronize();  // pinned memory is read after the call returns
-    pages_ = std::move(pages);
+    auto arrived = fetch(page_pool_, ceil_div(length_, kPageTokens), spilled_pages_, most_bytes);
+    if (!arrived) return false;
+    pages_ = std::move(arrived->blocks);
     spilled_pages_.reset();
   }
-
-  if (state_ || state_pool_->block_bytes() == 0) return;
-  BlockPool::Block state = state_pool_->take();
   if (spilled_state_) {
-    state_pool_->upload(state, spilled_state_.get());
-    state_pool_->synchronize();
-  } else {
+    const auto arrived = fetch(state_pool_, 1, spilled_state_, most_bytes);
+    if (!arrived) return false;
+    state_ = arrived->blocks[0];
+    spilled_state_.reset();
+  } else if (!state_ && state_pool_->block_bytes() > 0) {
+    BlockPool::Block state = state_pool_->take();
     state_pool_->zero(state);
+    state_ = std::move(state);
   }
-  state_ = std::move(state);
-  spilled_state_.reset();
+  return true;
 }
 
 std::vector<uint8_t*> Sequence::pages_on(int stage) const {

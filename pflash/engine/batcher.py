@@ -27,11 +27,6 @@ class Batcher:
         self._endings: list[Ending] = []  # the oldest first
         self._thread, self._is_serving = ThreadPoolExecutor(1, "decode"), False  # kept, as starting one delays a token
 
-    @property
-    def has_replies_going(self) -> bool:
-        with self._guard:
-            return bool(self._endings) or not all(stream.has_ended for stream in self._running + self._arrived)
-
     def add(self, work: Stream | Ending) -> None:
         with self._guard:
             if isinstance(work, Stream):

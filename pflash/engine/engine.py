@@ -1,6 +1,7 @@
 """Prefill and decode on the target. Each request calls it from a thread of its own."""
 
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from pflash.engine.read_ahead import ReadAhead
 from pflash.engine.reservations import Reservation, Reservations
 from pflash.engine.sampling import Sampler, Sampling
 from pflash.engine.saved_snapshots import SavedSnapshots
-from pflash.engine.scheduler import Scheduler
+from pflash.engine.scheduler import Priority, Scheduler
 from pflash.engine.sight import Sight
 from pflash.engine.speculation.draft_model import DraftModel, DraftModelSpeculator
 from pflash.engine.speculation.lookup import Lookup
@@ -37,6 +38,8 @@ from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 from pflash.runtime.disk import Disk
 from pflash.runtime.memory import host_bytes
+
+_SPARE_STATES = 5  # a request leaves at most that many snapshots
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Engine:
         self.sight = Sight(projector, device) if projector else None
         self._batcher, self._costs = Batcher(self._decoder, scheduler, limits.stepping), Costs()
         self._reservations = Reservations(limits.pages, limits.parallel, limits.spilled_pages)
+        self._tidying = threading.Lock()
         self._use(PrefixCache(self._decoder), target)
         if device.is_gpu:
             self._warm_up()
@@ -167,10 +171,15 @@ class Engine:
             yield from stream.tokens()
 
     def tidy(self) -> None:
-        """Makes room for the next request's snapshots. Call it after a reply; the last to end does the work."""
-        if not self._batcher.has_replies_going:
-            with self._scheduler.job():
-                self.cache.spill_states(self._limits.cached_states // 2)
+        """Makes room for the next request's snapshots, once prompts have been read. Call it after a reply."""
+        spare = min(_SPARE_STATES, -(-self._limits.cached_states // 2))
+        if self.cache.lacks_room(spare) and self._tidying.acquire(blocking=False):
+            try:
+                with self._scheduler.job(Priority.LONG) as job:
+                    job.tokens_left = self.context
+                    self.cache.spill_states(job, spare)
+            finally:
+                self._tidying.release()
 
     def drop_branch(self, branch: Tokens, trunk: Tokens) -> None:
         """Frees the pages of a prompt that its conversation has left for another."""

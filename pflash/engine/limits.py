@@ -10,6 +10,7 @@ SHORT_TOKENS = 512  # up to here a prefill is short. One longer pass is open at 
 FEW_TOKENS = 16  # up to here the decode kernels beat expanding the weights for prefill
 MOST_GUESSES = 31  # of one reply in one step
 REPLY_STRIDE = _native.PAGE_TOKENS  # a reply takes its pages for so many tokens at a time
+SLICE_BYTES = 16 << 20  # of a copy to or from the host, between two pauses
 SPARE_PAGES = 6  # per request: each snapshot that it takes keeps a partly filled page
 
 

@@ -2,12 +2,13 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from pflash import _native
-from pflash.engine.limits import pages_for
+from pflash.engine.limits import SLICE_BYTES, pages_for
 from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.scheduler import Job
 from pflash.engine.snapshot import Snapshot
@@ -16,10 +17,8 @@ from pflash.prompt.images import outside_embeddings
 
 LIVE_SECONDS = 300  # after its latest request, a conversation counts as live for this long
 _WHOLE_PROMPTS = 2  # they serve only an identical request, so few are worth a slot
-_BYTES_SPILLED_PER_TOKEN = (
-    256 << 10
-)  # a GPU reads a token again in the time that it takes to move this much to the host
-_SLOW_TO_SPILL = 256 << 20  # moving a larger state holds up every reply for over a tenth of a second
+_BYTES_SPILLED_PER_TOKEN = 256 << 10  # a GPU reads a token in the time that it takes to move this much to the host
+_SLOW_TO_SPILL = 256 << 20  # a larger state takes over a tenth of a second to move
 
 
 class PrefixCache:
@@ -36,6 +35,7 @@ class PrefixCache:
         self._decoder, self._slots, self._max_bytes, self._saved = decoder, slots, max_bytes, saved
         self._device_states, self._host_states = device_states, spilled_bytes // max(1, decoder.recurrent_bytes)
         self._least_spilled_tokens = decoder.recurrent_bytes // _BYTES_SPILLED_PER_TOKEN if is_on_gpu else 0
+        self._is_on_gpu, self._expected = is_on_gpu, list[int]()  # how many states each job is about to add
         self._snapshots: list[Snapshot] = []  # the least recently used first
 
     def __len__(self) -> int:
@@ -104,7 +104,7 @@ class PrefixCache:
             else:
                 # A whole prompt is cheap to rebuild from the snapshot just before it, so it must not push that one out.
                 self._drop(asked[-1 if len(asked) <= 2 and asked[-1].logits is not None else 0])
-        self.spill_states(self._device_states)
+        self._fit_states()
 
     def keep_warm(self, prefixes: Iterable[Tokens]) -> None:
         """Marks the snapshots at a request's boundaries as used, all at one time."""
@@ -157,20 +157,28 @@ class PrefixCache:
             if not fork < shared_length(it.tokens, branch) == min(len(it.tokens), len(branch))
         ]
 
-    def spill_states(self, keeping: int) -> None:
-        """Of the older snapshots, those that are quicker to make again are dropped, as are those that the host has no
-        room for."""
-        if self._least_spilled_tokens and self._decoder.recurrent_bytes > _SLOW_TO_SPILL:
-            keeping = min(keeping, len(self))
-            for snapshot in sorted(self._snapshots[: len(self) - keeping], key=lambda it: len(it.tokens)):
-                if self._follows_closely(snapshot):
-                    self._drop(snapshot)
-        count = max(0, len(self) - keeping)
-        older = [snapshot for snapshot in self._snapshots[:count] if len(snapshot.tokens) >= self._least_spilled_tokens]
-        del older[: max(0, len(older) - self._host_states)]
-        self._snapshots = older + self._snapshots[count:]
-        for snapshot in older:
-            snapshot.sequence.spill()
+    @contextmanager
+    def expecting(self, job: Job, count: int, tokens: int) -> Iterator[None]:
+        """For adding that many snapshots of about so many tokens. If they are worth a move, the device has room for
+        their states, since `use` cannot pause."""
+        count *= tokens >= self._least_spilled_tokens
+        self._expected.append(count)
+        try:
+            if count:
+                self.spill_states(job)
+            yield
+        finally:
+            self._expected.remove(count)
+
+    def lacks_room(self, spare: int = 0) -> bool:
+        """On the device, for the states that are expected and that many more."""
+        return len(self._on_device()) > max(0, self._device_states - sum(self._expected) - spare)
+
+    def spill_states(self, job: Job, spare: int = 0) -> None:
+        """Until it no longer lacks room. Any other job may carry the work on while this one pauses."""
+        while self.lacks_room(spare):
+            self._spill_slice(self._on_device()[0])
+            job.pause()
 
     def clear(self) -> None:
         self._snapshots = []
@@ -178,10 +186,36 @@ class PrefixCache:
     def _drop(self, snapshot: Snapshot) -> None:
         self._snapshots = [other for other in self._snapshots if other is not snapshot]
 
-    def _follows_closely(self, it: Snapshot) -> bool:
-        """It is quicker to make again, from another snapshot, than to move."""
-        near = (other for other in self._snapshots if len(it.tokens) - len(other.tokens) < self._least_spilled_tokens)
-        return any(other is not it and other.logits is None and _begins(it.tokens, other.tokens) for other in near)
+    def _on_device(self) -> list[Snapshot]:
+        return [it for it in self._snapshots if it.sequence.has_state_on_device]
+
+    def _spill_slice(self, snapshot: Snapshot) -> None:
+        """One that is quicker to make again is dropped instead, and so are the oldest that the host has no room for."""
+        if self._is_quick_to_make(snapshot) or not self._host_states:
+            return self._drop(snapshot)
+        on_host = [it for it in self._snapshots if not it.sequence.has_state_on_device]
+        if len(on_host) >= self._host_states:
+            self._drop(on_host[0])
+        snapshot.sequence.spill(most_bytes=SLICE_BYTES)
+
+    def _fit_states(self) -> None:
+        """Without a pause. So on a GPU a state moves only as a last resort, when many long prompts end in one step."""
+        while len(states := self._on_device()) > self._device_states:
+            cheap = (it for it in states if self._is_quick_to_make(it) or (self._is_on_gpu and it.logits is not None))
+            if snapshot := next(cheap, None):
+                self._drop(snapshot)
+            else:
+                self._spill_slice(states[0])
+
+    def _is_quick_to_make(self, it: Snapshot) -> bool:
+        """Quicker than to move: from nothing, or if its state is large, from another snapshot."""
+        near = (
+            other for other in self._snapshots if 0 <= len(it.tokens) - len(other.tokens) < self._least_spilled_tokens
+        )
+        return len(it.tokens) < self._least_spilled_tokens or (
+            self._decoder.recurrent_bytes > _SLOW_TO_SPILL
+            and any(other is not it and other.logits is None and _begins(it.tokens, other.tokens) for other in near)
+        )
 
     def _ahead(self) -> list[Snapshot]:
         return sorted((it for it in self._snapshots if it.is_ahead), key=lambda it: it.used)

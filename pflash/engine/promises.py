@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 
 from pflash import _native
-from pflash.engine.limits import SPARE_PAGES, Limits, pages_for
+from pflash.engine.limits import SLICE_BYTES, SPARE_PAGES, Limits, pages_for
 from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.reservations import Reservation
 from pflash.engine.scheduler import Job, Scheduler
@@ -30,21 +30,22 @@ class Promises:
         """Waits until the sequence may grow that long. Meanwhile it may have to leave its pages to others."""
 
         def spill() -> None:
-            with self._scheduler.job():
-                sequence.spill(pages_too=True)
+            with self._scheduler.job() as moving:
+                while not sequence.spill(pages_too=True, most_bytes=SLICE_BYTES):
+                    moving.pause()
                 self._allowed_lengths.pop(sequence, None)
 
         if reservation and not reservation.take(with_spares(length)):
             with job.aside():
                 reservation.wait_for(with_spares(length), spill)
         self.promise(sequence, length)
+        while not sequence.bring_back(SLICE_BYTES):
+            job.pause()
 
     def promise(self, sequence: _native.Sequence, length: int) -> None:
         """Frees the pages that the sequence needs in order to grow that long."""
         self._allowed_lengths[sequence] = length
         self.make_room(sequence.length * sequence.is_on_host)
-        if sequence.is_on_host:
-            sequence.bring_back()
 
     def make_room(self, tokens: int) -> None:
         """For that many, and for all that the running requests are allowed to add."""

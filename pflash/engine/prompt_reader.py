@@ -104,6 +104,8 @@ class PromptReader:
         while (on_disk := self._cache.longest_on_disk(tokens)) > self._cache.longest_in_memory(tokens)[1]:
             self._promises.make_room(on_disk)
             if loaded := self._cache.read_saved(job, tokens[:on_disk], self._decoder.new_sequence()):
+                with self._cache.expecting(job, 1, on_disk):
+                    self._cache.use(loaded)
                 return loaded, on_disk
         return self._cache.longest_in_memory(tokens)
 
@@ -117,7 +119,10 @@ class PromptReader:
                 self._read(work, stretch_end(work.images, work.prompt, start, farthest, end, self._limits.chunk))
         is_resumable = not sequence.is_on_host and sequence.length == outside_embeddings(work.prompt, sequence.length)
         if remembers and is_resumable and sequence.length > begin:
-            self._cache.add(Snapshot(work.prompt[: sequence.length].copy(), sequence.fork(), None, work.saved_pages))
+            with self._cache.expecting(work.job, 1, sequence.length):
+                self._cache.add(
+                    Snapshot(work.prompt[: sequence.length].copy(), sequence.fork(), None, work.saved_pages)
+                )
         if sequence.length < end:
             raise CancelledError
 
@@ -159,7 +164,8 @@ class PromptReader:
         if logits is not None:
             reached(logits)
             return logits
-        ending = Ending(sequence, prompt[-left:], max(0, final - sequence.length), reached)
-        self._batcher.add(ending)
-        self._scheduler.release(work.job)  # it stays open, which keeps idle work out
-        return ending.logits()
+        ending = Ending(sequence, prompt[-left:], mark := max(0, final - sequence.length), reached)
+        with self._cache.expecting(work.job, mark > 0, final):
+            self._batcher.add(ending)
+            self._scheduler.release(work.job)  # it stays open, which keeps idle work out
+            return ending.logits()

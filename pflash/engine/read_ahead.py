@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pflash import _native
-from pflash.engine.limits import FEW_TOKENS, SHORT_TOKENS
+from pflash.engine.limits import FEW_TOKENS, SHORT_TOKENS, SLICE_BYTES
 from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.scheduler import Job, Priority, Scheduler
 from pflash.engine.sight import Sight, images_within, stretch_end
@@ -88,30 +88,32 @@ class ReadAhead:
         sequence = origin.sequence.prefix(start) if origin else self._decoder.new_sequence()
         saved_pages, replaced = origin.saved_pages_before(start) if origin else [], origin and weakref.ref(origin)
         forks = sum(stop > start for stop in reading.stops) + (1 if origin and origin.is_passing else 2)
+        new_states = 0 if origin and origin.is_passing and origin.sequence.has_state_on_device else 1
         del origin  # so that it can leave the cache, and free its pages
         if not cache.make_room_ahead(sequence, tokens, forks, since, self._usable_pages()):
             return None
+        sequence = self._hold(sequence)
         if on_disk > start:
-            sequence = self._hold(sequence)
-            if loaded := cache.read_saved(job, tokens[:on_disk], sequence):
-                cache.add_ahead(loaded, since)
+            with cache.expecting(job, 1, on_disk):
+                if loaded := cache.read_saved(job, tokens[:on_disk], sequence):
+                    cache.add_ahead(loaded, since)
             return Step(0, len(tokens) - on_disk * bool(loaded))
+        while not sequence.bring_back(SLICE_BYTES):
+            job.pause_or_stop()
 
         stop = next((stop for stop in reading.stops if stop > start), len(tokens))
         end = min(stop, start + max(1, min(self._chunk, _MOST_TOKENS_TIMES_DEPTH // (start + 1))))
         end = stretch_end(reading.images, tokens, start, end, stop, self._chunk)
         inserts, size = [], self._chunk
         if self._sight and (images := images_within(reading.images, tokens, start, end)):
-            sequence = self._hold(sequence)
             with job.holding(self._sight):
                 inserts = self._sight.inserts(job, images)
-            sequence, size = sequence.fork(), end - start if self._sight.reads_at_once else size
-            self.give_way()
+            size = end - start if self._sight.reads_at_once else size
         elif (tokens[start:end] < 0).any():
             return Step(0, 0)
-        pieces = [
-            tokens[begin : min(end, begin + size)] for begin in range(start, end, size)
-        ]  # several of a large image
+        sequence = sequence.fork()  # a feed takes no proxy
+        self.give_way()
+        pieces = [tokens[at : min(end, at + size)] for at in range(start, end, size)]  # several of a large image
         feeds = self._hold(deque(_native.Feed(sequence, piece, inserts=inserts) for piece in pieces))
         sequence, inserts = self._hold(sequence), []
         for piece in pieces:
@@ -122,8 +124,9 @@ class ReadAhead:
                 running.run_until(block)
                 job.pause_or_stop()
             running.finish()
-        snapshot = Snapshot(tokens[:end].copy(), sequence.fork(), None, saved_pages, is_passing=end < stop)
-        cache.add_ahead(snapshot, since, replaced() if replaced else None)
+        with cache.expecting(job, new_states, end):
+            snapshot = Snapshot(tokens[:end].copy(), sequence.fork(), None, saved_pages, is_passing=end < stop)
+            cache.add_ahead(snapshot, since, replaced() if replaced else None)
         if end == stop:
             cache.save(snapshot)
         return Step(end - start, len(tokens) - end)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pflash import _native
 from pflash.config.settings import Settings
+from pflash.engine.limits import SLICE_BYTES
 from pflash.engine.scheduler import Job, Scheduler
 from pflash.engine.snapshot import Snapshot
 from pflash.models.gguf_file import GgufFile
@@ -52,10 +53,12 @@ class SavedSnapshots:
             with job.aside():
                 job.cancellation.check()
                 data = self._blocks.read(block)
-            if data is None:
+            if data is None or len(data) != sequence.block_bytes(index):
                 self._lists.ignore(name, "one of its blocks is damaged or gone")
                 return None
-            sequence.write_block(index, np.frombuffer(data, np.uint8))
+            for start, piece in _slices(np.frombuffer(data, np.uint8)):
+                sequence.write_block(index, start, piece)
+                job.pause()
         with job.aside():
             self._touch(name, blocks)
         return Snapshot(tokens.copy(), sequence.fork(), saved_pages=blocks[: len(tokens) // _native.PAGE_TOKENS])
@@ -71,25 +74,29 @@ class SavedSnapshots:
             with self._scheduler.job():
                 return None if (snapshot := reference()) is None else use(snapshot)
 
+        def read_block(index: int) -> NDArray[np.uint8] | None:
+            data = np.empty(sizes[index], np.uint8)
+            is_whole = all(with_snapshot(partial(_read_slice, index, *piece)) for piece in _slices(data))
+            return data if is_whole else None
+
         facts = with_snapshot(
             lambda it: (
                 it.tokens,
                 it.saved_pages,
-                it.sequence.block_count,
+                [it.sequence.block_bytes(index) for index in range(it.sequence.block_count)],
                 it.sequence.lags,
-                _native.bytes_held([it.sequence]),
             )
         )
-        if facts is None or facts[-1] > self._disk.budget_bytes:
+        if facts is None or sum(facts[2]) > self._disk.budget_bytes:
             return
-        tokens, known, count, lags, _ = facts
+        tokens, known, sizes, lags = facts
         blocks = []
-        for index in range(count):
+        for index in range(len(sizes)):
             if self._disk.abandoned.is_set():
                 return
             if index < len(known) and self._blocks.has(known[index]):
                 blocks.append(known[index])
-            elif (data := with_snapshot(partial(_read_block, index))) is not None:
+            elif (data := read_block(index)) is not None:
                 blocks.append(self._blocks.write(data.data))
             else:
                 return
@@ -111,8 +118,13 @@ class SavedSnapshots:
             yield length, f"{length}-{digest.hexdigest()}"
 
 
-def _read_block(index: int, snapshot: Snapshot) -> NDArray[np.uint8]:
-    return snapshot.sequence.read_block(index)
+def _slices(block: NDArray[np.uint8]) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    return ((start, block[start : start + SLICE_BYTES]) for start in range(0, len(block), SLICE_BYTES))
+
+
+def _read_slice(index: int, start: int, into: NDArray[np.uint8], snapshot: Snapshot) -> bool:
+    snapshot.sequence.read_block(index, start, into)
+    return True
 
 
 def _name(tokens: Tokens) -> str:

@@ -82,7 +82,7 @@ class DryRuns:
         held = self._serve(decoder, choices, context)
         _step(decoder, held, choices.stepping)
         running = peaks_now()
-        held += [_holding(decoder, 1) for _ in range(min(choices.cached_states, self._settings.cache_slots))]
+        held += [_holding(decoder, 1) for _ in range(choices.cached_states)]
         footprints = {role: _footprint(reserved[role], running[role], peaks) for role, peaks in peaks_now().items()}
         if self._placed.projector:
             footprints["target"] = self._with_tower(footprints["target"], choices.chunk)

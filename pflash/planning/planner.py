@@ -25,6 +25,7 @@ _RUNTIME = {"runtime": OPENED_BYTES + 280 * MIB}  # and then kernels, libraries 
 _AMPLE_CONTEXT, _LEAST_CONTEXT = 65536, 4096  # speed and precision are given up for the first; the second is a must
 _PLANNED_PROMPT = 131072  # tokens of a drafter session; longer prompts get the room of the other sessions
 _SNAPSHOTS_SHARE_ON_GPU, _SNAPSHOTS_SHARE_ON_CPU = 0.5, 0.25  # of what is left in the end
+_STATES_SHARE, _MOST_CACHED_STATES = 0.25, 64  # of what is left before that
 _STATES_ON_HOST = 8
 _SPILLED_SHARE_OF_HOST = 0.25
 _NO_WAY = "No flag makes it fit: use a smaller quantisation, or put another engine behind --prefill-upstream-base"
@@ -196,12 +197,12 @@ class _Planner:
         def kv(default: str) -> tuple[str, str]:
             return settings.key_type or default, settings.value_type or default
 
-        chunk = settings.chunk or default_chunk(self._is_gpu)
-        best = Choices(kv("f16"), chunk, settings.parallel or 4, self._speculator, 9, True, True, False)
+        chunk, slots = settings.chunk or default_chunk(self._is_gpu), settings.cache_slots
+        best = Choices(kv("f16"), chunk, settings.parallel or 4, self._speculator, min(9, slots), True, True, False)
         if self._target:
             best = replace(best, kernels=Kernels.of(self._target, self._home, settings))
         yield (choices := parked(best, may_park and settings.profile == "builtin"))
-        yield (choices := replace(choices, cached_states=3))
+        yield (choices := replace(choices, cached_states=min(3, slots)))
         yield (choices := replace(choices, chunk=settings.chunk or min(chunk, 4096)))
         yield (choices := replace(choices, parallel=settings.parallel or 2))
         if self._is_gpu and settings.residency != "persistent":
@@ -243,6 +244,8 @@ class _Planner:
         """Shares out what is left: first to snapshots, then as headroom, most of it for prompts longer than planned."""
         context = _largest(self._most, lambda context: self._fits(choices, context))
         page, state = self._runs.block_bytes(choices) if self._target else (0, 0)
+        if self._is_gpu and state:
+            choices = self._with_more_states(choices, context, state)
         extra_pages = self._snapshot_pages(choices, context, page) if self._target else 0
         devices, footprints = (
             self._devices(choices, context, extra_pages),
@@ -282,12 +285,22 @@ class _Planner:
     def _snapshot_pages(self, choices: Choices, context: int, page: int) -> int:
         asked = self._settings.cache_mib
         share = 0.9 if asked is not None else _SNAPSHOTS_SHARE_ON_GPU if self._is_gpu else _SNAPSHOTS_SHARE_ON_CPU
-        devices = self._devices(choices, context)
-        bounds = {name: plan.peak + share * (plan.capacity - plan.peak) for name, plan in devices.items()}
+        devices, fits = self._devices(choices, context), self._within_share(choices, context, share)
         useful = asked * MIB // page if asked else (self._settings.cache_slots + choices.parallel) * pages_for(context)
         most = min(useful, sum(plan.capacity for plan in devices.values()) // page, pages_for(_MOST_TOKENS))
+        return _largest(most, lambda pages: fits(choices, pages), step=1)
 
-        def fits(pages: int) -> bool:
-            return all(plan.peak <= bounds[name] for name, plan in self._devices(choices, context, pages).items())
+    def _with_more_states(self, choices: Choices, context: int, state: int) -> Choices:
+        """A state that stays on the card never has to be moved."""
+        fits, asked = self._within_share(choices, context, _STATES_SHARE), self._settings.cache_mib
+        most = min(self._settings.cache_slots, asked * MIB // state if asked else _MOST_CACHED_STATES)
+        count = _largest(most, lambda count: fits(replace(choices, cached_states=count), 0), step=1)
+        return replace(choices, cached_states=max(count, choices.cached_states))
 
-        return _largest(most, fits, step=1)
+    def _within_share(self, choices: Choices, context: int, share: float) -> Callable[[Choices, int], bool]:
+        """Tells whether other choices, with so many more pages, take at most that share of what these leave."""
+        devices = self._devices(choices, context)
+        bounds = {name: plan.peak + share * (plan.capacity - plan.peak) for name, plan in devices.items()}
+        return lambda other, pages: all(
+            plan.peak <= bounds[name] for name, plan in self._devices(other, context, pages).items()
+        )

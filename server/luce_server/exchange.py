@@ -167,9 +167,11 @@ class Stopwatch:
     started: float = field(default_factory=time.perf_counter)  # the start of prefill
     first_token: float = 0
     last_token: float = 0
+    longest_gap: float = 0
 
     def tick(self) -> None:
-        self.last_token = time.perf_counter()
+        before, self.last_token = self.last_token, time.perf_counter()
+        self.longest_gap = max(self.longest_gap, self.last_token - (before or self.last_token))
         self.first_token = self.first_token or self.last_token
 
     def timings(self, served: int, cached: int, generated: int, report: dict[str, Any]) -> dict[str, Any]:
@@ -179,6 +181,7 @@ class Stopwatch:
             "prefill_ms": 1000 * (self.first_token - self.started),
             "decode_ms": 1000 * decode_seconds,
             "decode_tokens_per_sec": max(0, generated - 1) / decode_seconds if decode_seconds else 0.0,
+            "longest_gap_ms": 1000 * self.longest_gap,
             "effective_prompt_tokens": served,
             "prefilled_tokens": served - cached,
             "cached_prefix_tokens": cached,

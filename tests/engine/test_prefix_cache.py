@@ -1,16 +1,22 @@
 """Snapshots of the target, in memory and on disk."""
 
+import threading
+import time
+from contextlib import closing
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from pflash import _native
 from pflash.engine.prefix_cache import PrefixCache
 from pflash.engine.sampling import Sampling
+from pflash.engine.scheduler import Priority, Scheduler
 from pflash.engine.snapshot import Snapshot
 from pflash.prompt.chat import parse_chat
 from pflash.runtime.cancellation import Cancellation, CancelledError
 from pflash.runtime.disk import Disk
-from support.decoding import CancelledAfter, engine_of, feed, guide, worst_row_error
+from support.decoding import CancelledAfter, engine_of, feed, worst_row_error
 from support.prompts import conversation, prompt_of, real_template, renderer
 from support.talks import document
 
@@ -32,14 +38,19 @@ def prefill(engine, turns, cancellation=None):
     return engine.prefill(prompt.tokens, prompt.boundaries(), 1, cancellation or Cancellation())
 
 
-@pytest.mark.parametrize(("is_on_gpu", "kept"), [(False, [2, 50, 3]), (True, [50, 3])])
+def add_with_room(cache, decoder, tokens):
+    feed(decoder, sequence := decoder.new_sequence(), tokens)
+    with Scheduler().job() as job, cache.expecting(job, 1, len(tokens)):
+        cache.add(Snapshot(tokens, sequence, None))
+
+
+@pytest.mark.parametrize(("is_on_gpu", "kept"), [(False, [2, 50, 60, 3]), (True, [50, 60])])
 def test_a_gpu_drops_a_state_that_is_quicker_to_make_again_than_to_move(engine_for, is_on_gpu, kept):
     decoder = engine_for()._decoder
-    cache, prompts = PrefixCache(decoder, 9, 1 << 30, 1, None, is_on_gpu), [np.full(n, n, np.int32) for n in (2, 50, 3)]
-    for prompt in prompts:
-        feed(decoder, sequence := decoder.new_sequence(), prompt)
-        cache.add(Snapshot(prompt, sequence, None))
-    assert [len(prompt) for prompt in prompts if cache.restorable(prompt)] == kept
+    cache = PrefixCache(decoder, 9, 1 << 30, 1, None, is_on_gpu)
+    for prompt in (prompts := [np.full(n, n, np.int32) for n in (2, 50, 60, 3)]):
+        add_with_room(cache, decoder, prompt)
+    assert [len(prompt) for prompt in prompts if cache.restorable(prompt)] == kept and decoder.states_in_use == 1
 
 
 def test_a_large_state_is_not_moved_if_a_snapshot_just_before_it_stays(engine_for, monkeypatch):
@@ -48,8 +59,7 @@ def test_a_large_state_is_not_moved_if_a_snapshot_just_before_it_stays(engine_fo
     monkeypatch.setattr("pflash.engine.prefix_cache._BYTES_SPILLED_PER_TOKEN", decoder.recurrent_bytes // 10)
     cache, tokens = PrefixCache(decoder, 9, 1 << 30, 1, None, True), np.arange(40, dtype=np.int32)
     for length in (20, 26, 32, 35, 40):
-        feed(decoder, sequence := decoder.new_sequence(), tokens[:length])
-        cache.add(Snapshot(tokens[:length], sequence, None))
+        add_with_room(cache, decoder, tokens[:length])
     assert [cache.restorable(tokens[:length]) for length in (20, 26, 32, 35, 40)] == [20, 20, 32, 32, 40]
 
 
@@ -79,18 +89,47 @@ def test_ten_turns_prefill_only_what_was_appended_and_agree_with_no_cache(engine
         expected, turns = history_tokens(*turns), (*turns, "assistant", "Yes.", "user", f"And {number}?")
 
 
-def test_tidying_does_not_hold_up_a_running_reply(engine_for, monkeypatch):
-    engine, spills, spills_at_each_token = engine_for(), [], []
-    prefilled = prefill(engine, FIRST)
-    monkeypatch.setattr(engine.cache, "spill_states", spills.append)
+@pytest.mark.parametrize("move", ["before a snapshot", "after a reply", "back", "to the disk", "from the disk"])
+def test_a_running_reply_goes_on_while_a_state_moves(engine_for, monkeypatch, tmp_path, move):
+    """Each of its steps is counted at the moment of each slice, so nothing is timed."""
+    disk, steps_at_slices, steps = Disk(tmp_path, 10**9, 3600) if "disk" in move else None, [], []
+    if move == "from the disk":
+        saved_to(tmp_path, engine_for, FIRST)
+    engine = engine_for(disk=disk)
+    engine.cache._device_states = 3 if move == "after a reply" else 1
+    for module in ("prefix_cache", "promises", "saved_snapshots"):
+        monkeypatch.setattr(f"pflash.engine.{module}.SLICE_BYTES", engine._decoder.recurrent_bytes // 4 + 1)
+    monkeypatch.setattr("pflash.engine.scheduler.SLICE_SECONDS", 0)
+    monkeypatch.setattr("pflash.engine.scheduler._GATHERING_SECONDS", 0)
+    running = prefill(engine, ("user", "Go on."))
+    if not disk:
+        prefill(engine, FIRST)
+    if move == "back":
+        prefill(engine, ("user", "Another."))
+    name = {"back": "bring_back", "to the disk": "read_block", "from the disk": "write_block"}.get(move, "spill")
+    copy, state_bytes = getattr(_native.Sequence, name), engine._decoder.recurrent_bytes
 
-    def another_reply_ends(_):
-        engine.tidy()
-        spills_at_each_token.append(len(spills))
+    def counted(sequence, *arguments, **options):
+        is_state = sequence.block_bytes(arguments[0]) == state_bytes if disk else sequence.length > 100
+        is_state &= threading.current_thread().name != "decode"  # a CPU moves a whole prompt's at once
+        if is_state and not (move == "back" and sequence.has_state_on_device):
+            steps_at_slices.append(len(steps))
+            while len(steps) < 7000 and not any(
+                job.priority == Priority.DECODE for job in set(engine._scheduler._waiting)
+            ):
+                time.sleep(0.001)
+        return copy(sequence, *arguments, **options)
 
-    list(engine.decode(prefilled, Sampling(temperature=0), 4, Cancellation(), guide(another_reply_ends)))
-    engine.tidy()
-    assert spills_at_each_token == [1, 1, 1, 1] and len(spills) == 2  # the first token needs no pass
+    monkeypatch.setattr(_native.Sequence, name, counted)
+    with closing(engine.decode(running, Sampling(), 8000, Cancellation(), watch=steps.append)) as tokens:
+        next(tokens), next(tokens)
+        if move == "after a reply":
+            engine.tidy()
+        else:
+            prefill(engine, ("user", document(5, "new")) if move == "before a snapshot" else FIRST)
+        if disk:
+            disk.close(60)
+    assert len(set(steps_at_slices[:4])) == 4, steps_at_slices
 
 
 def test_a_repeat_a_fork_an_edit_and_a_new_chat_each_find_their_snapshot(engine_for):

@@ -1,11 +1,15 @@
 """Snapshots, ragged batches and passes that yield."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from pflash import _native
-from support.decoding import DECODE, PREFILL, all_logits, feed, load, random_tokens, worst_row_error
+from pflash.models.loading import load_decoder
+from pflash.models.model_file import ModelFile
+from support.decoding import DECODE, PREFILL, all_logits, feed, load, random_tokens, state_of, worst_row_error
 
 
 @pytest.fixture
@@ -13,9 +17,9 @@ def decoder(synthetic, device):
     return load(synthetic("tiny-qwen35", "q4_k"), device)
 
 
-def prefilled(decoder, count, seed=0):
+def prefilled(decoder, length, seed=0):
     sequence = decoder.new_sequence()
-    _native.Pass(decoder, [_native.Feed(sequence, random_tokens(count, seed=seed))], PREFILL).finish()
+    _native.Pass(decoder, [_native.Feed(sequence, random_tokens(length, seed=seed))], PREFILL).finish()
     return sequence
 
 
@@ -31,6 +35,29 @@ def test_a_snapshot_continues_exactly_as_the_original_did(decoder, spilled):
     assert (snapshot.length, sequence.length) == (70, 79)
     assert_array_equal(feed(decoder, snapshot, continuation), wanted)
     assert_array_equal(feed(decoder, snapshot, [5], DECODE), feed(decoder, sequence, [5], DECODE))
+
+
+def test_a_sequence_moves_in_slices_that_cut_across_pages_and_stages(synthetic, fastest):
+    decoder = load_decoder(ModelFile(synthetic("tiny-qwen35", "q4_k")), _native.Placement([fastest.backend] * 2, [5]))
+    sequence, continuation, size = prefilled(decoder, 300), random_tokens(9, seed=1), 100_003
+    wanted, total = feed(decoder, sequence.fork(), continuation), _native.bytes_held([sequence])
+    calls = next(calls for calls in count(1) if sequence.spill(pages_too=True, most_bytes=size))
+    assert total // size <= calls <= total // size + 1 and decoder.state_bytes_in_use == 0
+    assert next(calls for calls in count(1) if sequence.bring_back(size)) == calls
+    assert_array_equal(feed(decoder, sequence, continuation), wanted)
+
+
+def test_a_move_that_is_half_done_leaves_no_trace(synthetic, fastest):
+    decoder = load(synthetic("tiny-qwen35", "q4_k"), fastest)
+    sequence, twin, tokens = prefilled(decoder, 70), prefilled(decoder, 70), random_tokens(9, seed=1)
+    assert not sequence.spill(most_bytes=decoder.recurrent_bytes // 2)
+    fork = sequence.fork()
+    for it in (sequence, twin, fork):
+        feed(decoder, it, tokens)
+    for it in (sequence, fork):
+        assert it.spill() and not it.bring_back(1000)
+        assert_array_equal(state_of(it.fork()), state_of(twin))
+        assert_array_equal(feed(decoder, it, [5], DECODE), feed(decoder, twin.fork(), [5], DECODE))
 
 
 def test_forks_share_memory_until_they_differ(synthetic, cpu):

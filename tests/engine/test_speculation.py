@@ -16,7 +16,7 @@ from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.runtime.cancellation import Cancellation
 from support.constructed import WIDTH, with_prediction_block, with_successors
-from support.decoding import DECODE, engine_of, feed, random_tokens
+from support.decoding import DECODE, engine_of, feed, random_tokens, state_of
 from support.gguf_editing import rewrite
 from support.scripted import scripted_server
 
@@ -138,7 +138,7 @@ def test_tokens_that_are_not_kept_leave_no_trace(predicting, fastest, kept):
         feed(decoder, wanted, [token], DECODE)
     assert (other.length, tried.length) == (2, wanted.length)
     assert decoder.predict([(tried, 7)], 4) == decoder.predict([(wanted, 7)], 4)
-    assert_array_equal(tried.read_block(tried.block_count - 1), wanted.read_block(wanted.block_count - 1))
+    assert_array_equal(state_of(tried), state_of(wanted))
     assert_array_equal(feed(decoder, tried, tokens[259:], DECODE), feed(decoder, wanted, tokens[259:], DECODE))
     with pytest.raises(_native.NativeError, match="tentative"):
         trial.keep({0: 2})

@@ -53,8 +53,8 @@ def test_stages_give_the_same_bits_and_so_does_parking_them(synthetic, engine_on
     assert_array_equal(reply(engine_on(synthetic(preset, "q8_0"), 2, tensor_split="3,1"))[0], wanted)
     engine = engine_on(synthetic(preset, "q8_0"), 3)
     assert_array_equal(reply(engine)[0], wanted)
-    with engine.parked():
-        engine.cache.spill_states(0)
+    with engine.parked(), Scheduler().job() as job:
+        engine.cache.spill_states(job, spare=99)
     logits, again = reply(engine)
     assert again.cached_tokens == len(PROMPT) and len(engine._decoder.stage_ends) == 3
     assert_array_equal(logits, wanted)

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from pflash import _native
 from pflash.engine.read_ahead import Reading
 from pflash.engine.sampling import Sampling
+from pflash.engine.scheduler import Scheduler
 from pflash.engine.speculation.lookup import Lookup
 from pflash.engine.speculation.pace import Pace
 from pflash.errors import ModelError
@@ -62,8 +63,8 @@ def test_what_was_read_ahead_serves_from_memory_the_host_and_the_disk(synthetic,
     while engine.ahead.step(Reading(PROMPT[:-3], [len(PROMPT) - 3]), 1, Cancellation()).left:
         pass
     disk.close(60)
-    with engine.parked():
-        engine.cache.spill_states(0)
+    with engine.parked(), Scheduler().job() as job:
+        engine.cache.spill_states(job, spare=99)
     for server in (engine, engine_with(disk := Disk(tmp_path, 10**9, 3600))):
         logits, prefilled = reply(server)
         assert prefilled.cached_tokens == len(PROMPT) - 3

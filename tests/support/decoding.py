@@ -54,6 +54,12 @@ def all_logits(decoder, tokens, cuts=(), decoded=0):
     return np.concatenate(logits + [feed(decoder, sequence, [token], DECODE) for token in tokens[prefilled:]])
 
 
+def state_of(sequence):
+    state = np.empty(sequence.block_bytes(sequence.block_count - 1), np.uint8)
+    sequence.read_block(sequence.block_count - 1, 0, state)
+    return state
+
+
 def random_tokens(count, vocabulary=512, seed=0):
     return np.random.default_rng(seed).integers(0, vocabulary, count)
 

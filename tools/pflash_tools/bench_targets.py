@@ -153,4 +153,5 @@ def _own_figures(reply: TimedReply) -> Sample:
         "prefill_s": timings["prefill_ms"] / 1000,
         "ttft_s": reply.first_token_seconds,
         "decode_tok_s": timings["decode_tokens_per_sec"],
+        "longest_gap_s": timings["longest_gap_ms"] / 1000,  # a client sees nothing of a token whose text is held back
     }
