@@ -34,6 +34,7 @@ add_library(pflash_engine STATIC
   csrc/cpu/encoding.cpp
   csrc/cpu/experts.cpp
   csrc/cpu/fp8.cpp
+  csrc/cpu/integers.cpp
   csrc/cpu/kernels.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/mixers.cpp

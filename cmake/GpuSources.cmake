@@ -1,6 +1,6 @@
 # The GPU back end, pflash_gpu. The rest of the engine is compiled alike with and without it.
-set(tile_kernels attention delta_scan encoding expert_gemm gemm mass)  # those that use the matrix units
-set(kernels ${tile_kernels} delta_net drafting expert_gemv gemv heads patches probe routing row_steps sampling stage weights)
+set(tile_kernels attention delta_scan encoding expert_gemm gemm integer_product mass)  # those that use the matrix units
+set(kernels ${tile_kernels} delta_net drafting expert_gemv gemv heads integer_rows patches probe routing row_steps sampling stage weights)
 add_library(pflash_gpu STATIC csrc/gpu/device.cpp csrc/gpu/gpu_backend.cpp csrc/gpu/uploader.cpp)
 target_link_libraries(pflash_gpu PUBLIC pflash_engine)
 target_compile_definitions(pflash_gpu PUBLIC PFLASH_GPU="${backend}")
@@ -10,7 +10,7 @@ if(backend STREQUAL "cuda")
   list(TRANSFORM kernels REPLACE ".+" "csrc/gpu/\\0.cu" OUTPUT_VARIABLE sources)
   target_sources(pflash_gpu PRIVATE ${sources} csrc/gpu/cuda/blas.cpp csrc/gpu/cuda/fp8_product.cpp
     csrc/gpu/cuda/fp8_rows.cu csrc/gpu/cuda/hopper_attention.cu
-    csrc/gpu/cuda/hopper_both_ways.cu csrc/gpu/cuda/integer_product.cu
+    csrc/gpu/cuda/hopper_both_ways.cu
     csrc/gpu/cuda/launching.cu csrc/gpu/cuda/quantised_product.cu)
   target_compile_features(pflash_gpu PRIVATE cuda_std_17)
   target_include_directories(pflash_gpu SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE_DIR})

@@ -117,8 +117,8 @@ void bind_backends(py::module_& module) {
   });
   module.def(
       "self_test",
-      [](Backend& backend, bool is_short, bool with_fp8, bool with_experts) {
-        test::Verdict verdict = test::self_test(backend, is_short, with_fp8, with_experts);
+      [](Backend& backend, bool is_short, bool with_fp8, bool with_experts, bool with_integers) {
+        test::Verdict verdict = test::self_test(backend, is_short, {with_fp8, with_experts, with_integers});
         return std::make_pair(verdict.passed, std::move(verdict.failures));
       },
       ReleaseGil());

@@ -8,6 +8,7 @@
 
 #include "core/file_guard.h"
 #include "cpu/fp8.h"
+#include "cpu/integers.h"
 
 namespace pflash::cpu {
 namespace {
@@ -25,14 +26,14 @@ void ask_for_huge_pages([[maybe_unused]] uint8_t* data, [[maybe_unused]] size_t 
 #endif
 }
 
-// No CPU has FP8 arithmetic, so the rounded weights are multiplied as floats.
-void multiply_rounded(const Kernels& kernels, MatmulTask task, ScaleRule rule) {
+// A GPU's coarser arithmetic is emulated: both sides are rounded as they are there, and multiplied as floats.
+void multiply_rounded(const Kernels& kernels, MatmulTask task, const Rounding& round) {
   const Tensor stored = task.weights;
   std::vector<float> rounded(size_t{1} * stored.rows * stored.columns);
   for (int row = 0; row < stored.rows; ++row) {
     float* values = &rounded[size_t{1} * row * stored.columns];
     dequantize_row(stored, row, values);
-    round_row(values, stored.columns, rule);
+    round(values, stored.columns);
   }
   task.weights = {reinterpret_cast<const uint8_t*>(rounded.data()), TensorType::F32, stored.rows, stored.columns};
   kernels.matmul(task);
@@ -93,14 +94,17 @@ void CpuBackend::embed(const Matrix& table, const Batch& batch, Rows out) {
 void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) {
   const int width = weights.columns(), count = in.rows.count, groups = width / kGroup;
   const bool in_fp8 = weights.is_in_fp8(phase);
-  const Memory::Product memory = memory_.product(weights, in, phase);
+  const bool in_integers =
+      !in_fp8 && prefers_integers_ && phase == Phase::Prefill && suits_integers(parts_of(weights), count);
+  const Memory::Product memory = memory_.product(weights, in, phase, in_integers);
   pool_.run(count, [&](int row) {
     const float* source = in.rows.row<float>(row);
     float* target = memory.staged.row<float>(row);
     if (in.step == Operand::Step::RmsNorm) rms_norm(source, in.weight, width, in.epsilon, target);
     if (in.step == Operand::Step::SwiGlu) kernels_.silu(source, source + width, width, target);
-    if (in.step == Operand::Step::None && in_fp8) std::copy_n(source, width, target);
+    if (in.step == Operand::Step::None && target != source) std::copy_n(source, width, target);
     if (in_fp8) round_row(target, width, ScaleRule::Amax);
+    if (in_integers) turn_and_round(target, width);
     if (memory.quantised) kernels_.quantize(target, width, memory.quantised + size_t{1} * row * groups);
   });
   std::vector<MatmulTask> products;
@@ -110,17 +114,18 @@ void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Writ
                         slice(out, 0, count, first_output, part.rows), write, phase});
     first_output += part.rows;
   }
-  multiply(products, in_fp8 ? std::optional(weights.fp8().rule) : std::nullopt);
+  if (in_fp8) return multiply(products, [&](float* row, int size) { round_row(row, size, weights.fp8().rule); });
+  multiply(products, in_integers ? turn_and_round : nullptr);
 }
 
 // Decode streams weights from memory, so its runs of rows are long; prefill wants them short, for balance. In decode,
 // thread n starts on the nth share of every product, which is where `expect_experts` has sent its weights.
-void CpuBackend::multiply(const std::vector<MatmulTask>& products, std::optional<ScaleRule> fp8) {
+void CpuBackend::multiply(const std::vector<MatmulTask>& products, const Rounding& round) {
   const auto multiply_rows = [&](MatmulTask task, int first, int end) {
     if (first == end) return;
     task.weights.data = task.weights.row(first), task.weights.rows = end - first;
     task.out = slice(task.out, 0, task.out.count, first, end - first);
-    fp8 ? multiply_rounded(kernels_, task, *fp8) : kernels_.matmul(task);
+    round ? multiply_rounded(kernels_, task, round) : kernels_.matmul(task);
   };
   const auto cut = [](const MatmulTask& task, int64_t row, int step) {
     return static_cast<int>(std::min<int64_t>(round_up<int64_t>(row, step), task.weights.rows));

@@ -8,6 +8,8 @@
 
 namespace pflash::cpu {
 
+using Rounding = std::function<void(float* row, int width)>;
+
 // Cuts each operation into tasks for one kernel set. A task's result does not depend on the thread that runs it.
 class CpuBackend final : public Backend {
  public:
@@ -15,6 +17,10 @@ class CpuBackend final : public Backend {
 
   std::string description() const override;
   TensorType activation_type() const override { return Memory::kActivationType; }
+  bool prefer_integers(bool prefers) override {
+    prefers_integers_ = prefers;
+    return true;
+  }
 
   void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
@@ -60,7 +66,7 @@ class CpuBackend final : public Backend {
   uint8_t* acquire(size_t bytes) override;
   void release(uint8_t* data) noexcept override;
 
-  void multiply(const std::vector<MatmulTask>& products, std::optional<ScaleRule> fp8 = std::nullopt);
+  void multiply(const std::vector<MatmulTask>& products, const Rounding& round = nullptr);
   void rate_experts(const ExpertLayer& layer, const Operand& in, Rows ratings, Phase phase);
   void gate_row_by_gelu(float* gates, const float* factors, int count, float* out) const;
   void convolve(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved);
@@ -68,6 +74,7 @@ class CpuBackend final : public Backend {
   const Kernels& kernels_;
   ThreadPool pool_;
   Memory memory_;
+  bool prefers_integers_ = false;
 };
 
 inline Rows slice(Rows rows, int first_row, int count, int first_column, int width) {

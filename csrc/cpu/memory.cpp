@@ -19,13 +19,13 @@ std::unique_ptr<Matrix> Memory::matrix(const std::vector<Tensor>& parts, const F
   return matrix;
 }
 
-Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase phase) {
+Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase phase, bool emulates_integers) {
   const std::vector<Tensor>& parts = parts_of(weights);
   const int width = weights.columns(), count = in.rows.count;
-  const bool in_fp8 = weights.is_in_fp8(phase);
-  const bool integers = !in_fp8 && kernels_.multiplies_integers() &&
+  const bool emulates = weights.is_in_fp8(phase) || emulates_integers;
+  const bool integers = !emulates && kernels_.multiplies_integers() &&
                         std::any_of(parts.begin(), parts.end(), [](auto& part) { return is_quantised(part.type); });
-  return {in.step == Operand::Step::None && !in_fp8 ? in.rows : staged_.floats(backend_, count, width + kPadding),
+  return {in.step == Operand::Step::None && !emulates ? in.rows : staged_.floats(backend_, count, width + kPadding),
           integers ? quantised_.reserve<QuantGroup>(backend_, size_t{1} * count * (width / kGroup)) : nullptr};
 }
 

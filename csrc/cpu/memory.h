@@ -45,7 +45,7 @@ class Memory {
   std::unique_ptr<Matrix> matrix(const std::vector<Tensor>& parts, const Fp8Use& fp8, const Fill& fill = nullptr);
 
   // Each is valid until the next operation asks for its own.
-  Product product(const Matrix& weights, const Operand& in, Phase phase);
+  Product product(const Matrix& weights, const Operand& in, Phase phase, bool emulates_integers = false);
   Experts experts(const ExpertLayer& layer, const Operand& in, Phase phase);
   void attention(const AttentionLayer&, const Batch&, Rows) {}
   Rows delta_net(const DeltaLayer& layer, const Batch& batch, Rows out);  // one span after its convolution

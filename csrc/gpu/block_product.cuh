@@ -53,13 +53,27 @@ class CarriedHalves {
   Packed<uint32_t, 4> pieces_[kSweeps];
 };
 
+__device__ inline int wave_token() { return wave_index() / 2 * kDown * kWaveRows; }
+__device__ inline int wave_output() { return wave_index() % 2 * kTileRows; }
+
 // Calls `put(token, output, first sum, second sum)` for pairs of outputs, counted from the block's corner, and for the
 // first `count` tokens.
+template <class Put>
+__device__ inline void put_pairs(Accumulator (&sums)[kDown][kAcross], int count, Put put) {
+#pragma unroll
+  for (int index = 0; index < kDown * kAcross * 8; index += 2) {
+    const int i = index / (kAcross * 8), j = index / 8 % kAcross, e = index % 8;
+    const int token = wave_token() + i * kWaveRows + Accumulator::row(e);
+    if (token < count)
+      put(token, wave_output() + j * kFragment + Accumulator::column(e), sums[i][j][e], sums[i][j][e + 1]);
+  }
+}
+
 template <class Weights, class Put>
 __device__ inline void multiply(CarriedHalves tokens, int count, Weights weights, int depth, Put put) {
   __shared__ __align__(128) uint8_t shared[4 * Tile::kBytes];
   const SharedAddress token_tiles = shared_address(shared), weight_tiles = token_tiles + 2 * Tile::kBytes;
-  const int wave_token = wave_index() / 2 * kDown * kWaveRows, wave_output = wave_index() % 2 * kTileRows;
+  const int token = wave_token(), output = wave_output();
 
   Accumulator sums[kDown][kAcross] = {};
   tokens.load(0, depth);
@@ -71,16 +85,16 @@ __device__ inline void multiply(CarriedHalves tokens, int count, Weights weights
     __syncthreads();
     tokens.load(start + kDepth, depth);
     weights.load(start + kDepth, depth);
-    if (wave_token < count) {
+    if (token < count) {
 #pragma unroll
       for (int column = 0; column < kDepth; column += kFragment) {
         OperandA left[kDown];
 #pragma unroll
         for (int i = 0; i < kDown; ++i)
-          left[i] = tile_with(token_tiles, wave_token).a(wave_token % kTileRows + i * kWaveRows, column);
+          left[i] = tile_with(token_tiles, token).a(token % kTileRows + i * kWaveRows, column);
 #pragma unroll
         for (int j = 0; j < kAcross; ++j) {
-          const OperandB right = tile_with(weight_tiles, wave_output).b(j * kFragment, column);
+          const OperandB right = tile_with(weight_tiles, output).b(j * kFragment, column);
 #pragma unroll
           for (int i = 0; i < kDown; ++i) sums[i][j].add_product(left[i], right);
         }
@@ -89,13 +103,39 @@ __device__ inline void multiply(CarriedHalves tokens, int count, Weights weights
     __syncthreads();
   }
 
-#pragma unroll
-  for (int index = 0; index < kDown * kAcross * 8; index += 2) {
-    const int i = index / (kAcross * 8), j = index / 8 % kAcross, e = index % 8;
-    const int token = wave_token + i * kWaveRows + Accumulator::row(e);
-    if (token < count)
-      put(token, wave_output + j * kFragment + Accumulator::column(e), sums[i][j][e], sums[i][j][e + 1]);
-  }
+  put_pairs(sums, count, put);
 }
+
+// A whole product's grid: token tiles of a band x output tiles x bands. Bands keep the work in the L2 cache.
+inline dim3 grid_for(Rows out) {
+  constexpr int kBand = 16;
+  const int tiles = ceil_div(out.count, kSide), band = tiles < kBand ? tiles : kBand;
+  return dim3(band, ceil_div(out.width, kSide), ceil_div(tiles, band));
+}
+__device__ inline int first_token() { return (blockIdx.z * gridDim.x + blockIdx.x) * kSide; }
+__device__ inline int first_output() { return blockIdx.y * kSide; }
+
+// The `put` of a block in that grid.
+struct PairWriter {
+  Rows out;
+  Write write;
+
+  __device__ void operator()(int token, int output, float first, float second) const {
+    token += first_token(), output += first_output();
+    if (output >= out.width) return;
+    const bool has_both = output + 1 < out.width;
+    if (out.type == TensorType::F16) return store(out.row<half>(token) + output, has_both, {first, second});
+    float* to = out.row<float>(token) + output;
+    if (write == Write::Add) first += to[0], second += to[has_both];
+    store(to, has_both, {first, second});
+  }
+
+ private:
+  template <class T>
+  __device__ static void store(T* to, bool has_both, const float (&pair)[2]) {
+    if (has_both && reinterpret_cast<uintptr_t>(to) % (2 * sizeof(T)) == 0) return store_values(to, pair);
+    to[has_both] = pair[1], to[0] = pair[0];
+  }
+};
 
 }  // namespace pflash::gpu::block_product

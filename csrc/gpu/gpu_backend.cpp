@@ -60,7 +60,7 @@ class GpuBackend final : public Backend {
   bool multiplies_fp8() const override { return fp8_product_ != nullptr; }
   bool prefer_integers(bool prefers) override {
     prefers_integers_ = prefers;
-    return uses_library(PFLASH_GPU, is_portable_);
+    return true;
   }
   std::optional<CardMemory> card_memory() const override { return device_.memory(); }
 
@@ -134,8 +134,8 @@ class GpuBackend final : public Backend {
     const QuantRows quantised{memory.codes, reinterpret_cast<float2*>(memory.group_scales)};
 #ifndef PFLASH_HIP
     if (memory.partials) return multiply_quantised(runs, in, memory, out, write, phase);
-    if (memory.integers && prefers_integers_) return multiply_integers(weights, in, memory, out, write);
 #endif
+    if (memory.integers && prefers_integers_) return multiply_integers(weights, in, memory, out, write);
     if (memory.staged.data || quantised.codes) stage(in, memory.staged, {}, quantised, phase, device_.stream());
     const Rows halves = memory.staged.data ? memory.staged : in.rows;
 
@@ -342,28 +342,21 @@ class GpuBackend final : public Backend {
                         device_.stream());
     });
   }
+#endif
 
   void multiply_integers(const Matrix& weights, const Operand& in, const Memory::Product& memory, Rows out,
                          Write write) {
-    const size_t width = weights.columns();
-    const auto rows_in = [width](uint8_t* data, size_t rows, size_t first) {
-      return QuantRows{reinterpret_cast<int8_t*>(data) + first * width,
-                       reinterpret_cast<float2*>(data + rows * width) + first * width / kGroup};
-    };
-    const QuantRows inputs = rows_in(memory.integers, out.count, 0);
-    stage(in, {nullptr, Memory::kActivationType, out.count, weights.columns(), 0}, {}, inputs, Phase::Prefill,
-          device_.stream());
+    const IntegerRows inputs{memory.integers, weights.columns()};
+    const IntegerRows slab{reinterpret_cast<IntegerStripe*>(memory.slab), weights.columns()};
+    recode_operand(in, inputs, device_.stream());
     for (int begin = 0; begin < weights.rows(); begin += memory.slab_rows) {
-      const int count = std::min(memory.slab_rows, weights.rows() - begin);
-      for_rows_of(runs_of(weights), begin, begin + count,
-                  [&](const DeviceTensor& run, int first_row, int rows, size_t at) {
-                    recode(run, first_row, rows, rows_in(memory.slab, count, at), device_.stream());
-                  });
-      integer_product(rows_in(memory.slab, count, 0), inputs, weights.columns(), columns_of(out, begin, count), write,
-                      device_.stream());
+      const int end = std::min(begin + memory.slab_rows, weights.rows());
+      for_rows_of(runs_of(weights), begin, end, [&](const DeviceTensor& run, int first_row, int rows, int at) {
+        recode_weights(run, first_row, rows, slab, at, device_.stream());
+      });
+      integer_product(slab, inputs, columns_of(out, begin, end - begin), write, device_.stream());
     }
   }
-#endif
 
   // A long prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
   void multiply_expanded(const Matrix& weights, Rows in, const Memory::Product& memory, Rows out, Write write) {

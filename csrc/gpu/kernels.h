@@ -48,9 +48,13 @@ void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write wri
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
 void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
 
-// cuda/integer_product.cu: the same from 8-bit codes, for a width of whole steps. `recode` writes the weights' side.
-void recode(const DeviceTensor& weights, int first_row, int rows, QuantRows out, Stream stream);
-void integer_product(QuantRows weights, QuantRows in, int width, Rows out, Write write, Stream stream);
+// integer_rows.cu, for a width of whole blocks. The weights' rows become those of `out` from `first_out` on.
+void recode_operand(const Operand& in, IntegerRows out, Stream stream);
+void recode_weights(const DeviceTensor& weights, int first_row, int rows, IntegerRows out, int first_out,
+                    Stream stream);
+
+// integer_product.cu
+void integer_product(IntegerRows weights, IntegerRows in, Rows out, Write write, Stream stream);
 
 // cuda/fp8_rows.cu
 constexpr int kWidestFp8Row = 32768;

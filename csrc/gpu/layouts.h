@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/integers.h"
 #include "core/layers.h"
 
 namespace pflash::gpu {
@@ -44,7 +45,24 @@ struct Fp8Rows {
   }
 };
 
-constexpr int kIntegerStep = 64;  // columns of the integer product
+// One block of each of 128 rows, as the integer product takes them.
+struct IntegerStripe {
+  static constexpr int kRows = 128;
+  int8_t codes[kRows / 2][2][kIntegerBlock];  // each row of the upper half, beside one of the lower
+  float scales[kRows];
+
+  PFLASH_SHARED int8_t* codes_of(uint32_t row) { return codes[row % (kRows / 2)][row / (kRows / 2) % 2]; }
+};
+
+// Either side of that product. The last stripes have rows that nobody writes, and whose sums are dropped.
+struct IntegerRows {
+  IntegerStripe* stripes;
+  int width;
+
+  PFLASH_SHARED IntegerStripe& stripe(uint32_t row, uint32_t column) const {
+    return stripes[row / IntegerStripe::kRows * (width / kIntegerBlock) + column / kIntegerBlock];
+  }
+};
 
 // The quantised product takes its tokens in narrow sets or, on Hopper, in wide ones.
 constexpr int kNarrowTokens = 32, kWideTokens = 128;

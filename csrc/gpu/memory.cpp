@@ -21,16 +21,6 @@ size_t code_bytes(TensorType type, size_t values) {
   });
 }
 
-// From here on, it is quicker to expand the weights for the library.
-constexpr int kLongPrefill = 449;
-
-// Small parts in a float type, such as a delta net's gates, go through gemv beside it.
-bool is_quantised_in_steps(const std::vector<DeviceTensor>& runs, int step) {
-  int float_rows = 0, quantised_rows = 0;
-  for (const DeviceTensor& run : runs) (is_quantised(run.type) ? quantised_rows : float_rows) += run.rows;
-  return runs.front().columns % step == 0 && quantised_rows > 0 && float_rows <= kMostTileRows;
-}
-
 }  // namespace
 
 // Neighbouring parts of one type and scale are joined, so that decode multiplies them in one launch.
@@ -120,9 +110,9 @@ Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase 
     memory.slab = workspace_.reserve<uint8_t>(backend_, bytes);
     memory.slab_rows = static_cast<int>(bytes / row / kSlabStep * kSlabStep);
     if (uses_library_) library();
-    if (uses_library_ && !in_fp8 && count >= kLongPrefill && is_quantised_in_steps(runs, kIntegerStep)) {
+    if (!in_fp8 && count >= kLongPrefill && is_quantised_in_steps(runs, kIntegerBlock)) {
       void* room = staged_.activations(backend_, count, width).data;
-      if (room != in.rows.data) memory.integers = static_cast<uint8_t*>(room);
+      if (room != in.rows.data) memory.integers = static_cast<IntegerStripe*>(room);
     }
   } else if (std::any_of(runs.begin(), runs.end(), [](auto& run) { return is_quantised(run.type); })) {
     const size_t values = size_t{1} * count * width;

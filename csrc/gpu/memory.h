@@ -37,7 +37,7 @@ class Memory {
     uint8_t* slab;
     int slab_rows;
     // Room for the operand, if integers could multiply. They need no more of it than F16, so a plan holds for both.
-    uint8_t* integers;
+    IntegerStripe* integers;
   };
   struct DeltaNet {
     Rows convolved;

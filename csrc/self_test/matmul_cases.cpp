@@ -1,3 +1,4 @@
+#include "core/integers.h"
 #include "self_test/random_matrix.h"
 
 namespace pflash::test {
@@ -9,8 +10,6 @@ constexpr int kRows = 77;
 // and a row's sum may nearly cancel. So the operands here are exact in 8 bits, and what is left is a few roundings to
 // F16, of 2e-4 each. Quantised weights have more of them, and an offset that cancels much of their sums.
 constexpr double kFloatTolerance = 1e-3, kQuantisedTolerance = 5e-3;
-// In a long prefill, a GPU may round the weights to 8 bits too: 0.5% on average, in the worst of many rows.
-constexpr double kRoundedWeightsTolerance = 3e-2;
 
 // What the step makes of it is exact in 8 bits.
 Floats exact_operand(Bench& bench, int tokens, int columns, Step step, const Floats& norm) {
@@ -31,15 +30,16 @@ Floats exact_operand(Bench& bench, int tokens, int columns, Step step, const Flo
 }
 
 // As in the decoder: a normed operand gives activations, and the others are added to the residual.
-Work product(std::vector<Type> types, int rows_each, int columns, int tokens, Step step, Phase phase, Fp8Use fp8 = {}) {
+Work product(std::vector<Type> types, int rows_each, int columns, int tokens, Step step, Phase phase, Fp8Use fp8 = {},
+             bool in_integers = false) {
+  const bool both_round = fp8.in_prefill || in_integers;
   return [=](Bench& bench) {
     const RandomMatrix weights(bench, types, rows_each, columns, fp8);
     const Type activations = bench.backend.activation_type();
     const int outputs = weights.matrix->rows(), width = step == Step::SwiGlu ? 2 * columns : columns;
     const bool normed = step == Step::RmsNorm;
-    const Floats norm = fp8.in_prefill ? bench.normal(columns, 0.2f, 1) : bench.powers_of_two(columns);
-    const Floats values =
-        fp8.in_prefill ? bench.normal(tokens * width) : exact_operand(bench, tokens, columns, step, norm);
+    const Floats norm = both_round ? bench.normal(columns, 0.2f, 1) : bench.powers_of_two(columns);
+    const Floats values = both_round ? bench.normal(tokens * width) : exact_operand(bench, tokens, columns, step, norm);
     const Rows in = bench.rows(values, width, normed ? Type::F32 : activations);
     const Rows out = normed ? bench.blank_rows(tokens, outputs, activations)
                             : bench.rows(bench.normal(tokens * outputs, 0.1f), outputs, Type::F32);
@@ -101,6 +101,29 @@ void fp8_cases(Twins& twins) {
   }
 }
 
+// Rounding both sides moves a product by 0.9%. Where both twins do it, a few ties that fall the other way are left.
+void integer_cases(Twins& twins) {
+  constexpr double kRoundingTolerance = 2e-2;  // for the worst of many rows
+  const auto long_product = [](std::vector<Type> types, int rows_each, int columns, int tokens, Step step) {
+    return product(types, rows_each, columns, tokens, step, Phase::Prefill, {}, true);
+  };
+  twins.fast.prefer_integers(true);
+  twins.compare("integers against floats", 140, kRoundingTolerance,
+                long_product({Type::Q8_0}, 140, 192, kLongPrefill, Step::SwiGlu));
+  twins.reference.prefer_integers(true);
+  for (const Type type : kTypes) {  // a type of floats goes this way only beside a quantised one
+    twins.compare("integers, type " + std::to_string(static_cast<int>(type)), 2 * 20, kQuantisedTolerance,
+                  long_product({type, Type::Q4_0}, 20, 512, kLongPrefill, Step::None));
+  }
+  for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {  // several tiles, and an odd edge
+    twins.compare("integers, mixed types", 3 * 87, kQuantisedTolerance,
+                  long_product({Type::IQ4_NL, Type::F32, Type::Q5_1}, 87, 320, twins.is_short ? 450 : 2100, step));
+  }
+  twins.compare("integers, wide rows", 33, kQuantisedTolerance,
+                long_product({Type::Q8_0}, 33, 2112, kLongPrefill, Step::RmsNorm));
+  for (Backend* backend : {&twins.fast, &twins.reference}) backend->prefer_integers(false);
+}
+
 void matmul_cases(Twins& twins) {
   for (const Type type : kTypes) {
     const std::string name = "type " + std::to_string(static_cast<int>(type));
@@ -118,8 +141,7 @@ void matmul_cases(Twins& twins) {
                              product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
                              first_row_of(product({type}, kRows, 1280, tokens, Step::RmsNorm, Phase::Decode), kRows));
     }
-    twins.compare("a long prefill, " + name, 40, is_quantised(type) ? kRoundedWeightsTolerance : tolerance,
-                  product({type}, 40, 512, 513, Step::None, Phase::Prefill));
+    twins.compare("a long prefill, " + name, 40, tolerance, product({type}, 40, 512, 513, Step::None, Phase::Prefill));
   }
   for (const int tokens :
        {2, 3, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130}) {  // each size of a set of tokens, whole and not
@@ -129,7 +151,7 @@ void matmul_cases(Twins& twins) {
   }
   for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {  // several tiles, and an odd edge
     twins.compare(
-        "a long prefill of mixed types", 3 * 87, kRoundedWeightsTolerance,
+        "a long prefill of mixed types", 3 * 87, kQuantisedTolerance,
         product({Type::IQ4_NL, Type::F32, Type::Q5_1}, 87, 320, twins.is_short ? 450 : 2100, step, Phase::Prefill));
   }
   if (!twins.is_short) {  // a GPU's blocks go round their buffers, and cross from one tile of rows to the next

@@ -17,8 +17,13 @@ struct Verdict {
   std::vector<std::string> narrow_passes;  // with an error of over half their bound
 };
 
-// A launch must not depend on FP8 or experts if it has none, so their cases are asked for separately.
-Verdict self_test(Backend& backend, bool is_short, bool with_fp8, bool with_experts, const std::string& only = "",
+// A launch must not depend on what it does not use, so these have cases that can be left out.
+struct Extras {
+  bool fp8 = true, experts = true, integers = true;
+};
+
+// It leaves the back end with no preference for integers.
+Verdict self_test(Backend& backend, bool is_short, Extras extras, const std::string& only = "",
                   uint32_t seed = kUsualSeed);
 
 // The seconds that a typical product of a long prefill takes.

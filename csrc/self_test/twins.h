@@ -121,6 +121,7 @@ struct Twins {
 void matmul_cases(Twins& twins);
 void expert_cases(Twins& twins);
 void fp8_cases(Twins& twins);
+void integer_cases(Twins& twins);
 void mixer_cases(Twins& twins);
 void row_step_cases(Twins& twins);
 void encoding_cases(Twins& twins);

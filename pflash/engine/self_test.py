@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pflash import _native
 from pflash.config.settings import Settings
-from pflash.errors import ModelError, SettingsError
+from pflash.errors import ModelError
 from pflash.models.fp8 import Fp8
 from pflash.runtime.devices import Device
 
@@ -18,9 +18,11 @@ _INTEGERS_SHARE = 0.85  # of the time of F16, under which their rounding is wort
 _ROUNDS = 5  # all of which they must win, since another program on the card can spoil one
 
 
-def self_test(device: Device, is_short: bool, with_fp8: bool = True, with_experts: bool = True) -> int:
+def self_test(
+    device: Device, is_short: bool, with_fp8: bool = True, with_experts: bool = True, with_integers: bool = True
+) -> int:
     """Returns how many comparisons were made."""
-    passed, failures = _native.self_test(device.backend, is_short, with_fp8, with_experts)
+    passed, failures = _native.self_test(device.backend, is_short, with_fp8, with_experts, with_integers)
     if failures:
         raise ModelError(
             f"{device.backend.description} gives wrong results in {len(failures)} of {passed + len(failures)} "
@@ -39,10 +41,16 @@ def proven_products(description: str, settings: Settings, with_experts: bool) ->
 
 def prove(device: Device, settings: Settings, with_experts: bool) -> str:
     """The short test, whose success is remembered for this card, this build and these kernels."""
-    description, passed = device.backend.description, self_test(device, True, Fp8.of(settings).is_used, with_experts)
-    products = "int8" if _chooses_integers(device.backend, settings.int8_prefill) else "f16"
-    if products == "int8":
-        passed += self_test(device, True, False, False)
+    description, products = device.backend.description, "f16"
+    passed = self_test(device, True, Fp8.of(settings).is_used, with_experts, with_integers=False)
+    if _chooses_integers(device.backend, settings.int8_prefill):
+        try:
+            passed += self_test(device, True, with_fp8=False, with_experts=False)
+            products = "int8"
+        except ModelError as error:
+            if settings.int8_prefill == "on":
+                raise
+            log.warning("long prefills stay with F16, because in integers %s", error)
     log.info("first launch on %s: %d kernel comparisons passed; long prefills use %s", description, passed, products)
     record = _record(description, settings, with_experts)
     with suppress(OSError):  # then the next launch tests again
@@ -51,16 +59,8 @@ def prove(device: Device, settings: Settings, with_experts: bool) -> str:
     return products
 
 
-def require_integers(backend: _native.Backend) -> None:
-    if not backend.prefer_integers(True):
-        raise SettingsError("--int8-prefill on needs an NVIDIA card, and kernels other than the portable ones")
-
-
 def _chooses_integers(backend: _native.Backend, wish: str) -> bool:
-    """If so, the back end is left with them."""
-    if wish == "on":
-        require_integers(backend)
-    if wish != "auto" or not backend.prefer_integers(False):
+    if wish != "auto":
         return wish == "on"
 
     def seconds(in_integers: bool) -> float:

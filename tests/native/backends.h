@@ -16,11 +16,7 @@ inline std::shared_ptr<Backend> open_backend(const std::string& name) {
   }
 #ifdef PFLASH_GPU
   if (name == "gpu") return gpu::open_backend(0);
-  if (name == "gpu_common") {  // as a GeForce runs
-    const auto backend = gpu::open_backend(0, gpu::KernelChoice::Common);
-    backend->prefer_integers(true);
-    return backend;
-  }
+  if (name == "gpu_common") return gpu::open_backend(0, gpu::KernelChoice::Common);
   if (name == "gpu_portable") return gpu::open_backend(0, gpu::KernelChoice::Portable);
 #endif
   throw Error("this build or machine has no " + name + " kernels");

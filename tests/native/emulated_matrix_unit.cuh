@@ -47,12 +47,22 @@ __device__ inline bool any_in_wave(bool condition) {
   return any;
 }
 
+template <class T>
 struct Sums {
-  float values[Unit::kRun];
+  T values[Unit::kRun];
 };
 
-static __device__ __noinline__ Sums products_of(Offer offer) {
-  Sums sums = {};
+// For one of a word's two halves, or for the two bytes in its place.
+__device__ inline void add_half_word(uint32_t x, uint32_t y, int which, float& sum) {
+  sum += unpack_pair(x, which) * unpack_pair(y, which);
+}
+__device__ inline void add_half_word(uint32_t x, uint32_t y, int which, int& sum) {
+  sum = dot_bytes(x & 0xffffu << 16 * which, y, sum);
+}
+
+template <class T>
+static __device__ __noinline__ Sums<T> products_of(Offer offer) {
+  Sums<T> sums = {};
   meet(offer, [&](Offers offers, int lane) {
     const int line = lane % 16, part = lane / 16;
     for (int i = 0; i < Unit::kRun; ++i) {
@@ -62,18 +72,19 @@ static __device__ __noinline__ Sums products_of(Offer offer) {
         const uint32_t x = offers[16 * giver + row].x[at / 2], y = offers[16 * giver + line].y[at / 2];
         // Rdna3 needs both halves of the wave to give the same.
         if (kFamily == Family::Rdna3 && (x != offers[row].x[at / 2] || y != offers[line].y[at / 2])) __trap();
-        sums.values[i] += unpack_pair(x, at % 2) * unpack_pair(y, at % 2);
+        add_half_word(x, y, at % 2, sums.values[i]);
       }
     }
   });
   return sums;
 }
 
-__device__ inline void multiply_blocks(const uint32_t* x, const uint32_t* y, float* sums) {
+template <class T>
+__device__ inline void multiply_blocks(const uint32_t* x, const uint32_t* y, T* sums) {
   Offer offer = {};
 #pragma unroll
   for (int i = 0; i < Unit::kPairs; ++i) offer.x[i] = x[i], offer.y[i] = y[i];
-  const Sums products = products_of(offer);
+  const Sums<T> products = products_of<T>(offer);
 #pragma unroll
   for (int i = 0; i < Unit::kRun; ++i) sums[i] += products.values[i];
 }

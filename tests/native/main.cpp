@@ -16,8 +16,8 @@ int main(int count, char** arguments) {
     return test::kSkipped;
   }
   const test::Verdict verdict =
-      test::self_test(*fast, count > 2 && std::string(arguments[2]) == "short", true, true,
-                      count > 3 ? arguments[3] : "", count > 4 ? std::stoul(arguments[4]) : test::kUsualSeed);
+      test::self_test(*fast, count > 2 && std::string(arguments[2]) == "short", {}, count > 3 ? arguments[3] : "",
+                      count > 4 ? std::stoul(arguments[4]) : test::kUsualSeed);
   for (const std::string& pass : verdict.narrow_passes) std::printf("narrow %s\n", pass.c_str());
   for (const std::string& failure : verdict.failures) std::printf("FAILED %s\n", failure.c_str());
   std::printf("%s\n%d passed, %zu failed\n", fast->description().c_str(), verdict.passed, verdict.failures.size());

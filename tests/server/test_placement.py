@@ -128,7 +128,9 @@ def test_the_first_launch_on_a_card_tests_it(synthetic, monkeypatch, tmp_path):
     monkeypatch.setattr(
         _native, "open_gpu", lambda index, kernels: opened.append(kernels == "portable") or open_device("cpu").backend
     )
-    monkeypatch.setattr(_native, "self_test", lambda backend, is_short, fp8, _: with_fp8.append(fp8) or verdicts.pop(0))
+    monkeypatch.setattr(
+        _native, "self_test", lambda backend, is_short, fp8, *_: with_fp8.append(fp8) or verdicts.pop(0)
+    )
 
     def start(**flags):
         with scripted_server(synthetic("tiny-llama"), device="cuda", cache_dir=tmp_path, chunk=16, **flags):
@@ -164,7 +166,7 @@ def test_a_trial_chooses_the_products_once(monkeypatch, tmp_path, wish, seconds,
 
     rounds = iter(seconds)
     tested, settings = [], resolve_settings({"int8_prefill": wish, "cache_dir": str(tmp_path)})
-    monkeypatch.setattr(_native, "self_test", lambda card, *_: tested.append(card.prefers) or (1, []))
+    monkeypatch.setattr(_native, "self_test", lambda *arguments: tested.append(arguments[-1]) or (1, []))
     assert self_test.proven_products("a card", settings, False) is None
     assert self_test.prove(Device(Card(), True), settings, False) == products
     assert self_test.proven_products("a card", settings, False) == products
@@ -176,8 +178,7 @@ def test_integer_products_change_a_long_prefill_a_little(synthetic, gpu):
     device, tokens = open_device(_native.GPU_BACKEND, kernels="common"), random_tokens(600)
     decoder = load(synthetic("tiny-qwen35", "q4_k"), device)
     in_halves = all_logits(decoder, tokens)
-    if not device.backend.prefer_integers(True):
-        pytest.skip("needs an NVIDIA card")
+    device.backend.prefer_integers(True)
     assert 1e-3 < worst_row_error(all_logits(decoder, tokens), in_halves) < 0.1
 
 

@@ -67,6 +67,17 @@ struct Accumulator {
   }
 };
 
+// The operands' rows are read as 32 signed bytes. The sums lie as an Accumulator's do.
+__device__ inline void add_byte_product(const OperandA& a, const OperandB& b, int (&sums)[Accumulator::kElements]) {
+#pragma unroll
+  for (int i = 0; i < Accumulator::kElements; i += 4) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+        : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[i / 2]),
+          "r"(b.pairs[i / 2 + 1]));
+  }
+}
+
 using SharedAddress = uint32_t;
 constexpr int kLoadsInFlight = 16;  // of 16 bytes each, that a thread has registers for
 
@@ -85,6 +96,12 @@ __device__ inline void copy_async(SharedAddress to, const void* from, bool valid
 }
 
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A copy of 16 bytes with work between its start and its landing.
+struct Transfer {
+  __device__ void start(SharedAddress to, const void* from) { copy_async(to, from); }
+  __device__ void land(SharedAddress) const {}
+};
 
 // kTileRows rows of halves, as panels of 64 columns. The 16-byte pieces of a row are permuted by the row number, so
 // that a column of pieces covers all banks.

@@ -81,6 +81,12 @@ struct Accumulator {
   }
 };
 
+__device__ inline void add_byte_product(const OperandA& a, const OperandB& b, int (&sums)[Accumulator::kElements]) {
+#pragma unroll
+  for (int side = 0; side < Accumulator::kSides; ++side)
+    multiply_blocks(b.pairs, a.pairs[side], sums + side * Unit::kRun);
+}
+
 using SharedAddress = uint8_t*;
 constexpr int kLoadsInFlight = 4;
 
@@ -94,6 +100,14 @@ __device__ inline void copy_async(SharedAddress to, const void* from, bool valid
 }
 
 __device__ inline void finish_copies() {}
+
+// So a piece that is to arrive during other work waits in registers.
+struct Transfer {
+  Packed<uint32_t, 4> piece;
+
+  __device__ void start(SharedAddress, const void* from) { piece = *static_cast<const decltype(piece)*>(from); }
+  __device__ void land(SharedAddress to) const { *reinterpret_cast<decltype(piece)*>(to) = piece; }
+};
 
 // Halves, as columns of 16-byte pieces. Every read is then at a constant distance from one address per lane, which
 // keeps addresses out of the registers.

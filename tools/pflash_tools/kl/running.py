@@ -15,7 +15,6 @@ from pflash import _native
 from pflash.config.command_line import add_flags, given_flags
 from pflash.config.resolve import resolve_settings
 from pflash.config.settings import TABLE
-from pflash.engine.self_test import require_integers
 from pflash.errors import ModelError, RequestError, SettingsError
 from pflash.models.fp8 import Fp8
 from pflash.models.hub import locate_model
@@ -111,8 +110,7 @@ class Setting:
             raise self.model.file.error(f"its context of {self.model.shape.context:,} is shorter than a window")
         settings, step = self._settings, _ROWS if phase == _native.Phase.PREFILL else 1
         device = open_device(settings.device, settings.threads, settings.gpu_kernels)
-        if device.is_gpu and settings.int8_prefill == "on":
-            require_integers(device.backend)
+        device.backend.prefer_integers(settings.int8_prefill == "on")
         kv = settings.key_type or "f16", settings.value_type or "f16"
         decoder = load_decoder(self.model, device.backend, kv=kv, fp8=Fp8.of(settings))
         _prefill(decoder, tokens[0, :-scored][: device.chunk_tokens], device.chunk_tokens)  # maps the weights in
