@@ -16,6 +16,13 @@ namespace {
 constexpr int kDecodeRuns = 4, kPrefillRuns = 16;  // of a product, for each thread
 constexpr int kDecodeStep = 4, kPrefillStep = 32;  // rows that the kernels take at once
 constexpr std::align_val_t kAlignment{64};
+constexpr size_t kHeader = 64;  // before each buffer, for its size
+// Each request's thread allocates from one of malloc's arenas, and each arena would keep the most that it ever held.
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kLeastMapped = SIZE_MAX;  // the sanitizer checks only what malloc gives
+#else
+constexpr size_t kLeastMapped = 256 << 10;
+#endif
 constexpr size_t kHugePage = 2 << 20;
 
 // Otherwise most of the time of a large copy goes to page faults.
@@ -63,10 +70,20 @@ std::string CpuBackend::description() const {
 }
 
 uint8_t* CpuBackend::acquire(size_t bytes) {
-  return static_cast<uint8_t*>(::operator new(bytes, kAlignment, std::nothrow));
+  bytes += kHeader;
+  void* start = bytes < kLeastMapped ? ::operator new(bytes, kAlignment, std::nothrow)
+                                     : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (!start || start == MAP_FAILED) return nullptr;
+  *static_cast<size_t*>(start) = bytes;
+  return static_cast<uint8_t*>(start) + kHeader;
 }
 
-void CpuBackend::release(uint8_t* data) noexcept { ::operator delete(data, kAlignment); }
+void CpuBackend::release(uint8_t* data) noexcept {
+  void* start = data - kHeader;
+  const size_t bytes = *static_cast<size_t*>(start);
+  if (bytes < kLeastMapped) return ::operator delete(start, kAlignment);
+  munmap(start, bytes);
+}
 
 std::unique_ptr<Matrix> CpuBackend::load(const std::vector<Tensor>& parts, const Fp8Use& fp8) {
   return memory_.matrix(parts, fp8, [&](const Tensor& part, TensorType stored, uint8_t* out) {

@@ -62,10 +62,22 @@ void BlockPool::trim() {
   const std::lock_guard guard(mutex_);
   slabs_.remove_if([](const Slab& slab) { return slab.taken == 0; });
   first_open_ = slabs_.begin();
+  idle_on_host_.clear();
 }
 
-Buffer BlockPool::allocate_on_host(size_t blocks, bool pinned) const {
-  return parts_.front().backend->allocate_on_host(blocks * block_bytes_, pinned);
+std::shared_ptr<uint8_t[]> BlockPool::take_on_host(size_t blocks, bool pinned) {
+  Backend& backend = *parts_.front().backend;
+  if (blocks != 1 || pinned) return backend.allocate_on_host(blocks * block_bytes_, pinned);
+  std::list<Buffer> taken;  // a node of the idle list, so that giving it back cannot fail
+  if (const std::lock_guard guard(mutex_); !idle_on_host_.empty()) {
+    taken.splice(taken.end(), idle_on_host_, idle_on_host_.begin());
+  }
+  if (taken.empty()) taken.push_back(backend.allocate_on_host(block_bytes_, false));
+  uint8_t* data = taken.front().get();
+  return {data, [pool = shared_from_this(), taken = std::move(taken)](uint8_t*) mutable {
+            const std::lock_guard guard(pool->mutex_);
+            pool->idle_on_host_.splice(pool->idle_on_host_.begin(), taken);
+          }};
 }
 
 // Visits the slice's piece of each part with its back end, its address there, its place in the slice and its size.

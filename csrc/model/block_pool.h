@@ -28,10 +28,12 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
   Block take();
   // Copy on write: afterwards the caller is the only owner of `block`.
   void make_private(Block& block);
-  // Frees the slabs that no block is taken from.
+  // Frees the slabs that no block is taken from, and the idle blocks on the host.
   void trim() override;
 
-  Buffer allocate_on_host(size_t blocks, bool pinned) const;
+  // The memory of a single block is used again. Fresh memory takes several times as long to fill, and what is freed
+  // stays with the allocating thread's arena.
+  std::shared_ptr<uint8_t[]> take_on_host(size_t blocks, bool pinned);
   void download(uint8_t* to, const Block& from, Slice slice) const;
   void upload(const Block& to, const uint8_t* from, Slice slice) const;
   void zero(const Block& block) const;
@@ -56,6 +58,7 @@ class BlockPool : public Reclaimable, public std::enable_shared_from_this<BlockP
   std::mutex mutex_;  // any thread may drop a block
   std::list<Slab> slabs_;
   std::list<Slab>::iterator first_open_ = slabs_.end();  // all before it are full
+  std::list<Buffer> idle_on_host_;
   std::atomic<size_t> in_use_{0};
 };
 

@@ -21,7 +21,7 @@ Sequence Sequence::fork() const {
 std::optional<Transit> Sequence::send_to_host(const std::shared_ptr<BlockPool>& pool,
                                               std::vector<BlockPool::Block> blocks, bool pinned, size_t most_bytes) {
   if (!(transit_ && transit_->is_to_host && transit_->pool == pool)) {
-    Buffer host = pool->allocate_on_host(blocks.size(), pinned);
+    auto host = pool->take_on_host(blocks.size(), pinned);
     transit_ = Transit{pool, std::move(blocks), std::move(host), true};
   }
   return transit_->advance(most_bytes) ? std::exchange(transit_, std::nullopt) : std::nullopt;

@@ -198,15 +198,16 @@ class Tokenizer:
 
     def _encode_pieces(self, pieces: set[str]) -> dict[str, _Encoded]:
         with self._recent_lock:
-            encoded = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
+            known = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
+        encoded = {piece: (tokens, lengths.astype(np.int64)) for piece, (tokens, lengths) in known.items()}
         new = [piece for piece in pieces if piece not in encoded]
         if not new:
             return encoded
         found = self._run(new)
         for piece, tokens, lengths in zip(new, found, self._source_lengths(new, found), strict=True):
-            encoded[piece] = tokens.copy(), lengths.copy()  # or the cache would hold on to those of the whole batch
-            with self._recent_lock:
-                self._recent[piece] = encoded[piece]
+            encoded[piece] = tokens, lengths
+            with self._recent_lock:  # copies, or the cache would hold on to those of the whole batch
+                self._recent[piece] = tokens.copy(), lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
         return encoded
 
     def _run(self, texts: list[str]) -> list[Tokens]:

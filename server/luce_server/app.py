@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 
 from luce_server import guards, pages
 from luce_server.chat_page.routes import add_chat_page
-from luce_server.failures import Failure
+from luce_server.failures import Failure, drop_tracebacks
 from luce_server.protocols import embeddings, messages, models, ollama_models, wording
 from luce_server.protocols.chat_completions import ChatCompletions
 from luce_server.protocols.completions import Completions
@@ -58,6 +58,7 @@ def create_app(service: Service) -> web.Application:
         except Exception as error:
             failure = Failure.of(error)
             body = _spoken_in(request).error_body(failure)
+            drop_tracebacks(error)
             return web.json_response(body, status=failure.status, headers=failure.headers)
 
     async def add_headers(http: web.Request, response: web.StreamResponse) -> None:

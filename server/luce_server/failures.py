@@ -46,3 +46,11 @@ class Failure(Exception):
     def in_openai_form(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Of an error that has been answered. They form cycles, through frames that hold the whole request. The collector
+    counts objects and not bytes, so it would let hundreds of those pile up."""
+    while error and error.__traceback__:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

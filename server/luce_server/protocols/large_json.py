@@ -40,15 +40,16 @@ def parse_in_blocks(data: bytearray) -> Any:
     data.clear()
     text = bytes(outline)
     outline.clear()
+    return _filled(parse_json(text), marker, pieces) if pieces else parse_json(text)
 
-    def filled(value: Any) -> Any:
-        if isinstance(value, str) and marker in value:
-            return "".join(pieces[int(part)] if index % 2 else part for index, part in enumerate(value.split(marker)))
-        if isinstance(value, dict):
-            return {filled(key): filled(item) for key, item in value.items()}
-        return [filled(item) for item in value] if isinstance(value, list) else value
 
-    return filled(parse_json(text)) if pieces else parse_json(text)
+def _filled(value: Any, marker: str, pieces: list[str]) -> Any:
+    """As a closure it would refer to itself, and keep the pieces until the collector runs."""
+    if isinstance(value, str) and marker in value:
+        return "".join(pieces[int(part)] if index % 2 else part for index, part in enumerate(value.split(marker)))
+    if isinstance(value, dict):
+        return {_filled(key, marker, pieces): _filled(item, marker, pieces) for key, item in value.items()}
+    return [_filled(item, marker, pieces) for item in value] if isinstance(value, list) else value
 
 
 def _blocks(data: bytearray) -> Iterator[tuple[bytearray, bytearray, bool]]:

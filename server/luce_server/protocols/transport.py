@@ -9,7 +9,7 @@ from dataclasses import replace
 from aiohttp import web
 
 from luce_server.exchange import Event, Finished, Progress, new_id
-from luce_server.failures import Failure
+from luce_server.failures import Failure, drop_tracebacks
 from luce_server.monitor import Activity
 from luce_server.protocols.bodies import MAX_BODY_BYTES, read_body, received, too_large
 from luce_server.protocols.cutoff import CUTOFF
@@ -128,6 +128,7 @@ class _Stream:
             if not self._response.prepared and not self._protocol.fails_in_stream(failure):
                 raise failure from None
             self._activity.status = failure.status
+            drop_tracebacks(error)
             with suppress(ConnectionError):
                 await self._write(self._protocol.on_failure(failure))
         finally:
