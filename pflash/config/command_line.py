@@ -11,7 +11,8 @@ from importlib import metadata
 
 from pflash._native import GPU_BACKEND, NativeError
 from pflash.config.resolve import Given
-from pflash.config.settings import COMMON, TABLE, Entry
+from pflash.config.settings import COMMON, TABLE
+from pflash.config.table.entry import Entry
 from pflash.config.values import BOOLEAN, CURVE
 from pflash.errors import PflashError
 

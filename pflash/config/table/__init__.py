@@ -1,0 +1,1 @@
+"""The table of settings, a topic to a file. `Settings` joins them."""
