@@ -57,7 +57,8 @@ add_library(pflash_engine STATIC
   csrc/self_test/row_step_cases.cpp
   csrc/self_test/sampling_cases.cpp
   csrc/self_test/scoring_cases.cpp
-  csrc/self_test/self_test.cpp)
+  csrc/self_test/self_test.cpp
+  csrc/self_test/twins.cpp)
 get_target_property(test_sources pflash_engine SOURCES)
 list(FILTER test_sources INCLUDE REGEX self_test)
 set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -O1)  # they only make input
@@ -106,7 +107,7 @@ endif()
 
 if(PFLASH_BINDINGS)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/text.cpp)
+  pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/readers.cpp csrc/bindings/text.cpp)
   target_compile_options(_native PRIVATE -O1)  # it is thin, and slow to compile
   target_link_libraries(_native PRIVATE pflash_models ${engine})
   set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

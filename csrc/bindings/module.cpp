@@ -1,60 +1,18 @@
-// pflash._native. Calls that compute release the GIL.
+// pflash._native, with its back ends and the decoder. Calls that compute release the GIL.
 #include "bindings/binding.h"
 #include "core/counting_backend.h"
 #include "core/file_guard.h"
 #include "cpu/cpu_backend.h"
 #include "gpu/memory.h"
-#include "model/encoder.h"
 #include "model/pass.h"
-#include "model/tower.h"
-#include "score/budget_walk.h"
-#include "score/reading.h"
 #include "self_test/self_test.h"
 
 #ifdef PFLASH_GPU
 #include "gpu/gpu_backend.h"
 #endif
 
-using namespace py::literals;
-
 namespace pflash {
 namespace {
-
-using ReleaseGil = py::call_guard<py::gil_scoped_release>;
-
-// A Tensor with the array that it points into.
-struct OwnedTensor {
-  Array<uint8_t> bytes;
-  Tensor view;
-
-  OwnedTensor(Array<uint8_t> data, int type, int rows, int columns, float scale)
-      : bytes(std::move(data)), view{bytes.data(), static_cast<TensorType>(type), rows, columns, scale} {
-    require(rows > 0 && columns > 0 && static_cast<size_t>(bytes.size()) == rows * row_bytes(view.type, columns),
-            "a tensor's bytes do not match its shape");
-    const int alignment = with_format(view.type, [](auto format) { return decltype(format)::kAlignment; });
-    require(reinterpret_cast<uintptr_t>(view.data) % alignment == 0, "a tensor's data is misaligned");
-  }
-};
-using OwnedTensors = std::map<std::string, std::vector<OwnedTensor>>;
-
-// Builds a T whose weights stay alive as long as it does, whichever object holds it last.
-template <class T, class... Arguments>
-std::shared_ptr<T> make_with_weights(const OwnedTensors& owned, Arguments&&... arguments) {
-  TensorMap tensors;
-  for (const auto& [name, parts] : owned) {
-    for (const OwnedTensor& part : parts) tensors[name].push_back(part.view);
-  }
-  std::unique_ptr<T> made;
-  {
-    const py::gil_scoped_release released;
-    made = std::make_unique<T>(std::forward<Arguments>(arguments)..., tensors);
-  }
-  return std::shared_ptr<T>(made.release(), [kept = owned](T* object) mutable {
-    delete object;
-    const py::gil_scoped_acquire acquired;
-    kept.clear();
-  });
-}
 
 std::shared_ptr<Backend> open_cpu(int threads, const std::string& name) {
   for (const cpu::Kernels* kernels : cpu::available_kernels()) {
@@ -280,17 +238,6 @@ void bind_model(py::module_& module) {
       });
 }
 
-// Runs `work` without the GIL, and returns its floats as an array.
-template <class Work>
-Array<float> computed(Work work) {
-  std::vector<float> values;
-  {
-    const py::gil_scoped_release released;
-    values = work();
-  }
-  return Array<float>(values.size(), values.data());
-}
-
 void bind_sampling(py::module_& module) {
   module.attr("NO_TOKEN") = kNoToken;
   py::class_<DrawRule>(module, "DrawRule")
@@ -323,115 +270,6 @@ void bind_sampling(py::module_& module) {
       });
 }
 
-void bind_encoder(py::module_& module) {
-  py::enum_<Activation>(module, "Activation").value("GELU", Activation::Gelu).value("TANH_GELU", Activation::TanhGelu);
-  py::enum_<Pooling>(module, "Pooling").value("MEAN", Pooling::Mean).value("FIRST", Pooling::First);
-  py::class_<BlocksShape>(module, "BlocksShape")
-      .def(py::init<int, int, int, int, float, Activation, bool, bool, bool>(), "width"_a, "blocks"_a, "heads"_a,
-           "ffn_width"_a, "epsilon"_a, "activation"_a, "post_norm"_a, "centred_norms"_a = true, "is_gated"_a = false);
-  py::class_<EncoderShape>(module, "EncoderShape")
-      .def(py::init<int, int, BlocksShape, Pooling>(), "vocabulary"_a, "positions"_a, "blocks"_a, "pooling"_a);
-  py::class_<Encoder, std::shared_ptr<Encoder>>(module, "Encoder")
-      .def(py::init([](std::shared_ptr<Backend> backend, const EncoderShape& shape, const OwnedTensors& tensors) {
-        return make_with_weights<Encoder>(tensors, std::move(backend), shape);
-      }))
-      .def("embed", [](Encoder& encoder, const Array<int>& tokens, const Array<int>& lengths, int blocks) {
-        return computed(
-            [&, ids = to_vector(tokens), sizes = to_vector(lengths)] { return encoder.embed(ids, sizes, blocks); });
-      });
-}
-
-void bind_tower(py::module_& module) {
-  py::class_<TowerShape>(module, "TowerShape")
-      .def(py::init<BlocksShape, int, int, bool, bool, float, int>(), "blocks"_a, "patch_side"_a, "merge"_a, "pools"_a,
-           "turns_by_halves"_a, "input_epsilon"_a, "output_width"_a);
-  py::class_<Tower, std::shared_ptr<Tower>>(module, "Tower")
-      .def(py::init([](std::shared_ptr<Backend> backend, const TowerShape& shape, const OwnedTensors& tensors) {
-        return make_with_weights<Tower>(tensors, std::move(backend), shape);
-      }));
-  py::class_<TowerPass>(module, "TowerPass")
-      .def(py::init([](std::shared_ptr<Tower> tower, const Array<uint8_t>& pixels, const Array<int>& indices,
-                       const Array<float>& weights) {
-        require(tower && pixels.ndim() == 4 && pixels.shape(3) == 3, "pixels must be [tile][line][pixel][colour]");
-        const auto size = [&](int axis) { return static_cast<int>(pixels.shape(axis)); };
-        const Picture picture{pixels.data(), size(0), size(1), size(2), to_vector(indices), to_vector(weights)};
-        const py::gil_scoped_release released;
-        return std::make_unique<TowerPass>(std::move(tower), picture);
-      }))
-      .def("advance", &TowerPass::advance, ReleaseGil())
-      .def("finish", &TowerPass::finish, ReleaseGil());
-}
-
-void bind_scoring(py::module_& module) {
-  py::class_<TapShape>(module, "TapShape").def(py::init<int, std::vector<int>>(), "block"_a, "key_heads"_a);
-  py::class_<ProbeShape>(module, "ProbeShape")
-      .def(py::init<int, int, float, bool>(), "hidden"_a, "outputs"_a, "epsilon"_a, "exact_gelu"_a);
-  py::class_<HeadShape>(module, "HeadShape")
-      .def(py::init<std::vector<TapShape>, std::vector<ProbeShape>, bool>(), "taps"_a, "probes"_a, "rotary"_a);
-  py::class_<Head, std::shared_ptr<Head>>(module, "Head")
-      .def(py::init([](std::shared_ptr<Decoder> drafter, const HeadShape& shape, const OwnedTensors& tensors) {
-        return make_with_weights<Head>(tensors, std::move(drafter), shape);
-      }))
-      .def_property_readonly("drafter", &Head::drafter)
-      .def("release_scratch", &Head::release_scratch, ReleaseGil());
-  py::class_<Reading>(module, "Reading")
-      .def(py::init<std::shared_ptr<Head>, int, int, bool>(), "head"_a, "key_slots"_a, "query_slots"_a,
-           "keeps_features"_a)
-      .def("read",
-           [](Reading& reading, std::vector<Feed> feeds, const Array<int>& key_slots, const Array<int>& query_slots) {
-             const std::vector<int> keys = to_vector(key_slots), queries = to_vector(query_slots);
-             const py::gil_scoped_release released;
-             reading.read(std::move(feeds), keys, queries);
-           })
-      .def("spill", &Reading::spill, ReleaseGil())
-      .def("copy_keys", &Reading::copy_keys, ReleaseGil())
-      .def("copy_queries", &Reading::copy_queries, ReleaseGil())
-      .def("mass",
-           [](Reading& reading, int first, int end, const Array<uint8_t>& visible) {
-             return computed([&, flags = to_vector(visible)] { return reading.mass(first, end, flags); });
-           })
-      .def("mass_of_rows",
-           [](Reading& reading, const Array<int>& rows, const Array<uint8_t>& visible, bool per_head) {
-             return computed([&, slots = to_vector(rows), flags = to_vector(visible)] {
-               return reading.mass_of_rows(slots, flags, per_head);
-             });
-           })
-      .def("peak_mass", [](Reading& reading, int first, int end,
-                           int last_key) { return computed([&] { return reading.peak_mass(first, end, last_key); }); })
-      .def("probe_values",
-           [](Reading& reading, int probe) { return computed([&] { return reading.probe_values(probe); }); })
-      .def("features",
-           [](Reading& reading, int begin, int end) { return computed([&] { return reading.features(begin, end); }); });
-  py::class_<ReadingPass>(module, "ReadingPass")
-      .def(py::init([](Reading& reading, std::vector<Feed> feeds, const Array<int>& keys, const Array<int>& queries) {
-             return std::make_unique<ReadingPass>(reading, std::move(feeds), to_vector(keys), to_vector(queries));
-           }),
-           py::keep_alive<1, 2>())
-      .def("advance", &ReadingPass::advance, ReleaseGil());
-}
-
-void bind_selection(py::module_& module) {
-  py::enum_<WalkEnd>(module, "WalkEnd")
-      .value("MANDATORY_EXCEEDS_BUDGET", WalkEnd::MandatoryExceedsBudget)
-      .value("BUDGET_REACHED", WalkEnd::BudgetReached)
-      .value("CANDIDATES_EXHAUSTED", WalkEnd::CandidatesExhausted)
-      .value("TOP_P_REACHED", WalkEnd::TopPReached)
-      .value("TOP_K_REACHED", WalkEnd::TopKReached);
-  module.def(
-      "walk_budget",
-      [](const Array<int64_t>& tokens, const Array<double>& scores, const Array<bool>& mandatory, int64_t budget,
-         bool skip_misfits, int64_t gap_tokens, double top_p, int64_t top_k) {
-        require(scores.size() == tokens.size() && mandatory.size() == tokens.size(), "the arrays differ in length");
-        std::vector<Candidate> candidates;
-        for (py::ssize_t i = 0; i < tokens.size(); ++i)
-          candidates.push_back({tokens.at(i), scores.at(i), mandatory.at(i)});
-        Walk walk = walk_budget(candidates, {budget, skip_misfits, gap_tokens, top_p, top_k});
-        return std::make_pair(std::move(walk.kept), walk.end);
-      },
-      "tokens"_a, "scores"_a, "mandatory"_a, "budget"_a, "skip_misfits"_a, "gap_tokens"_a = 0, "top_p"_a = 0,
-      "top_k"_a = 0);
-}
-
 }  // namespace
 }  // namespace pflash
 
@@ -440,9 +278,6 @@ PYBIND11_MODULE(_native, module) {
   pflash::bind_backends(module);
   pflash::bind_sampling(module);
   pflash::bind_model(module);
-  pflash::bind_encoder(module);
-  pflash::bind_tower(module);
-  pflash::bind_scoring(module);
-  pflash::bind_selection(module);
+  pflash::bind_readers(module);
   pflash::bind_text(module);
 }

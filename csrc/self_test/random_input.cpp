@@ -1,4 +1,6 @@
 // Built without sanitizers. `flatten` keeps the linker from mixing its inline code with other files' copies.
+#include <random>
+
 #include "self_test/random_matrix.h"
 
 namespace pflash::test {
