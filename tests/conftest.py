@@ -73,7 +73,7 @@ def gpu():
 
 
 @pytest.fixture(
-    scope="session", params=["reference", "avx2", "avx512", "neon", pytest.param("gpu", marks=pytest.mark.gpu)]
+    scope="session", params=["reference", "avx2", "avx512", "amx", "neon", pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def device(request):
     if request.param == "gpu":

@@ -13,7 +13,8 @@
 namespace pflash::cpu {
 namespace {
 
-constexpr int kDecodeRuns = 4, kPrefillRuns = 16;  // of a product, for each thread
+constexpr int kDecodeRuns = 4;                     // of a product, for each thread
+constexpr int kPrefillRows = 256;                  // of a run, which reads all activations once
 constexpr int kDecodeStep = 4, kPrefillStep = 32;  // rows that the kernels take at once
 constexpr std::align_val_t kAlignment{64};
 constexpr size_t kHeader = 64;  // before each buffer, for its size
@@ -138,10 +139,9 @@ void CpuBackend::matmul(const Matrix& weights, const Operand& in, Rows out, Writ
 // Decode streams weights from memory, so its runs of rows are long; prefill wants them short, for balance. In decode,
 // thread n starts on the nth share of every product, which is where `expect_experts` has sent its weights.
 void CpuBackend::multiply(const std::vector<MatmulTask>& products, const Rounding& round) {
-  const auto multiply_rows = [&](MatmulTask task, int first, int end) {
+  const auto multiply_rows = [&](const MatmulTask& whole, int first, int end) {
     if (first == end) return;
-    task.weights.data = task.weights.row(first), task.weights.rows = end - first;
-    task.out = slice(task.out, 0, task.out.count, first, end - first);
+    const MatmulTask task = rows_of(whole, first, end - first);
     round ? multiply_rounded(kernels_, task, round) : kernels_.matmul(task);
   };
   const auto cut = [](const MatmulTask& task, int64_t row, int step) {
@@ -156,10 +156,14 @@ void CpuBackend::multiply(const std::vector<MatmulTask>& products, const Roundin
     });
   }
   // The products' outputs, laid end to end, are cut into runs of equal work.
-  const int runs = pool_.threads() * kPrefillRuns;
   const auto row_work = [](const MatmulTask& it) { return int64_t{it.weights.columns} * it.in.count; };
   std::vector<int64_t> starts{0};
-  for (const MatmulTask& it : products) starts.push_back(starts.back() + it.weights.rows * row_work(it));
+  int rows = 0;
+  for (const MatmulTask& it : products) {
+    starts.push_back(starts.back() + it.weights.rows * row_work(it));
+    rows += it.weights.rows;
+  }
+  const int runs = pool_.threads() * std::max(ceil_div(rows, pool_.threads() * kPrefillRows), 2);
   pool_.run(runs, [&](int run) {
     const int64_t begin = starts.back() * run / runs, end = starts.back() * (run + 1) / runs;
     for (size_t index = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1; starts[index] < end;

@@ -8,6 +8,10 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace pflash::cpu {
@@ -87,6 +91,10 @@ void Kernels::scan(const ScanTask& task) const {
   }
 }
 
+void Kernels::narrow(const float* in, int count, uint16_t* out) const {
+  std::transform(in, in + count, out, float_to_half);
+}
+
 void Kernels::silu(const float* in, const float* factor, int count, float* out) const {
   for (int i = 0; i < count; ++i) out[i] = in[i] / (1 + std::exp(-in[i])) * (factor ? factor[i] : 1);
 }
@@ -114,6 +122,19 @@ void Kernels::softmax(float* values, int count, float scale) const {
   for (int i = 0; i < count; ++i) values[i] /= static_cast<float>(total);
 }
 
+#if defined(__x86_64__) && defined(__linux__)
+// Linux lets a process use the tiles only once it has asked.
+static bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kTilesAndBf16 = 1 << 24 | 1 << 22;
+  unsigned unused, features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kTilesAndBf16) == kTilesAndBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#elif defined(__x86_64__)
+static bool may_use_amx() { return false; }
+#endif
+
 std::vector<const Kernels*> available_kernels() {
   static const Kernels reference;
   std::vector<const Kernels*> sets;
@@ -121,6 +142,7 @@ std::vector<const Kernels*> available_kernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such CPU has F16C
     if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+      if (may_use_amx()) sets.push_back(&amx_kernels());
       sets.push_back(&avx512_kernels());
     }
     sets.push_back(&avx2_kernels());

@@ -27,6 +27,13 @@ struct MatmulTask {
   Phase phase;
 };
 
+// The part of a product that belongs to some rows of its weights.
+inline MatmulTask rows_of(MatmulTask task, int first, int count) {
+  task.weights.data = task.weights.row(first), task.weights.rows = count;
+  task.out = columns_of(task.out, first, count);
+  return task;
+}
+
 // Attention of one head, for consecutive rows of one sequence.
 struct AttendTask {
   Rows queries, out;
@@ -60,6 +67,8 @@ class Kernels {
   virtual void attend(const AttendTask& task) const;
   virtual void attend_both_ways(const BothWaysTask& task) const;
   virtual void scan(const ScanTask& task) const;
+  // To F16, as `float_to_half` does.
+  virtual void narrow(const float* in, int count, uint16_t* out) const;
   // out = silu(in), times `factor` unless it is null
   virtual void silu(const float* in, const float* factor, int count, float* out) const;
   // Of a row that has its offsets.
@@ -76,6 +85,7 @@ std::vector<const Kernels*> available_kernels();
 
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
+const Kernels& amx_kernels();
 const Kernels& neon_kernels();
 
 // 64-byte aligned memory that belongs to the calling thread, valid until its next call.

@@ -19,11 +19,10 @@ uint16_t float_to_bf16(float value) {
 }
 
 // As a row of a GGUF tensor.
-void store_token(TensorType type, const float* values, int count, uint8_t* out) {
-  if (!is_quantised(type)) {
-    std::transform(values, values + count, reinterpret_cast<uint16_t*>(out), [type](float value) {
-      return type == TensorType::F16 ? float_to_half(value) : float_to_bf16(value);
-    });
+void store_token(const Kernels& kernels, TensorType type, const float* values, int count, uint8_t* out) {
+  if (type == TensorType::F16) return kernels.narrow(values, count, reinterpret_cast<uint16_t*>(out));
+  if (type == TensorType::BF16) {
+    std::transform(values, values + count, reinterpret_cast<uint16_t*>(out), float_to_bf16);
     return;
   }
   for (const float* group = values; group < values + count; group += kGroup) {
@@ -41,8 +40,19 @@ void store_token(TensorType type, const float* values, int count, uint8_t* out) 
   }
 }
 
+// With a constant step, the loop vectorises.
+template <int Step>
+void turn_pairs(const float* cosines, const float* sines, int pairs, float* head, int partner) {
+  for (int pair = 0; pair < pairs; ++pair) {
+    const float x = head[pair * Step], y = head[pair * Step + partner], cosine = cosines[pair], sine = sines[pair];
+    head[pair * Step] = x * cosine - y * sine;
+    head[pair * Step + partner] = x * sine + y * cosine;
+  }
+}
+
 // Adds the bias, normalises and rotates queries and keys in place, and appends keys and values to their page.
-void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, const RowInfo& info, float* row) {
+void prepare_attention_row(const Kernels& kernels, const AttentionLayer& layer, uint8_t* const* pages,
+                           const RowInfo& info, float* row) {
   const AttentionShape& shape = layer.shape;
   const int pairs = shape.rotary_size / 2;
   if (layer.bias) {
@@ -57,15 +67,11 @@ void prepare_attention_row(const AttentionLayer& layer, uint8_t* const* pages, c
   }
   const auto rotate = [&](float* head, const float* norm) {
     if (norm) rms_norm(head, norm, shape.head_size, layer.epsilon, head);
-    const int step = shape.adjacent_pairs ? 2 : 1, partner = shape.adjacent_pairs ? 1 : pairs;
-    for (int pair = 0; pair < pairs; ++pair) {
-      const float x = head[pair * step], y = head[pair * step + partner];
-      head[pair * step] = x * cosines[pair] - y * sines[pair];
-      head[pair * step + partner] = x * sines[pair] + y * cosines[pair];
-    }
+    shape.adjacent_pairs ? turn_pairs<2>(cosines, sines, pairs, head, 1)
+                         : turn_pairs<1>(cosines, sines, pairs, head, pairs);
   };
   const auto store = [&](const KvPlane& plane, int head, const float* vector) {
-    store_token(plane.type, vector, shape.head_size, plane.at(pages, head, info.position));
+    store_token(kernels, plane.type, vector, shape.head_size, plane.at(pages, head, info.position));
   };
   for (int head = 0; head < shape.heads; ++head) rotate(row + shape.query_at(head), layer.query_norm);
   for (int head = 0; shape.stores() && head < shape.kv_heads; ++head) {
@@ -92,7 +98,7 @@ void CpuBackend::attention(const AttentionLayer& layer, const Batch& batch, Rows
   const int size = shape.head_size;
   pool_.run(projected.count, [&](int row) {
     const RowInfo& info = batch.tables.rows[row];
-    prepare_attention_row(layer, batch.tables.pages + batch.spans[info.span].first_page, info,
+    prepare_attention_row(kernels_, layer, batch.tables.pages + batch.spans[info.span].first_page, info,
                           projected.row<float>(row));
   });
   if (out.count == 0) return;

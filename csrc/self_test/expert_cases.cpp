@@ -9,6 +9,11 @@ namespace {
 // 127 = 1.3% on average, which is when one outlier sets its scale. A matrix's offsets can make that three times as
 // much.
 constexpr double kFloatTolerance = 3e-3, kEightBitTolerance = 4e-2;
+constexpr double kFoldedTolerance = 6e-2;  // each of three matrices adds an independent 0.9% to that 1.3%
+
+double tolerance_of(const Twins& twins, Type type, Phase phase) {
+  return is_folded(twins, type, phase) ? kFoldedTolerance : is_quantised(type) ? kEightBitTolerance : kFloatTolerance;
+}
 
 struct Mixture {
   ExpertShape shape;
@@ -83,15 +88,14 @@ void expert_cases(Twins& twins) {
   const Mixture wide{{3, 2, 1056, 0}, 2336, Type::Q4_0, Type::Q5_1, Type::IQ4_NL, Type::F32};
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     const std::string name = phase == Phase::Prefill ? "experts in prefill, " : "experts in decode, ";
-    twins.compare(name + "mixed types", 256, kEightBitTolerance, mixing(mixed, 5, phase));
+    twins.compare(name + "mixed types", 256, tolerance_of(twins, mixed.gate, phase), mixing(mixed, 5, phase));
     for (const float gain : {1.0f, 500.0f}) {  // with the second, gate x up is past F16
       const Mixture gated{{7, 3, 96, 0, true}, 256, Type::F16, Type::F16, Type::F16, Type::F16, true, gain};
       twins.compare(name + "GELU", 256, kFloatTolerance, mixing(gated, 5, phase));
     }
     if (twins.is_short) continue;
     for (const Type type : kTypes) {
-      twins.compare(name + "type " + std::to_string(static_cast<int>(type)), 256,
-                    is_quantised(type) ? kEightBitTolerance : kFloatTolerance,
+      twins.compare(name + "type " + std::to_string(static_cast<int>(type)), 256, tolerance_of(twins, type, phase),
                     mixing({{3, 2, 256, 0}, 256, type, type, type, type}, 3, phase));
     }
     twins.compare(name + "many of them, fused", 352, kFloatTolerance, mixing(fused, 300, phase));

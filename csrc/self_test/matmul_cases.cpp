@@ -10,6 +10,13 @@ constexpr int kRows = 77;
 // and a row's sum may nearly cancel. So the operands here are exact in 8 bits, and what is left is a few roundings to
 // F16, of 2e-4 each. Quantised weights have more of them, and an offset that cancels much of their sums.
 constexpr double kFloatTolerance = 1e-3, kQuantisedTolerance = 5e-3;
+// A block's peak is under four deviations, so rounding it moves a product by under 4 / 127 / sqrt(12) = 0.9% on
+// average, and by twice that in the worst row.
+constexpr double kFoldedTolerance = 2e-2;
+
+double tolerance_of(const Twins& twins, Type type, Phase phase) {
+  return is_folded(twins, type, phase) ? kFoldedTolerance : is_quantised(type) ? kQuantisedTolerance : kFloatTolerance;
+}
 
 // What the step makes of it is exact in 8 bits.
 Floats exact_operand(Bench& bench, int tokens, int columns, Step step, const Floats& norm) {
@@ -127,12 +134,13 @@ void integer_cases(Twins& twins) {
 void matmul_cases(Twins& twins) {
   for (const Type type : kTypes) {
     const std::string name = "type " + std::to_string(static_cast<int>(type));
-    const double tolerance = is_quantised(type) ? kQuantisedTolerance : kFloatTolerance;
+    const double tolerance = tolerance_of(twins, type, Phase::Decode);
     twins.compare("embed, " + name, 512, 1e-6, embedding(type));
     for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {
       if (twins.is_short && step != static_cast<Step>(static_cast<int>(type) % 3)) continue;
       const std::string label = name + ", step " + std::to_string(static_cast<int>(step));
-      twins.compare("prefill, " + label, kRows, tolerance, product({type}, kRows, 768, 37, step, Phase::Prefill));
+      twins.compare("prefill, " + label, kRows, tolerance_of(twins, type, Phase::Prefill),
+                    product({type}, kRows, 768, 37, step, Phase::Prefill));
       twins.compare("decode, " + label, kRows, tolerance, product({type}, kRows, 4352, 1, step, Phase::Decode));
       twins.compare("batch, " + label, kRows, tolerance, product({type}, kRows, 256, 6, step, Phase::Decode));
     }
@@ -141,7 +149,8 @@ void matmul_cases(Twins& twins) {
                              product({type}, kRows, 1280, 1, Step::RmsNorm, Phase::Decode),
                              first_row_of(product({type}, kRows, 1280, tokens, Step::RmsNorm, Phase::Decode), kRows));
     }
-    twins.compare("a long prefill, " + name, 40, tolerance, product({type}, 40, 512, 513, Step::None, Phase::Prefill));
+    twins.compare("a long prefill, " + name, 40, tolerance_of(twins, type, Phase::Prefill),
+                  product({type}, 40, 512, 513, Step::None, Phase::Prefill));
   }
   for (const int tokens :
        {2, 3, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130}) {  // each size of a set of tokens, whole and not
@@ -154,18 +163,24 @@ void matmul_cases(Twins& twins) {
         "a long prefill of mixed types", 3 * 87, kQuantisedTolerance,
         product({Type::IQ4_NL, Type::F32, Type::Q5_1}, 87, 320, twins.is_short ? 450 : 2100, step, Phase::Prefill));
   }
+  for (const Type type : {Type::Q4_K, Type::Q5_0}) {  // a CPU cuts rows and columns into blocks
+    if (twins.is_short) break;
+    twins.compare("a prefill of many blocks, type " + std::to_string(static_cast<int>(type)), 1700,
+                  tolerance_of(twins, type, Phase::Prefill),
+                  product({type}, 1700, 2304, 7, Step::RmsNorm, Phase::Prefill));
+  }
   if (!twins.is_short) {  // a GPU's blocks go round their buffers, and cross from one tile of rows to the next
     twins.compare("a large matrix", 3001, kQuantisedTolerance,
                   product({Type::Q6_K}, 3001, 16640, 2, Step::None, Phase::Decode));
   }
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
-    twins.compare("mixed types", 4 * 35, kQuantisedTolerance,
+    twins.compare("mixed types", 4 * 35, tolerance_of(twins, Type::Q4_K, phase),
                   product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));
     twins.compare("mixed scales", 4 * 35, kQuantisedTolerance,
                   product(std::vector<Type>(4, Type::NVFP4), 35, 192, 7, Step::RmsNorm, phase));
-    twins.compare("mixed types, many tokens", 3 * 35, kQuantisedTolerance,
+    twins.compare("mixed types, many tokens", 3 * 35, tolerance_of(twins, Type::Q5_K, phase),
                   product({Type::Q5_K, Type::F32, Type::Q8_0}, 35, 512, 40, Step::None, phase));
-    twins.compare("mixed types, many tokens, SwiGLU", 3 * 35, kQuantisedTolerance,
+    twins.compare("mixed types, many tokens, SwiGLU", 3 * 35, tolerance_of(twins, Type::Q5_K, phase),
                   product({Type::Q5_K, Type::F32, Type::Q8_0}, 35, 512, 40, Step::SwiGlu, phase));
     twins.compare("many tokens and outputs", 300, kQuantisedTolerance,
                   product({Type::Q8_0}, 300, 160, 290, Step::None, phase));

@@ -19,6 +19,12 @@ inline float scale_of(Type type, size_t part) {
   return (type == Type::NVFP4 || type == Type::F8_E4M3 ? 0x1p-12f : 1) * (part < 2 ? 0.75f : 0.25f * part);
 }
 
+// Whether such weights are rounded to 8 bits a block at a time: see cpu/x86/folded_gemm.h.
+inline bool is_folded(const Twins& twins, Type type, Phase phase) {
+  return phase == Phase::Prefill && twins.fast.description().rfind("cpu (avx512", 0) == 0 &&
+         (type == Type::Q4_K || type == Type::Q5_K || type == Type::Q6_K || type == Type::IQ4_XS);
+}
+
 struct RandomMatrix {
   std::vector<std::vector<uint8_t>> storage;
   std::unique_ptr<Matrix> matrix;

@@ -45,12 +45,23 @@ def columns_seen(transparent, matrix, device, folder, scale=None):
     return all_logits(decoder, columns, decoded=len(columns) - WIDTH), wanted
 
 
+def assert_seen(got, wanted, device, kind, rtol=1e-5, atol=1e-6):
+    """Decode is as exact as that. Two CPU kernel sets round the weights for prefill, by a known most."""
+    np.testing.assert_allclose(got[WIDTH:], wanted[WIDTH:], rtol=rtol, atol=atol)
+    kernels = device.backend.description
+    if kernels.startswith("cpu (amx") and kind.name not in ("F32", "F16", "BF16", "F8_E4M3"):
+        rtol, atol = 2**-7, max(atol, 2**-126)  # both sides are BF16, without subnormals
+    if kernels.startswith("cpu (avx512") and kind.name in ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS"):
+        atol = 0.75 * abs(wanted).max() / 127  # half a step, and a quarter from finding it in fixed point
+    np.testing.assert_allclose(got[:WIDTH], wanted[:WIDTH], rtol=rtol, atol=atol)
+
+
 @pytest.mark.parametrize("kind", TENSOR_TYPES, ids=lambda kind: kind.name)
 def test_every_weight_is_what_gguf_says(transparent, device, kind, tmp_path):
     got, wanted = columns_seen(transparent, random_matrix(kind), device, tmp_path)
     # A card takes a group's minimum off in F16, which leaves the rounding of the two terms in a small difference.
     slack = 2**-11 * abs(wanted).max() if device.is_gpu and kind.name in ("Q2_K", "Q4_K", "Q5_K") else 1e-6
-    np.testing.assert_allclose(got, wanted, rtol=2e-3 if device.is_gpu else 1e-5, atol=slack)
+    assert_seen(got, wanted, device, kind, rtol=2e-3 if device.is_gpu else 1e-5, atol=slack)
 
 
 @pytest.mark.parametrize("name", CODEBOOKS)
@@ -84,11 +95,11 @@ def test_every_8_bit_float_and_a_scale_beside_the_tensor(transparent, device, na
     if name == "F8_E4M3":
         matrix.data[:] = np.resize([code for code in range(256) if code & 127 != 127], matrix.data.shape)
     got, wanted = columns_seen(transparent, matrix, device, tmp_path, scale=0.37)
-    np.testing.assert_allclose(got, wanted, rtol=2e-3 if device.is_gpu else 1e-5, atol=1e-6)
+    assert_seen(got, wanted, device, matrix.type, rtol=2e-3 if device.is_gpu else 1e-5)
 
 
 def test_mxfp4_exponents_beyond_the_range_of_f16(transparent, cpu, tmp_path):
     matrix = random_matrix(gguf.GGMLQuantizationType.MXFP4)
     matrix.data[:, ::17] = np.linspace(0, 230, ROWS).astype(np.uint8)[:, None]
     got, wanted = columns_seen(transparent, matrix, cpu, tmp_path)
-    np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-41)
+    assert_seen(got, wanted, cpu, matrix.type, atol=1e-41)

@@ -4,7 +4,7 @@ target_link_libraries(kernel_twins PRIVATE ${engine})
 add_executable(head_replay head_replay.cpp)
 target_link_libraries(head_replay PRIVATE ${engine})
 
-foreach(kernels avx2 avx512 neon gpu gpu_common gpu_portable)
+foreach(kernels avx2 avx512 amx neon gpu gpu_common gpu_portable)
   add_test(NAME twins_${kernels} COMMAND kernel_twins ${kernels})
   set_tests_properties(twins_${kernels} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()

@@ -1,4 +1,4 @@
-// kernel_twins avx2|avx512|neon|gpu|gpu_common|gpu_portable [short|full [PART OF A NAME [SEED]]]. Exits with 77
+// kernel_twins avx2|avx512|amx|neon|gpu|gpu_common|gpu_portable [short|full [PART OF A NAME [SEED]]]. Exits with 77
 // if this machine cannot run those kernels.
 #include <cstdio>
 

@@ -23,6 +23,9 @@ PFLASH_INLINE Floats splat(float value) { return vdupq_n_f32(value); }
 PFLASH_INLINE Ints splat(int32_t value) { return vdupq_n_s32(value); }
 PFLASH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 PFLASH_INLINE Floats load_halves(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+PFLASH_INLINE void store_halves(uint16_t* to, Floats values) {
+  vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
+}
 PFLASH_INLINE float total(Floats values) { return vaddvq_f32(values); }
 
 PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) {

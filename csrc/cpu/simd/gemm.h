@@ -29,21 +29,27 @@ PFLASH_INLINE void write_tile(const MatmulTask& task, int token, int output, con
   }
 }
 
+// The first `depth` columns of kPanel rows, as [column][row].
+template <class Format>
+PFLASH_INLINE void pack_floats(const Tensor& weights, int first_row, int depth, float* panel) {
+  for (int lane = 0; lane < kPanel; lane += 8) {
+    const uint8_t* rows[8];
+    find_rows(weights, first_row + lane, rows);
+    for (int column = 0; column < depth; column += 8) {
+      Eight values[8];
+      PFLASH_UNROLL for (int i = 0; i < 8; ++i) values[i] = load_eight<Format>(rows[i], column);
+      store_transposed(values, panel + column * kPanel + lane, kPanel);
+    }
+  }
+}
+
 template <class Format>
 void float_gemm(const MatmulTask& task) {
   constexpr int kTokens = 6;
   const int depth = task.weights.columns;
   auto* panel = static_cast<float*>(thread_scratch(sizeof(float) * kPanel * depth));
   for (int output = 0; output < task.weights.rows; output += kPanel) {
-    for (int lane = 0; lane < kPanel; lane += 8) {
-      const uint8_t* rows[8];
-      find_rows(task.weights, output + lane, rows);
-      for (int column = 0; column < depth; column += 8) {
-        Eight values[8];
-        PFLASH_UNROLL for (int i = 0; i < 8; ++i) values[i] = load_eight<Format>(rows[i], column);
-        store_transposed(values, panel + column * kPanel + lane, kPanel);
-      }
-    }
+    pack_floats<Format>(task.weights, output, depth, panel);
     for (int token = 0; token < task.in.count; token += kTokens) {
       const float* inputs[kTokens];
       for (int t = 0; t < kTokens; ++t) inputs[t] = task.in.row<float>(std::min(token + t, task.in.count - 1));
@@ -62,13 +68,28 @@ struct PanelGroup {
   Floats scales[2][kIntegerVectors], offsets[2][kIntegerVectors];
 };
 
+struct GroupRange {
+  int first, count;
+};
+
+PFLASH_INLINE const QuantGroup* groups_of(const MatmulTask& task, int token) {
+  return task.quantised + size_t{1} * token * (task.weights.columns / kGroup);
+}
+
+PFLASH_INLINE void find_tokens(const MatmulTask& task, GroupRange range, int first,
+                               const QuantGroup* (&inputs)[kIntegerTokens]) {
+  PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
+    inputs[t] = groups_of(task, std::min(first + t, task.in.count - 1)) + range.first;
+  }
+}
+
 template <class Format>
-void pack_panel(const Tensor& weights, int first_row, PanelGroup* panel) {
+__attribute__((noinline)) void pack_panel(const Tensor& weights, int first_row, GroupRange range, PanelGroup* panel) {
   for (int lane = 0; lane < kIntegerPanel; lane += 8) {
     const uint8_t* rows[8];
     find_rows(weights, first_row + lane, rows);
-    for (int index = 0; index < weights.columns / kGroup; ++index) {
-      PanelGroup& packed = panel[index];
+    for (int index = range.first; index < range.first + range.count; ++index) {
+      PanelGroup& packed = panel[index - range.first];
       Eight codes[8];
       PFLASH_ROLLED for (int i = 0; i < 8; ++i) {
         const WeightGroup group =
@@ -84,17 +105,28 @@ void pack_panel(const Tensor& weights, int first_row, PanelGroup* panel) {
   }
 }
 
-template <bool SplitScale, bool Shifted, bool SplitOffset>
-void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, int output) {
-  constexpr int kParts = SplitScale ? 2 : 1, kQuads = kGroup / 4 / kParts;
-  const int groups = task.weights.columns / kGroup;
-  const QuantGroup* inputs[kIntegerTokens];
-  for (int t = 0; t < kIntegerTokens; ++t) {
-    inputs[t] = task.quantised + size_t{1} * std::min(token + t, task.in.count - 1) * groups;
+// Adds the products of so many quads of one group.
+template <int Quads>
+PFLASH_INLINE void add_quads(const Ints (&weights)[kGroup / 4][kIntegerVectors], const QuantGroup* const* inputs,
+                             int group, int first_quad, Ints (&dots)[kIntegerTokens][kIntegerVectors]) {
+  PFLASH_UNROLL for (int quad = first_quad; quad < first_quad + Quads; ++quad) {
+    PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
+      int32_t four;
+      std::memcpy(&four, inputs[t][group].codes + 4 * quad, sizeof(four));
+      PFLASH_UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
+        dots[t][v] = add_byte_products(dots[t][v], weights[quad][v], splat(four));
+      }
+    }
   }
+}
 
+template <bool SplitScale, bool Shifted, bool SplitOffset>
+void integer_tile(const MatmulTask& task, GroupRange range, const PanelGroup* panel, int token, int output) {
+  constexpr int kParts = SplitScale ? 2 : 1, kQuads = kGroup / 4 / kParts;
+  const QuantGroup* inputs[kIntegerTokens];
+  find_tokens(task, range, token, inputs);
   Floats sums[kIntegerTokens][kIntegerVectors] = {};
-  for (int index = 0; index < groups; ++index) {
+  for (int index = 0; index < range.count; ++index) {
     const PanelGroup& weights = panel[index];
     PFLASH_UNROLL for (int part = 0; part < kParts; ++part) {
       Ints dots[kIntegerTokens][kIntegerVectors];
@@ -103,16 +135,7 @@ void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, in
         const int32_t bias = !SplitScale ? in.bias : part == 0 ? in.first_half_bias : in.bias - in.first_half_bias;
         PFLASH_UNROLL for (int v = 0; v < kIntegerVectors; ++v) dots[t][v] = splat(kUnsignedWeights ? bias : 0);
       }
-      PFLASH_UNROLL for (int step = 0; step < kQuads; ++step) {
-        const int quad = part * kQuads + step;
-        PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
-          int32_t four;
-          std::memcpy(&four, inputs[t][index].codes + 4 * quad, sizeof(four));
-          PFLASH_UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
-            dots[t][v] = add_byte_products(dots[t][v], weights.quads[quad][v], splat(four));
-          }
-        }
-      }
+      add_quads<kQuads>(weights.quads, inputs, index, part * kQuads, dots);
       PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
         const QuantGroup& in = inputs[t][index];
         const float total = !SplitOffset ? in.total
@@ -131,13 +154,41 @@ void integer_tile(const MatmulTask& task, const PanelGroup* panel, int token, in
   write_tile(task, token, output, sums);
 }
 
-template <class Format>
-void integer_gemm(const MatmulTask& task) {
-  auto* panel = static_cast<PanelGroup*>(thread_scratch(task.weights.columns / kGroup * sizeof(PanelGroup)));
-  for (int output = 0; output < task.weights.rows; output += kIntegerPanel) {
-    pack_panel<Format>(task.weights, output, panel);
-    for (int token = 0; token < task.in.count; token += kIntegerTokens) {
-      integer_tile<Format::kSplitScale, Format::kShifted, Format::kSplitOffset>(task, panel, token, output);
+// Calls visit(task, range) for each block of the weights: the task has only the block's rows, and adds to what the
+// ranges before it have written.
+template <class Visit>
+PFLASH_INLINE void for_each_block(const MatmulTask& whole, int outputs, int groups, Visit visit) {
+  for (int output = 0; output < whole.weights.rows; output += outputs) {
+    MatmulTask task = rows_of(whole, output, std::min(outputs, whole.weights.rows - output));
+    for (int first = 0, all = whole.weights.columns / kGroup; first < all; first += groups, task.write = Write::Add) {
+      visit(task, GroupRange{first, std::min(groups, all - first)});
     }
   }
+}
+
+// A block of panels stays in the L2 cache for all tokens, and a tile's tokens in the L1 cache for all panels. A panel
+// is a run of `Piece`s of so many groups.
+template <class Piece, int PieceGroups>
+__attribute__((noinline)) void sweep_panels(const MatmulTask& whole,
+                                            void (*pack)(const Tensor&, int, GroupRange, Piece*),
+                                            void (*tile)(const MatmulTask&, GroupRange, const Piece*, int, int)) {
+  constexpr int kPanels = 4, kGroups = 64, kPieces = kGroups / PieceGroups;
+  auto* panels = static_cast<Piece*>(thread_scratch(kPanels * kPieces * sizeof(Piece)));
+  const auto panel_of = [&](int output) { return panels + output / kIntegerPanel * kPieces; };
+  for_each_block(whole, kPanels * kIntegerPanel, kGroups, [&](const MatmulTask& task, GroupRange range) {
+    for (int output = 0; output < task.weights.rows; output += kIntegerPanel) {
+      pack(task.weights, output, range, panel_of(output));
+    }
+    for (int token = 0; token < task.in.count; token += kIntegerTokens) {
+      for (int output = 0; output < task.weights.rows; output += kIntegerPanel) {
+        tile(task, range, panel_of(output), token, output);
+      }
+    }
+  });
+}
+
+template <class Format>
+void integer_gemm(const MatmulTask& task) {
+  sweep_panels<PanelGroup, 1>(task, pack_panel<Format>,
+                              integer_tile<Format::kSplitScale, Format::kShifted, Format::kSplitOffset>);
 }

@@ -8,8 +8,8 @@ constexpr int kStreams = 4;
 constexpr int kPrefetchBytes = 1024;
 
 template <class Format>
-PFLASH_INLINE void prefetch_after(const uint8_t* block) {
-  PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(block + at + kPrefetchBytes);
+PFLASH_INLINE void prefetch_block(const uint8_t* block) {
+  PFLASH_UNROLL for (int at = 0; at < Format::kBytes; at += 64) __builtin_prefetch(block + at);
 }
 
 // `dot(rows, token, sums)` multiplies one row of each stream with a token.
@@ -64,7 +64,7 @@ void integer_dots(const MatmulTask& task, const uint8_t* const* rows, int token,
   for (int block = 0; block < blocks; ++block, in += Format::kGroups) {
     PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
       const uint8_t* bytes = rows[s] + block * Format::kBytes;
-      prefetch_after<Format>(bytes);
+      prefetch_block<Format>(bytes + kPrefetchBytes);
       if constexpr (Format::kCodebook) {  // unrolling these gains little, and takes long to compile
         PFLASH_ROLLED for (int i = 0; i < Format::kGroups; ++i)
             add_group_dot<Format>(unpack_group<Format>(bytes, i), in[i], sums[s], offsets[s]);

@@ -1,9 +1,9 @@
 // Attention, over KV pages or both ways, and the delta rule.
 #pragma once
 
-constexpr int kKeyTile = 64;  // divides a page, and starts at absolute multiples
-constexpr int kItems = 4;
-constexpr float kNoPeak = -1e30f;  // finite, for a row may see nothing of its first tile
+constexpr int kKeyTile = 64;                  // divides a page, and starts at absolute multiples
+constexpr int kItems = kLanes == 16 ? 8 : 4;  // of a tile of sums, for 32 or 16 registers
+constexpr float kNoPeak = -1e30f;             // finite, for a row may see nothing of its first tile
 
 PFLASH_INLINE const uint16_t* stored_halves(const AttendTask& task, const KvPlane& plane, int position) {
   return reinterpret_cast<const uint16_t*>(plane.at(task.pages, task.kv_head, position));
@@ -56,9 +56,11 @@ void attend_tile(const Task& task, int first_row, FirstKey first_key, LastKey la
     const int row = std::min(lane, rows - 1);
     firsts[lane / kLanes][lane % kLanes] = first_key(first_row + row);
     lasts[lane / kLanes][lane % kLanes] = last_key(first_row + row);
-    const float* query = task.queries.template row<float>(first_row + row);
-    for (int i = 0; i < size; ++i) reinterpret_cast<float*>(queries)[i * kPanel + lane] = query[i] * scale;
   }
+  const Tensor all{static_cast<const uint8_t*>(task.queries.data), TensorType::F32, task.queries.count,
+                   task.queries.stride};
+  pack_floats<format::F32>(all, first_row, size, reinterpret_cast<float*>(queries));
+  for (int i = 0; i < 2 * size; ++i) queries[i] *= scale;
   std::memset(mixed, 0, 2 * size * sizeof(Floats));
   Floats peaks[2] = {splat(kNoPeak), splat(kNoPeak)}, totals[2] = {};
 
@@ -99,9 +101,17 @@ void attend_tile(const Task& task, int first_row, FirstKey first_key, LastKey la
   }
 
   for (int i = 0; i < 2 * size; ++i) mixed[i] /= totals[i % 2];
-  for (int row = 0; row < rows; ++row) {
-    float* out = task.out.template row<float>(first_row + row);
-    for (int i = 0; i < size; ++i) out[i] = reinterpret_cast<float*>(mixed)[i * kPanel + row];
+  for (int row = 0; row < rows; row += 8) {
+    for (int column = 0; column < size; column += 8) {
+      Eight values[8];
+      PFLASH_UNROLL for (int i = 0; i < 8; ++i) {
+        values[i] = load_eight<format::F32>(reinterpret_cast<const uint8_t*>(mixed + 2 * (column + i)), row);
+      }
+      store_transposed(values, widened + column, size);
+    }
+    for (int i = 0; i < std::min(8, rows - row); ++i) {
+      std::copy_n(widened + i * size, size, task.out.template row<float>(first_row + row + i));
+    }
   }
 }
 

@@ -11,17 +11,15 @@ template <class Format>
 void matmul_as(const MatmulTask& task) {
   if constexpr (!Format::kQuantised) {
     task.phase == Phase::Decode ? for_row_streams(task, float_dots<Format>) : float_gemm<Format>(task);
-  } else if (task.phase != Phase::Decode) {
-    integer_gemm<Format>(task);
   } else if constexpr (kHasScaleTable<Format>) {
-    for_row_streams(task, TableDots<Format>(task));
+    task.phase == Phase::Decode ? for_row_streams(task, TableDots<Format>(task)) : table_gemm<Format>(task);
   } else {
-    for_row_streams(task, integer_dots<Format>);
+    task.phase == Phase::Decode ? for_row_streams(task, integer_dots<Format>) : integer_gemm<Format>(task);
   }
 }
 
 // Shapes that do not fill whole vectors go to the reference.
-class SimdKernels final : public Kernels {
+class SimdKernels : public Kernels {
  public:
   const char* name() const override { return kName; }
   bool multiplies_integers() const override { return true; }
@@ -36,7 +34,7 @@ class SimdKernels final : public Kernels {
   }
 
   void attend(const AttendTask& task) const override {
-    if (task.queries.width % kLanes != 0) return Kernels::attend(task);
+    if (task.queries.width % std::max(kLanes, 8) != 0) return Kernels::attend(task);
     if (task.phase == Phase::Decode) {
       for (int row = 0; row < task.queries.count; ++row) attend_row(task, row);
     } else {
@@ -45,13 +43,23 @@ class SimdKernels final : public Kernels {
   }
 
   void attend_both_ways(const BothWaysTask& task) const override {
-    if (task.queries.width % kItems != 0) return Kernels::attend_both_ways(task);
+    if (task.queries.width % 8 != 0) return Kernels::attend_both_ways(task);
     for (int row = 0; row < task.queries.count; row += kPanel) attend_all_rows(task, row);
   }
 
   void scan(const ScanTask& task) const override {
     if (task.values.width % (kScanVectors * kLanes) != 0) return Kernels::scan(task);
     for (int column = 0; column < task.values.width; column += kScanVectors * kLanes) scan_strip(task, column);
+  }
+
+  void narrow(const float* in, int count, uint16_t* out) const override {
+    constexpr float kLargest = 65504;
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      const Floats x = load(in + i);
+      store_halves(out + i, x > kLargest ? splat(kLargest) : x < -kLargest ? splat(-kLargest) : x);  // keeps NaN
+    }
+    Kernels::narrow(in + i, count - i, out + i);
   }
 
   void silu(const float* in, const float* factor, int count, float* out) const override {

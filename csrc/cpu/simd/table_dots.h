@@ -1,6 +1,7 @@
-// Decode's products for the types with kHasScaleTable, a group at a time.
+// The products for the types with kHasScaleTable, a group at a time.
 #pragma once
 
+#include "cpu/simd/gemm.h"
 #include "cpu/simd/gemv.h"
 
 // Eight scales and then any offsets; or for Q6_K, the scales of 16 half groups.
@@ -78,7 +79,7 @@ struct TableDots {
       const size_t index = size_t{1} * token * blocks + block;
       PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
         const uint8_t* bytes = rows[s] + block * Format::kBytes;
-        prefetch_after<Format>(bytes);
+        prefetch_block<Format>(bytes + kPrefetchBytes);
         add_block(bytes, task.quantised + 8 * index, inputs[index], sums[s]);
       }
     }
@@ -86,3 +87,8 @@ struct TableDots {
         lane_sum(add_products(sums[s][0], sums[s][1], splat_eight(1)));
   }
 };
+
+template <class Format>
+void table_gemm(const MatmulTask& task) {
+  integer_gemm<Format>(task);
+}

@@ -19,6 +19,9 @@ PFLASH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_
 PFLASH_INLINE Floats load_halves(const uint16_t* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
+PFLASH_INLINE void store_halves(uint16_t* to, Floats values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 
 // Each lane sums four byte products.
 PFLASH_INLINE __m256i dot_bytes(__m256i unsigned_bytes, __m256i signed_bytes) {

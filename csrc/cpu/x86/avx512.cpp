@@ -23,6 +23,9 @@ PFLASH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_
 PFLASH_INLINE Floats load_halves(const uint16_t* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
+PFLASH_INLINE void store_halves(uint16_t* to, Floats values) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 
 PFLASH_INLINE __m256i dot_bytes(__m256i unsigned_bytes, __m256i signed_bytes) {
   return _mm256_dpbusd_epi32(_mm256_setzero_si256(), unsigned_bytes, signed_bytes);
@@ -33,9 +36,11 @@ PFLASH_INLINE Ints add_byte_products(Ints sums, Ints weights, Ints activations) 
 
 #include "cpu/x86/groups.h"
 // Each of these builds on all that is above it.
-#include "cpu/x86/wide_table_dots.h"
+#include "cpu/x86/folded_gemm.h"
 
 #include "cpu/simd/simd_kernels.h"
+
+#include "cpu/x86/tile_gemm.h"
 
 }  // namespace
 }  // namespace pflash::cpu
@@ -43,5 +48,10 @@ PFLASH_END_TARGET
 
 const pflash::cpu::Kernels& pflash::cpu::avx512_kernels() {
   static const SimdKernels kernels;
+  return kernels;
+}
+
+const pflash::cpu::Kernels& pflash::cpu::amx_kernels() {
+  static const TileKernels kernels;
   return kernels;
 }

@@ -130,7 +130,7 @@ struct TableDots {
     for (int block = 0; block < blocks; ++block) {
       PFLASH_UNROLL for (int s = 0; s < kStreams; ++s) {
         const uint8_t* bytes = rows[s] + block * Format::kBytes;
-        prefetch_after<Format>(bytes);
+        prefetch_block<Format>(bytes + kPrefetchBytes);
         add_block(bytes, inputs[size_t{1} * token * blocks + block], sums[s], offsets[s]);
       }
     }
