@@ -53,17 +53,17 @@ class CarriedHalves {
   Packed<uint32_t, 4> pieces_[kSweeps];
 };
 
-__device__ inline int wave_token() { return wave_index() / 2 * kDown * kWaveRows; }
+__device__ inline int wave_token(int down) { return wave_index() / 2 * down * kWaveRows; }
 __device__ inline int wave_output() { return wave_index() % 2 * kTileRows; }
 
 // Calls `put(token, output, first sum, second sum)` for pairs of outputs, counted from the block's corner, and for the
 // first `count` tokens.
-template <class Put>
-__device__ inline void put_pairs(Accumulator (&sums)[kDown][kAcross], int count, Put put) {
+template <int Down, class Put>
+__device__ inline void put_pairs(Accumulator (&sums)[Down][kAcross], int count, Put put) {
 #pragma unroll
-  for (int index = 0; index < kDown * kAcross * 8; index += 2) {
+  for (int index = 0; index < Down * kAcross * 8; index += 2) {
     const int i = index / (kAcross * 8), j = index / 8 % kAcross, e = index % 8;
-    const int token = wave_token() + i * kWaveRows + Accumulator::row(e);
+    const int token = wave_token(Down) + i * kWaveRows + Accumulator::row(e);
     if (token < count)
       put(token, wave_output() + j * kFragment + Accumulator::column(e), sums[i][j][e], sums[i][j][e + 1]);
   }
@@ -73,7 +73,7 @@ template <class Weights, class Put>
 __device__ inline void multiply(CarriedHalves tokens, int count, Weights weights, int depth, Put put) {
   __shared__ __align__(128) uint8_t shared[4 * Tile::kBytes];
   const SharedAddress token_tiles = shared_address(shared), weight_tiles = token_tiles + 2 * Tile::kBytes;
-  const int token = wave_token(), output = wave_output();
+  const int token = wave_token(kDown), output = wave_output();
 
   Accumulator sums[kDown][kAcross] = {};
   tokens.load(0, depth);

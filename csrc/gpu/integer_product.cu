@@ -11,6 +11,8 @@ using namespace block_product;
 static_assert(IntegerStripe::kRows == kSide && sizeof(IntegerStripe::codes) == Tile::kBytes);
 constexpr int kRowHalves = kIntegerBlock / sizeof(half), kParts = kRowHalves / kFragment;
 
+constexpr int kIntegerThreads = kThreads * kDown / kIntegerDown;
+
 struct Slot {
   IntegerStripe tokens, outputs;
 };
@@ -29,14 +31,14 @@ class Carrier {
   }
 
  private:
-  static constexpr int kPiece = 16, kSweeps = Tile::kBytes / kPiece / kThreads, kRowPieces = kDepth / 8;
+  static constexpr int kPiece = 16, kSweeps = Tile::kBytes / kPiece / kIntegerThreads, kRowPieces = kDepth / 8;
   static_assert(sizeof(IntegerStripe::scales) == kWarp * kPiece);
 
   template <class Visit>
   __device__ void for_each_piece(SharedAddress slot, Visit visit) {
 #pragma unroll
     for (int i = 0; i < 2 * kSweeps; ++i) {
-      const int side = i / kSweeps, first = i % kSweeps * kThreads;
+      const int side = i / kSweeps, first = i % kSweeps * kIntegerThreads;
       const Tile tile(slot + side * sizeof(IntegerStripe));
       visit(codes_[i], tile.address(first / kRowPieces, threadIdx.x % kRowPieces * 8, threadIdx.x / kRowPieces, 0),
             reinterpret_cast<const uint8_t*>(next_[side]) + first * kPiece + threadIdx.x * kPiece);
@@ -51,13 +53,13 @@ class Carrier {
   Transfer codes_[2 * kSweeps], scales_;
 };
 
-__device__ inline void add_stripes(Slot& slot, Accumulator (&sums)[kDown][kAcross]) {
+__device__ inline void add_stripes(Slot& slot, Accumulator (&sums)[kIntegerDown][kAcross]) {
   const Tile tokens(shared_address(&slot.tokens)), outputs(shared_address(&slot.outputs));
-  const int token = wave_token(), output = wave_output();
-  OperandA left[kDown][kParts];
-  float token_scales[kDown][Accumulator::kSides];
+  const int token = wave_token(kIntegerDown), output = wave_output();
+  OperandA left[kIntegerDown][kParts];
+  float token_scales[kIntegerDown][Accumulator::kSides];
 #pragma unroll
-  for (int i = 0; i < kDown; ++i) {
+  for (int i = 0; i < kIntegerDown; ++i) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part)
       left[i][part] = tokens.a(token % kTileRows + i * kWaveRows, token / kTileRows * kRowHalves + part * kFragment);
@@ -76,7 +78,7 @@ __device__ inline void add_stripes(Slot& slot, Accumulator (&sums)[kDown][kAcros
     for (int e = 0; e < Accumulator::kElements; e += 2)
       load_values(slot.outputs.scales + output + j * kFragment + Accumulator::column(e), output_scales[e / 2]);
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
+    for (int i = 0; i < kIntegerDown; ++i) {
       int planted[Accumulator::kElements];
 #pragma unroll
       for (int& sum : planted) sum = kPlantedBits;
@@ -87,17 +89,18 @@ __device__ inline void add_stripes(Slot& slot, Accumulator (&sums)[kDown][kAcros
         const float scale = token_scales[i][Accumulator::side(e)];
         const float scaled = fmaf(__int_as_float(planted[e]), scale, -kPlanted * scale);
         sums[i][j][e] = fmaf(scaled, output_scales[e / 2][e % 2], sums[i][j][e]);
+        settle(sums[i][j][e]);
       }
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kIntegerThreads, 2)
     integer_kernel(IntegerRows weights, IntegerRows in, Rows out, Write write) {
   __shared__ __align__(128) Slot slots[2];
   if (first_token() >= out.count) return;
   Carrier carrier(in.stripe(first_token(), 0), weights.stripe(first_output(), 0));
-  Accumulator sums[kDown][kAcross] = {};
+  Accumulator sums[kIntegerDown][kAcross] = {};
   carrier.start(shared_address(slots));
   carrier.land(shared_address(slots));
 #pragma unroll 1
@@ -114,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void integer_product(IntegerRows weights, IntegerRows in, Rows out, Write write, Stream stream) {
-  launch(integer_kernel, grid_for(out), kThreads, 0, stream, weights, in, out, write);
+  launch(integer_kernel, grid_for(out), kIntegerThreads, 0, stream, weights, in, out, write);
 }
 
 }  // namespace pflash::gpu

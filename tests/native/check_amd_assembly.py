@@ -1,4 +1,5 @@
-"""Compiles the matrix kernels for RDNA 3 and 4, and checks that they use WMMA and keep their values in registers.
+"""Compiles the matrix kernels for the AMD cards that ROCm 5.2 lacks, and checks that they use the matrix unit and keep
+their values in registers.
 
     python tests/native/check_amd_assembly.py [COMPILER]
 
@@ -17,9 +18,17 @@ WITH_MATRICES = {
     "attention": ["prefill_kernel", "decode_kernel"],
     "delta_scan": ["factor_kernel", "scan_kernel"],
     "encoding": ["both_ways_kernel"],
+    "integer_product": ["integer_kernel"],
     "mass": ["logits_kernel"],
 }
 CHECKS = [(name, "gfx1201") for name in WITH_MATRICES] + [("gemm", "gfx1100"), ("mass", "gfx1151")]
+CHECKS += [("integer_product", "gfx1100"), ("integer_product", "gfx942")]
+
+
+def matrix_instruction(name, architecture):
+    if name != "integer_product":
+        return "v_wmma_f32_16x16x16_f16"
+    return "v_mfma_i32_16x16x32_i8" if architecture == "gfx942" else "v_wmma_i32_16x16x16_iu8"
 
 
 def faults(name, architecture):
@@ -58,9 +67,10 @@ def faults(name, architecture):
     found = [
         f"no {wanted}" for wanted in WITH_MATRICES.get(name, ()) if not any(wanted in kernel[0] for kernel in kernels)
     ]
+    instruction = matrix_instruction(name, architecture)
     for symbol, body, registers, scratch in kernels:
-        if any(wanted in symbol for wanted in WITH_MATRICES.get(name, ())) and "v_wmma_f32_16x16x16_f16" not in body:
-            found.append(f"{symbol} has no WMMA")
+        if any(wanted in symbol for wanted in WITH_MATRICES.get(name, ())) and instruction not in body:
+            found.append(f"{symbol} has no {instruction}")
         if int(scratch):
             found.append(f"{symbol} spills {scratch} bytes at {registers} registers")
     print(f"{name}.cu for {architecture}: {len(kernels)} kernels, at most {max(int(k[2]) for k in kernels)} registers")

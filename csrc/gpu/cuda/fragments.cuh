@@ -67,6 +67,8 @@ struct Accumulator {
   }
 };
 
+constexpr int kIntegerDown = 4;  // a wave has registers for this many accumulators by four in the integer product
+
 // The operands' rows are read as 32 signed bytes. The sums lie as an Accumulator's do.
 __device__ inline void add_byte_product(const OperandA& a, const OperandB& b, int (&sums)[Accumulator::kElements]) {
 #pragma unroll

@@ -51,6 +51,7 @@ __device__ inline T from_lane_xor(T value, int mask) {
 }
 
 __device__ inline unsigned thread_index_afresh() { return threadIdx.x; }
+__device__ inline void settle(float&) {}
 __device__ inline void sync_warp() { __syncwarp(); }
 __device__ inline int dot_bytes(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
 // Byte i of the result is byte (selector >> 4i) & 7 of {low, high}.

@@ -81,6 +81,8 @@ struct Accumulator {
   }
 };
 
+constexpr int kIntegerDown = 2;
+
 __device__ inline void add_byte_product(const OperandA& a, const OperandB& b, int (&sums)[Accumulator::kElements]) {
 #pragma unroll
   for (int side = 0; side < Accumulator::kSides; ++side)
@@ -103,10 +105,10 @@ __device__ inline void finish_copies() {}
 
 // So a piece that is to arrive during other work waits in registers.
 struct Transfer {
-  Packed<uint32_t, 4> piece;
+  uint4 piece;
 
-  __device__ void start(SharedAddress, const void* from) { piece = *static_cast<const decltype(piece)*>(from); }
-  __device__ void land(SharedAddress to) const { *reinterpret_cast<decltype(piece)*>(to) = piece; }
+  __device__ void start(SharedAddress, const void* from) { piece = *static_cast<const uint4*>(from); }
+  __device__ void land(SharedAddress to) const { store_shared(to, piece); }
 };
 
 // Halves, as columns of 16-byte pieces. Every read is then at a constant distance from one address per lane, which

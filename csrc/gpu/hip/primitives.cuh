@@ -41,6 +41,13 @@ __device__ inline unsigned thread_index_afresh() {
   return index;
 }
 
+// Has the value worked out here. This compiler would put that off, and let what it depends on pile up in registers.
+__device__ inline void settle([[maybe_unused]] float& value) {
+#ifdef __HIP_DEVICE_COMPILE__
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 __device__ inline void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
