@@ -4,6 +4,7 @@ Unlike those of `multiprocessing`, it does not import the program's main module 
 however that dies.
 """
 
+import fcntl
 import logging
 import pickle
 import subprocess
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_PIPE_BYTES = 1 << 20  # so that a long text goes over in one turn of each process
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -35,6 +37,9 @@ class SideProcess:
             )
         except OSError as error:
             log.warning("no side process could be started, so long prompts are compressed more slowly: %s", error)
+        else:
+            with suppress(OSError, AttributeError):  # only Linux can, and only within the user's quota
+                fcntl.fcntl(self._process.stdin or -1, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._turns.submit(self._call, function, arguments)

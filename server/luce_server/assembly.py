@@ -52,6 +52,8 @@ def open_service(model: str | None, settings: Settings, make_pipeline: Callable[
     residency, shelf, trace = None, None, None
     if launch.drafter:  # first, since it may have to leave the device before the target fits
         drafter = Drafter.open(launch.drafter, renderer, devices["drafter"], settings, launch.assets)
+        if devices["drafter"].is_gpu:
+            drafter.scorer.warm_up(settings)
         residency, trace = Residency(drafter.scorer, plan.choices, settings), drafter.trace
         identity = (launch.wording or launch.model.file).identity
         shelf = view_shelf(disk, identity, launch.drafter, renderer.template, settings) if disk else None

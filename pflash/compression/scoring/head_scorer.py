@@ -18,6 +18,7 @@ from pflash.compression.scoring.inquiry import Asked, Inquiry, Task, slots_of
 from pflash.compression.scoring.lexical import Lexicon
 from pflash.compression.scoring.native_head import load_head
 from pflash.compression.scoring.piece_reader import PieceReader
+from pflash.compression.scoring.query import Query, QueryWindow
 from pflash.compression.scoring.questions import Attend, Question, parts_allowed, questions_without_probe, text_of
 from pflash.compression.scoring.request_runs import ask_by_runs
 from pflash.compression.scoring.request_sentences import ask_by_sentences
@@ -31,7 +32,7 @@ from pflash.config.settings import Settings
 from pflash.engine.scheduler import Job
 from pflash.models.model_file import ModelFile
 from pflash.prompt.pins import with_pins
-from pflash.prompt.prompt import Span
+from pflash.prompt.prompt import Prompt, Span
 from pflash.runtime.devices import Device
 
 Observer = Callable[[Inquiry, RequestProbe, Callable[[Asked], Scores], float], None]  # the last is forward_ms
@@ -64,6 +65,13 @@ class HeadScorer:
             if self._observe and (probe := self._assets.request_probe):
                 self._observe(inquiry, probe, partial(self._scores, job, inquiry, pieces), forward_ms)
         return replace(scores, forward_ms=forward_ms)
+
+    def warm_up(self, prompt: Prompt, settings: Settings, job: Job) -> None:
+        """Runs the kernels of `score`, but writes no trace."""
+        query = Query((QueryWindow(Span(len(prompt) - 1, len(prompt)), 1),), (), False)
+        task = Task(prompt, query, np.zeros(len(prompt), np.bool_), settings, 1)
+        with closing(PieceReader(task, job, None)) as pieces:
+            _ = self._read(task, job, pieces).window_mass
 
     def _read(self, task: Task, job: Job, pieces: PieceReader) -> Inquiry:
         length, assets = len(task.prompt), self._assets

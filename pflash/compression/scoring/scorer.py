@@ -14,10 +14,12 @@ from pflash.compression.scoring.sessions import Sessions
 from pflash.compression.selection.scores import Scores
 from pflash.compression.strategies import strategies
 from pflash.config.settings import Settings
+from pflash.engine.limits import SHORT_TOKENS
 from pflash.engine.scheduler import Job, Priority, Scheduler
 from pflash.errors import CompressionError
 from pflash.models.encoder.encoder import Encoder, Vectors
 from pflash.models.model_file import ModelFile
+from pflash.prompt.prompt import Prompt
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.devices import Device
 
@@ -43,6 +45,16 @@ class Scorer:
         method = strategies(settings).scoring_method or HeadScorer
         self._method: Method = method(drafter, device, assets, settings, self.embedder)
         self.heads = self._method.heads
+
+    def warm_up(self, settings: Settings) -> None:
+        """Loads a card's kernels and sizes its scratch memory, so that no request waits for either."""
+        tokens = np.resize(self.tokenizer.encode("Ready.")[0], min(SHORT_TOKENS + 1, settings.max_raw_tokens))
+        with Scheduler().job() as job:
+            if isinstance(self._method, HeadScorer) and len(tokens) > 1:
+                self._method.warm_up(Prompt.of_tokens(tokens.tolist(), self.tokenizer), settings, job)
+            if self.embedder:
+                self.embedder.embed(["Ready."], job)
+        self.forget()
 
     def score(self, task: Task, cancellation: Cancellation) -> Scores:
         """Without letting anyone else use the device."""

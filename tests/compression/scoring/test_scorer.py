@@ -15,6 +15,7 @@ from pflash.models.gguf_file import StoredTensor
 from pflash.models.model_file import ModelFile
 from pflash.prompt.prompt import Span
 from pflash.runtime.cancellation import Cancellation, CancelledError
+from pflash.runtime.memory import peaks_by_use
 from support.decoding import random_tokens
 from support.gguf_editing import rewrite
 from support.prompts import built_in, by_default
@@ -157,3 +158,14 @@ def test_scratch_memory_is_given_back(synthetic, device, trims):
     scorer.tidy(settings)
     assert (before - device.backend.used_bytes >= 300 * 256 * 4) == (trims == "1")  # the residual alone
     np.testing.assert_array_equal(score(scorer, random_tokens(300), LAST_OF_300), first)
+
+
+@pytest.mark.parametrize("in_windows", [False, True])
+def test_warming_up_sizes_the_scratch_memory_and_keeps_no_reading(seeded, cpu, in_windows):
+    scorer = scorer_for(seeded("llama").gguf, cpu, None, HeadSpec({1: (0,)}, in_windows))
+    cpu.backend.reset_peak()
+    before = peaks_by_use(cpu.backend)
+    scorer.warm_up(by_default())
+    assert peaks_by_use(cpu.backend)["workspace"] > before["workspace"]
+    cpu.backend.reset_peak()
+    assert peaks_by_use(cpu.backend)["readings"] == before["readings"]
