@@ -31,7 +31,7 @@ _SENTENCE_WEIGHT = 3.0  # beside segments of which none is likely
 class Reranking(NamedTuple):
     reranker: Reranker
     pieces: Pieces
-    vectors: Floats  # of `Fusion.texts`
+    vectors: Floats  # of `texts_of`
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,8 @@ class Fusion:
     ) -> None:
         """`ranker` is the head's. This does all that needs no encoder, which is still at work."""
         self._prompt, self._questions = prompt, questions
-        self._all = [each for question in questions for each in (question, *question.parts)]
+        self._all = _with_parts(questions)
         self._evidence = evidence = Evidence(prompt, cuts, material, [each.text for each in self._all], rarity)
-        self.texts = [each.text.decode(errors="ignore").strip() for each in self._all]
         self._direct = [evidence.direct(at, each.attention) for at, each in enumerate(self._all)]
         self._ranked = [evidence.relevance(ranker, *each) for each in enumerate(self._direct)] if ranker else []
 
@@ -131,6 +130,14 @@ class Fusion:
             likely = np.flatnonzero(weight * opinion.sentences >= _LEAST_SENTENCE).tolist()
             best += [(sentences.span(at), weight * opinion.sentences[at]) for at in likely]
         return best
+
+
+def texts_of(questions: Sequence[Question]) -> list[str]:
+    return [each.text.decode(errors="ignore").strip() for each in _with_parts(questions)]
+
+
+def _with_parts(questions: Sequence[Question]) -> list[Question]:
+    return [each for question in questions for each in (question, *question.parts)]
 
 
 def _shared_out(densities: Mass, mass: Mass) -> Mass:

@@ -13,7 +13,7 @@ from pflash.compression.assets.loading import Assets
 from pflash.compression.assets.probes import RequestProbe
 from pflash.compression.scoring.diagnostics import write_request_features
 from pflash.compression.scoring.embedder import Embedder
-from pflash.compression.scoring.fusion import Fusion, Reranking
+from pflash.compression.scoring.fusion import Fusion, Reranking, texts_of
 from pflash.compression.scoring.inquiry import Asked, Inquiry, Task, slots_of
 from pflash.compression.scoring.lexical import Lexicon
 from pflash.compression.scoring.native_head import load_head
@@ -139,11 +139,13 @@ class HeadScorer:
                     by_words = self._lexicon.mass(prompt.tokens, wording, material)[material]
                     mass[material] += spec.lexical_weight * (by_words * mass[material].sum() - mass[material])
                 return Scores(mass)
+        embedded = pieces.within(material, texts_of(questions)) if reranker and self._embedder else None
+        with job.aside():
             cuts = np.union1d(inquiry.segmenter.cuts(pinned), np.flatnonzero(np.diff(material)) + 1)
             fusion = Fusion(prompt, cuts, material, questions, self._lexicon.rarity, spec.ranker)
-        embedded = pieces.within(material, fusion.texts)
+        reranking = Reranking(reranker, *embedded()) if reranker and embedded else None
         with job.aside():
-            return fusion.scores(mass, Reranking(reranker, *embedded) if reranker and embedded else None)
+            return fusion.scores(mass, reranking)
 
     def _questions(self, job: Job, inquiry: Inquiry, asked: Asked) -> list[Question]:
         prompt, in_parts = inquiry.task.prompt, self._assets.reranker is not None

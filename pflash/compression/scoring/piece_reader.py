@@ -1,6 +1,8 @@
 """Has the encoder read a prompt's pieces beside the drafter's job, so that the device works while the host ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from pflash.compression.assets.asset_file import Floats
 from pflash.compression.scoring.embedder import Embedder
@@ -24,15 +26,14 @@ class PieceReader:
         if self._embedder:
             self._reading.start()
 
-    def within(self, material: Mask, questions: Sequence[str]) -> tuple[Pieces, Floats] | None:
-        """With the questions' vectors. All that needs no piece's vector is done before waiting for those."""
-        if not self._embedder:
-            return None
+    def within(self, material: Mask, questions: Sequence[str]) -> Callable[[], tuple[Pieces, Floats]]:
+        """Reads the questions at once. The result waits for the pieces, and gives them with the questions' vectors."""
+        assert self._embedder
         with self._job.aside():
             cut = CutBack(self._text, self._pieces(), self._byte_runs(material))
             order = self._embedder.order([*questions, *cut.new_texts])
-        own, vectors = self._embedder.fill(order, self._job), self._reading.result()
-        return cut.pieces(vectors, own[len(questions) :]), own[: len(questions)]
+        asked, new = np.split(self._embedder.fill(order, self._job), [len(questions)])
+        return lambda: (cut.pieces(self._reading.result(), new), asked)
 
     def close(self) -> None:
         self._reading.close()
