@@ -328,6 +328,10 @@ def walk_budget(
     top_k: int = 0,
 ) -> tuple[list[int], WalkEnd]: ...
 
+RESAMPLE_BITS: int
+
+def resample(old: NDArray[np.uint8], firsts: ArrayLike, weights: ArrayLike, new: NDArray[np.uint8]) -> None: ...
+
 _Numbers = NDArray[np.int64]
 
 def number_ranges(data: NDArray[np.integer], begins: ArrayLike, ends: ArrayLike) -> tuple[_Numbers, _Numbers]: ...

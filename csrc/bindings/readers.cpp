@@ -1,6 +1,7 @@
 // What reads a prompt and writes no tokens: the encoder, the vision tower, and the scoring head with the budget walk.
 #include "bindings/binding.h"
 #include "model/encoder.h"
+#include "model/resample.h"
 #include "model/tower.h"
 #include "score/budget_walk.h"
 #include "score/reading.h"
@@ -45,6 +46,20 @@ void bind_tower(py::module_& module) {
       }))
       .def("advance", &TowerPass::advance, ReleaseGil())
       .def("finish", &TowerPass::finish, ReleaseGil());
+  module.attr("RESAMPLE_BITS") = kResampleBits;
+  module.def(
+      "resample",
+      [](const Array<uint8_t>& in, const Array<int>& firsts, const Array<int>& weights, Array<uint8_t>& out) {
+        require(in.ndim() == 3 && out.ndim() == 3 && weights.ndim() == 2 && weights.shape(0) == firsts.size() &&
+                    out.shape(0) == in.shape(0) && out.shape(1) == firsts.size() && out.shape(2) == in.shape(2),
+                "the pictures and the taps do not match");
+        const Taps taps{firsts.data(), weights.data(), static_cast<size_t>(firsts.size()),
+                        static_cast<size_t>(weights.shape(1))};
+        uint8_t* result = out.mutable_data();
+        const py::gil_scoped_release released;
+        resample(in.data(), in.shape(0), in.shape(1), in.shape(2), taps, result);
+      },
+      "old"_a, "firsts"_a, "weights"_a, "new"_a.noconvert());
 }
 
 void bind_scoring(py::module_& module) {

@@ -20,8 +20,8 @@ from pflash.models.convert.conversion import convert_projector
 from pflash.models.gguf_file import GgufFile, StoredTensor
 from pflash.models.model_file import ModelFile
 from pflash.models.tensor_types import TYPE_NAMED
-from pflash.models.vision.pixels import resized
 from pflash.models.vision.projector import Projector
+from pflash.models.vision.resizing import resized
 from pflash.models.vision.sizing import Sizer
 from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector
 from support.commands import run_in_process
@@ -69,12 +69,16 @@ def test_a_lower_bound_raises_the_usual_upper_one():
     assert Sizer(GEMMA, 1120, None).sizes((64, 64)) == [(33 * 48, 33 * 48)]
 
 
-@pytest.mark.parametrize("size", [(400, 288), (512, 300), (192, 448), (400, 300)])
 @pytest.mark.parametrize("resampling", [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
-def test_resizing_in_strips_changes_no_pixel(monkeypatch, size, resampling):
+def test_resizing_in_strips_changes_no_pixel(monkeypatch, resampling):
+    seeded = np.random.default_rng(0)
+    image = Image.fromarray(seeded.choice(np.array([0, 1, 90, 200, 255], np.uint8), (300, 400, 3)))
+    sizes = [(400, 288), (512, 300), (400, 300), (200, 150), (800, 900), *seeded.integers(128, 600, (8, 2)).tolist()]
     with ThreadPoolExecutor(3) as pool:
-        monkeypatch.setattr("pflash.models.vision.pixels._workers", lambda: (3, pool))
-        assert_array_equal(resized(image := drawing(400, 300), size, resampling), image.resize(size, resampling))
+        monkeypatch.setattr("pflash.models.vision.resizing._workers", lambda: (3, pool))
+        for size in map(tuple, sizes):
+            wanted = image.resize((size[0], 300), resampling).resize(size, resampling)
+            assert_array_equal(resized(image, size, resampling), wanted)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -14,7 +14,8 @@ from pflash.models.model_file import ModelFile
 from pflash.models.split_files import open_gguf
 from pflash.models.tokenizer import Tokens
 from pflash.models.vision.families import OVERVIEW, tile_mark
-from pflash.models.vision.pixels import Bytes, position_taps, resized
+from pflash.models.vision.positions import position_taps
+from pflash.models.vision.resizing import Bytes, resized
 from pflash.models.vision.shape import VisionShape
 from pflash.models.vision.sizing import Size, Sizer
 from pflash.models.vision.weights import checked_tensors, native_shape, tower_weights
