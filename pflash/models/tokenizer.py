@@ -24,7 +24,7 @@ Tokens = NDArray[np.int32]
 Offsets = NDArray[np.int64]  # token i covers the bytes from offsets[i] to offsets[i + 1]
 
 _END_OF_TURN = (
-    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<end_of_utterance>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma 4 opens the result of its own call
 )
 _RESERVED_KINDS = {int(TokenType.CONTROL), int(TokenType.USER_DEFINED), int(TokenType.UNKNOWN)}

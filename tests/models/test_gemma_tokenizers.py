@@ -80,6 +80,12 @@ def test_what_ends_a_reply(architecture, stops):
         assert {words.tokens[token] for token in Tokenizer(each).stop_tokens} == stops
 
 
+def test_smolvlms_turn_ends_a_reply_whichever_end_its_file_names():
+    words = small_vocabulary("gemma3")
+    tokens = [text.replace("<end_of_turn>", "<end_of_utterance>") for text in words.tokens]
+    assert tokens.index("<end_of_utterance>") in Tokenizer(replace(words, tokens=tokens)).stop_tokens
+
+
 def test_googles_own_files_of_gemma_3_call_the_marks_of_a_turn_ordinary(synthetic):
     usual, chat = ModelFile(synthetic("tiny-gemma3")), parse_chat(conversation("user", "Is <end_of_turn> text?"))
     words = usual.vocabulary
