@@ -84,6 +84,7 @@ add_library(pflash_models STATIC
   csrc/model/insert.cpp
   csrc/model/layer_inputs.cpp
   csrc/model/pass.cpp
+  csrc/model/projection.cpp
   csrc/model/resample.cpp
   csrc/model/sequence.cpp
   csrc/model/shuttle.cpp

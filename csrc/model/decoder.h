@@ -12,7 +12,7 @@ namespace pflash {
 struct Placement {
   std::vector<std::shared_ptr<Backend>> backends;  // one for each stage
   std::vector<int> starts;                         // the first block of each stage but the first
-  std::shared_ptr<Backend> host;                   // a CPU, which keeps the feed-forward networks of the first
+  std::shared_ptr<Backend> host;                   // a CPU, which keeps the experts, or else all matrices, of the first
   int host_blocks = 0;                             // so many blocks
 };
 

@@ -5,7 +5,7 @@
 namespace pflash {
 
 FeedForward::FeedForward(std::shared_ptr<Backend> backend, Spec spec, const TensorMap& tensors)
-    : backend_(std::move(backend)), spec_(std::move(spec)), weights_(backend_) {
+    : BlockPart(std::move(backend)), spec_(std::move(spec)) {
   norm_ = weights_.vector(tensors, spec_.prefix + "ffn_norm", spec_.width);
   std::visit([&](auto shape) { network_ = load(tensors, shape); }, spec_.shape);
 }
@@ -77,7 +77,7 @@ void FeedForward::add_to(Rows residual, const NormedNetwork& it, Phase phase, Sc
   backend.add_normed({it.out_norm, spec_.epsilon, Write::Add, it.gain}, sums, residual);
 }
 
-void FeedForward::add_to(Rows residual, Phase phase, Scratch& scratch) const {
+void FeedForward::apply(Rows residual, Rows /*out*/, Phase phase, Scratch& scratch) const {
   if (const auto* it = std::get_if<NormedNetwork>(&network_)) return add_to(residual, *it, phase, scratch);
   const Operand normed = Operand::normed(residual, norm_, spec_.epsilon);
   if (const auto* experts = std::get_if<ExpertLayer>(&network_)) {
@@ -97,8 +97,7 @@ void FeedForward::expect(Rows residual) const {
 }
 
 int FeedForward::rows_per_weight(int rows) const {
-  const auto* experts = std::get_if<ExpertShape>(&spec_.shape);
-  if (const auto* it = std::get_if<NormedNetworkShape>(&spec_.shape); it && it->experts) experts = &*it->experts;
+  const ExpertShape* experts = experts_of(spec_.shape);
   return experts ? rows * experts->slots() / experts->ratings() : rows;
 }
 

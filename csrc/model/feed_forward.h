@@ -1,8 +1,8 @@
 // The second half of a block: a norm, and a gated network, a mixture of them, or both.
 #pragma once
 
+#include "model/block_part.h"
 #include "model/shape.h"
-#include "model/weights.h"
 
 namespace pflash {
 
@@ -12,7 +12,7 @@ namespace pflash {
 //   a shared expert: shared_gate, shared_up, shared_down, and one more row in router
 //   a normed network: a plain one's, ffn_out_norm and an optional ffn_gain. If it has experts, also theirs, and
 //   router_norm, experts_norm, experts_scales, experts_out_norm and network_out_norm
-class FeedForward {
+class FeedForward final : public BlockPart {
  public:
   struct Spec {
     std::string prefix;
@@ -24,20 +24,13 @@ class FeedForward {
 
   FeedForward(std::shared_ptr<Backend> backend, Spec spec, const TensorMap& tensors);
 
-  // Adds its output to the residual. All of that is on its own back end.
-  void add_to(Rows residual, Phase phase, Scratch& scratch) const;
-
-  // Of a network on the host: says that `add_to` comes soon, with a residual much like this one.
-  void expect(Rows residual) const;
-
-  // Of a network on the host. It must not outlive this one.
-  std::unique_ptr<FeedForward> copy_on(std::shared_ptr<Backend> device) const {
+  // `in` and `out` are the same residual.
+  void apply(Rows in, Rows out, Phase phase, Scratch& scratch) const override;
+  int rows_per_weight(int rows) const override;
+  void expect(Rows residual) const override;
+  std::unique_ptr<BlockPart> copy_on(std::shared_ptr<Backend> device) const override {
     return std::make_unique<FeedForward>(std::move(device), spec_, weights_.in_host_memory());
   }
-  // Of so many rows, how many meet each weight on average.
-  int rows_per_weight(int rows) const;
-  Backend& backend() const { return *backend_; }
-  const Weights& weights() const { return weights_; }
 
  private:
   struct Network {
@@ -56,9 +49,7 @@ class FeedForward {
   NormedNetwork load(const TensorMap& tensors, NormedNetworkShape shape);
   void add_to(Rows residual, const NormedNetwork& it, Phase phase, Scratch& scratch) const;
 
-  std::shared_ptr<Backend> backend_;
   Spec spec_;
-  Weights weights_;
   const float* norm_;
   std::variant<Network, ExpertLayer, NormedNetwork> network_;
 };

@@ -20,6 +20,11 @@ struct NormedNetworkShape {
 // A plain network is given by its hidden width.
 using FeedForwardShape = std::variant<int, ExpertShape, NormedNetworkShape>;
 
+inline const ExpertShape* experts_of(const FeedForwardShape& shape) {
+  const auto* normed = std::get_if<NormedNetworkShape>(&shape);
+  return normed && normed->experts ? &*normed->experts : std::get_if<ExpertShape>(&shape);
+}
+
 struct LayerShape {
   std::variant<AttentionShape, DeltaShape> mixer;
   FeedForwardShape feed_forward;

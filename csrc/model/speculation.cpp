@@ -79,7 +79,7 @@ void Stage::follow_trunk(const Batch& batch, Rows residual, Rows features) {
   const Block& block = predictor_->block;
   const Rows hidden = projected_.floats(*backend(), residual.count, residual.width);
   backend()->shift_rows({output_norm_, shape_.epsilon}, batch, residual, hidden);
-  const Rows projected = project(*block.mixer_in, block.mixer_norm, join(batch, hidden), batch.phase);
+  const Rows projected = project(block, join(batch, hidden), batch.phase);
   backend()->attention(std::get<AttentionLayer>(block.mixer), batch, projected, {});
 }
 
@@ -105,7 +105,7 @@ std::vector<std::vector<int>> Stage::predict(const std::vector<StageLead>& leads
     const Batch batch = builder.upload(backend, aside_->tables, Phase::Decode);
     const Rows residual = join(batch, hidden);
     run_mixer(predictor_->block, batch, residual);
-    predictor_->block.feed_forward->add_to(residual, batch.phase, projected_);
+    predictor_->block.feed_forward->apply(residual, residual, batch.phase, projected_);
     project(*output_, predictor_->output_norm, residual, batch.phase, logits.rows());
     backend.shift_rows({predictor_->output_norm, shape_.epsilon}, batch, residual, unused);  // into `hidden`
     const std::vector<int> best = logits.best();

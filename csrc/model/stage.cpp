@@ -44,14 +44,19 @@ Stage::Block Stage::load_block(const TensorMap& tensors, const std::string& pref
   const Fp8Use mixer = recurrent ? shape_.fp8.for_delta_net() : shape_.fp8.for_block();
   block.kept_offset = kept_row_bytes_;
   if (recurrent) kept_row_bytes_ += row_bytes(backend()->activation_type(), round_up(projected_width, 64));
-  block.mixer_norm = weights_.vector(tensors, prefix + "mixer_norm", width);
-  block.mixer_out_norm = weights_.optional_vector(tensors, prefix + "mixer_out_norm", width);
-  if (block.mixer_out_norm) backend()->check_normed_rows(width, 0);
-  block.mixer_in = weights_.matrix(tensors, prefix + "mixer_in", projected_width, width, mixer);
-  block.mixer_out = weights_.matrix(tensors, prefix + "mixer_out", width, mixed_width, mixer);
+  // Experts are most of a mixture, and few of them are read for a token. So its mixers stay, which every token reads.
+  const bool is_whole = is_hosted && !experts_of(layer.feed_forward);
+  const auto projection = [&](Projection::Side side, int rows, int columns) {
+    const Projection::Spec spec{prefix, side, rows, columns, shape_.epsilon, mixer};
+    return std::make_unique<Projection>(is_whole ? place_.host : backend(), spec, tensors);
+  };
+  block.mixer_in = projection(Projection::Side::In, projected_width, width);
+  block.mixer_out = projection(Projection::Side::Out, width, mixed_width);
   const FeedForward::Spec spec{prefix, layer.feed_forward, width, shape_.epsilon, shape_.fp8};
   block.feed_forward = std::make_unique<FeedForward>(is_hosted ? place_.host : backend(), spec, tensors);
-  if (is_hosted) shuttle_.pin(*block.feed_forward);
+  if (is_whole) block.hosted = {block.mixer_in.get(), block.mixer_out.get()};
+  if (is_hosted) block.hosted.push_back(block.feed_forward.get());
+  for (const BlockPart* part : block.hosted) shuttle_.pin(*part);
   return block;
 }
 
@@ -121,15 +126,26 @@ DeltaLayer Stage::load_mixer(const TensorMap& tensors, const std::string& prefix
           offset};
 }
 
+void Stage::apply(const Block& block, const BlockPart& part, Rows in, Rows out, Phase phase,
+                  const Shuttle::Parts& next) {
+  const bool is_hosted = std::count(block.hosted.begin(), block.hosted.end(), &part);
+  is_hosted ? shuttle_.apply(part, next, in, out, phase, projected_) : part.apply(in, out, phase, projected_);
+}
+
+Rows Stage::project(const Block& block, Rows residual, Phase phase, Rows out) {
+  if (!out.data) out = projected_.activations(*backend(), residual.count, block.mixer_in->rows());
+  apply(block, *block.mixer_in, residual, out, phase);
+  return out;
+}
+
 Rows Stage::project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out) {
-  if (!out.data) out = projected_.activations(*backend(), residual.count, weights.rows());
   backend()->matmul(weights, Operand::normed(residual, norm, shape_.epsilon), out, Write::Replace, phase);
   return out;
 }
 
 void Stage::run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept, const Windows* windows) {
   Backend& backend = *place_.backend;
-  const Rows projected = project(*block.mixer_in, block.mixer_norm, residual, batch.phase, kept);
+  const Rows projected = project(block, residual, batch.phase, kept);
   const Rows mixed = mixed_.activations(backend, residual.count, block.mixer_out->columns());
   if (const auto* attention = std::get_if<AttentionLayer>(&block.mixer)) {
     attention->shape.window ? windows->attend(backend, *attention, projected, mixed)
@@ -137,11 +153,7 @@ void Stage::run_mixer(const Block& block, const Batch& batch, Rows residual, Row
   } else {
     backend.delta_net(std::get<DeltaLayer>(block.mixer), batch, projected, mixed);
   }
-  if (!block.mixer_out_norm)
-    return backend.matmul(*block.mixer_out, Operand::plain(mixed), residual, Write::Add, batch.phase);
-  const Rows sums = projected_.floats(backend, residual.count, residual.width);
-  backend.matmul(*block.mixer_out, Operand::plain(mixed), sums, Write::Replace, batch.phase);
-  backend.add_normed({block.mixer_out_norm, shape_.epsilon, Write::Add}, sums, residual);
+  apply(block, *block.mixer_out, mixed, residual, batch.phase);
 }
 
 void Stage::run_mixer(int index, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* kept_rows) {
@@ -152,13 +164,10 @@ void Stage::run_mixer(int index, const Batch& batch, Rows residual, PassMemory& 
 }
 
 void Stage::run_ffn(int index, const Batch& batch, Rows residual, const PassMemory& memory) {
-  const auto network = [&](int block) { return blocks_[block - place_.first_block].feed_forward.get(); };
-  if (index >= place_.hosted_end) {
-    network(index)->add_to(residual, batch.phase, projected_);
-  } else {
-    const FeedForward* next = index + 1 < place_.hosted_end ? network(index + 1) : nullptr;
-    shuttle_.add(*network(index), next, residual, batch.phase, projected_);
-  }
+  const Block* block = &blocks_[index - place_.first_block];
+  const Shuttle::Parts none;
+  apply(*block, *block->feed_forward, residual, residual, batch.phase,
+        index + 1 < place_.end_block ? block[1].hosted : none);
   if (layer_inputs_) layer_inputs_->add(index, memory.layer_inputs, residual, batch.phase, projected_, mixed_);
 }
 
@@ -184,8 +193,11 @@ void Stage::release_scratch() {
 template <class Visit>
 void Stage::for_each_weights(Visit visit) {
   visit(weights_);
-  for (const Block& block : blocks_) visit(block.feed_forward->weights());
-  if (predictor_) visit(predictor_->block.feed_forward->weights());
+  const auto visit_block = [&](const Block& block) {
+    visit(block.mixer_in->weights()), visit(block.mixer_out->weights()), visit(block.feed_forward->weights());
+  };
+  std::for_each(blocks_.begin(), blocks_.end(), visit_block);
+  if (predictor_) visit_block(predictor_->block);
 }
 
 void Stage::park() {

@@ -12,6 +12,7 @@
 #include "model/insert.h"
 #include "model/layer_inputs.h"
 #include "model/logits.h"
+#include "model/projection.h"
 #include "model/shape.h"
 #include "model/shuttle.h"
 #include "model/windows.h"
@@ -21,7 +22,7 @@ namespace pflash {
 // Weight names:
 //   embedding, frequencies, and window_frequencies if some layers have a window
 //   output_norm and output (a drafter has neither; tied models have no `output`)
-//   N.mixer_norm, N.mixer_in, N.mixer_out, an optional N.mixer_out_norm, and those in feed_forward.h and layer_inputs.h
+//   after N.: those in projection.h, feed_forward.h and layer_inputs.h
 //   attention: N.bias, N.query_norm, N.key_norm, all optional
 //   delta net: N.convolution, N.decay_rate, N.decay_bias, N.state_norm
 //   an optional multi-token-prediction block: an attention block with N = next, and next.token_norm, next.token_in,
@@ -32,7 +33,7 @@ class Stage {
   struct Place {
     std::shared_ptr<Backend> backend;
     int first_block, end_block;
-    std::shared_ptr<Backend> host;  // of the feed-forward networks before `hosted_end`
+    std::shared_ptr<Backend> host;  // of the blocks before `hosted_end`: their experts, or all their matrices
     int hosted_end;
   };
 
@@ -85,11 +86,11 @@ class Stage {
 
  private:
   struct Block {
-    const float *mixer_norm, *mixer_out_norm;
-    const Matrix *mixer_in, *mixer_out;
+    std::unique_ptr<Projection> mixer_in, mixer_out;
     std::variant<AttentionLayer, DeltaLayer> mixer;
     std::unique_ptr<FeedForward> feed_forward;
-    size_t kept_offset;  // of a delta net's projection, in a kept row
+    Shuttle::Parts hosted;  // in the order of their use
+    size_t kept_offset;     // of a delta net's projection, in a kept row
   };
 
   // At each position it reads the token there and the trunk's output at the position before, which is zero at the
@@ -109,7 +110,10 @@ class Stage {
   DeltaLayer load_mixer(const TensorMap& tensors, const std::string& prefix, DeltaShape shape);
   void run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept = {},
                  const Windows* windows = nullptr);
-  Rows project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out = {});
+  void apply(const Block& block, const BlockPart& part, Rows in, Rows out, Phase phase,
+             const Shuttle::Parts& next = {});
+  Rows project(const Block& block, Rows residual, Phase phase, Rows out = {});
+  Rows project(const Matrix& weights, const float* norm, Rows residual, Phase phase, Rows out);
   // The prediction block's input.
   Rows join(const Batch& batch, Rows hidden);
   Rows kept_projection(const Block& block, uint8_t* kept_rows, int count) const;

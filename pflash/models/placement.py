@@ -17,7 +17,7 @@ def stage_roles(count: int) -> list[str]:
 @dataclass(frozen=True)
 class Placement:
     stage_blocks: tuple[int, ...] = ()  # how many each stage has; nothing if there is one
-    host_blocks: int = 0  # the first ones, whose feed-forward weights stay in host memory
+    host_blocks: int = 0  # the first ones, whose experts, or else all of whose matrices, stay in host memory
 
     @property
     def stages(self) -> list[str]:

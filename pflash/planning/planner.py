@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 OPENED_BYTES = 520 * MIB  # what opening a card has taken before its free memory can be read
 _RUNTIME = {"runtime": OPENED_BYTES + 280 * MIB}  # and then kernels, libraries and recorded launches
 _AMPLE_CONTEXT, _LEAST_CONTEXT = 65536, 4096  # speed and precision are given up for the first; the second is a must
+_FAIR_CONTEXT = 32768  # of a dense model with blocks on the host. Each gigabyte more there costs 10 ms a token
 _PLANNED_PROMPT = 131072  # tokens of a drafter session; longer prompts get the room of the other sessions
 _SNAPSHOTS_SHARE_ON_GPU, _SNAPSHOTS_SHARE_ON_CPU = 0.5, 0.25  # of what is left in the end
 _STATES_SHARE, _MOST_CACHED_STATES = 0.25, 64  # of what is left before that
 _STATES_ON_HOST = 8
+_LEANER_CHUNK = 4096
 _SPILLED_SHARE_OF_HOST = 0.25
 _NO_WAY = "No flag makes it fit: use a smaller quantisation, or put another engine behind --prefill-upstream-base"
 _LET_GO = "It fits if --host-blocks and --tensor-split are left to the plan"
@@ -125,11 +127,13 @@ class _Planner:
         comes after those, but experts cost so little there that they go to it for an ample context."""
         options = list(self._concessions())
         unparked = [choices for choices in options if choices.parks == options[0].parks]
-        streaming = replace(unparked[-1], chunk=options[0].chunk, parallel=self._settings.parallel or 2)
+        is_mixture = bool(self._target and self._target.shape.experts)
+        chunk = options[0].chunk if is_mixture else self._settings.chunk or _LEANER_CHUNK
+        streaming = replace(unparked[-1], chunk=chunk, parallel=self._settings.parallel or 2)
         usable = [(unparked[-1], _LEAST_CONTEXT, False), (options[-1], _LEAST_CONTEXT, False)]
-        hosting = [(streaming, _AMPLE_CONTEXT, True), (unparked[-1], _AMPLE_CONTEXT, True)]
+        hosting = [(it, _AMPLE_CONTEXT if is_mixture else _FAIR_CONTEXT, True) for it in (streaming, unparked[-1])]
         attempts = [(choices, _AMPLE_CONTEXT, False) for choices in unparked]
-        attempts += hosting + usable if self._target and self._target.shape.experts else usable + hosting
+        attempts += hosting + usable if is_mixture else usable + hosting
         for choices, goal, hosts in attempts + [(choices, goal, True) for choices, goal, _ in usable]:
             context = self._settings.max_context or min(self._most, goal)
             if (self._may_host or not hosts) and self._fits(placed := self._place(choices, context, hosts), context):
@@ -203,7 +207,7 @@ class _Planner:
             best = replace(best, kernels=Kernels.of(self._target, self._home, settings))
         yield (choices := parked(best, may_park and settings.profile == "builtin"))
         yield (choices := replace(choices, cached_states=min(3, slots)))
-        yield (choices := replace(choices, chunk=settings.chunk or min(chunk, 4096)))
+        yield (choices := replace(choices, chunk=settings.chunk or min(chunk, _LEANER_CHUNK)))
         yield (choices := replace(choices, parallel=settings.parallel or 2))
         if self._is_gpu and settings.residency != "persistent":
             yield (choices := replace(choices, sessions_stay=False))

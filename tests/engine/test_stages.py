@@ -1,5 +1,7 @@
 """A model that is split over several back ends, or keeps a part on the host, against the same model in one piece."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -19,7 +21,17 @@ from pflash.runtime.cancellation import Cancellation, CancelledError
 from pflash.runtime.devices import open_device
 from pflash.runtime.disk import Disk
 from support.constructed import with_prediction_block
-from support.decoding import PREFILL, CancelledAfter, all_logits, load, random_tokens, worst_row_error
+from support.decoding import (
+    DECODE,
+    PREFILL,
+    CancelledAfter,
+    all_logits,
+    feed,
+    load,
+    random_tokens,
+    state_of,
+    worst_row_error,
+)
 
 PROMPT = random_tokens(700).astype(np.int32)
 
@@ -69,6 +81,17 @@ def test_guesses_are_taken_back_in_every_stage(synthetic, engine_on, tmp_path, m
     logits, prefilled = reply(engine_on(path, 3, speculator="mtp"), PROMPT[:100])
     assert prefilled.tally.guessed > prefilled.tally.accepted
     assert_array_equal(logits, reply(engine_on(path, 1), PROMPT[:100])[0])
+
+
+def test_guesses_are_taken_back_in_blocks_on_the_host(synthetic, kind, cpu):
+    """A tentative pass keeps all blocks' projections side by side, so each comes back into the middle of its rows."""
+    where = _native.Placement([open_device(kind, 1).backend], [], cpu.backend, 6)
+    decoder = load_decoder(ModelFile(synthetic("tiny-qwen35", "q8_0")), where)
+    tried, wanted = decoder.new_sequence(), decoder.new_sequence()
+    guessing = _native.Pass(decoder, [_native.Feed(tried, PROMPT[:5], 5, tentative=True)], DECODE)
+    assert_array_equal(guessing.finish()[:3], np.concatenate([feed(decoder, wanted, [t], DECODE) for t in PROMPT[:3]]))
+    guessing.keep({0: 3})
+    assert_array_equal(state_of(tried), state_of(wanted))
 
 
 def test_what_stages_read_ahead_and_saved_opens_in_one_stage(synthetic, engine_on, tmp_path):
@@ -121,8 +144,10 @@ def test_blocks_on_the_host_take_no_device_memory_between_passes(synthetic, kind
         assert np.median([worst_row_error(*rows) for rows in zip(got[128:], wanted[128:], strict=True)]) < 0.05
     else:
         assert_array_equal(got, wanted)
-    on_host = sum(tensor.data.nbytes for name, tensor in model.tensors.items() if name.startswith("blk.0.ffn_"))
-    assert whole.backend.used_bytes - part.backend.used_bytes > 0.9 * (model.shape.blocks - 1) * on_host
+    parts = "ffn_" if model.shape.experts else "(ffn|attn|ssm)_"
+    hosted_names = rf"blk\.[0-{model.shape.blocks - 2}]\.{parts}"
+    on_host = sum(tensor.data.nbytes for name, tensor in model.tensors.items() if re.match(hosted_names, name))
+    assert whole.backend.used_bytes - part.backend.used_bytes > 0.9 * on_host
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,15 @@ def test_as_few_experts_as_must_stay_on_the_host(mixture, caplog):
     )
 
 
+@pytest.mark.parametrize("gibibytes", [12, 6])
+def test_a_dense_model_keeps_whole_blocks_on_the_host(real_shapes, gibibytes):
+    """Its mixers alone take 3.9 GiB, and its embedding and head 1.3."""
+    plan = launch_of(real_shapes[0], device="cuda", memory_limit=gibibytes).plan()
+    blocks, block = plan.choices.placement.host_blocks, 5120 * (3 * 17408 + 22000) * 17 // 32
+    assert plan.devices["cpu"].lines["weights"] == pytest.approx(blocks * block, rel=0.02)
+    assert plan.context >= 32768 and gibibytes * GIB - block < plan.devices["cuda:0"].peak <= gibibytes * GIB
+
+
 def test_a_model_that_fits_nowhere_is_refused_with_the_sizes(mixture, monkeypatch):
     monkeypatch.setattr("luce_server.launch.host_bytes", lambda: 4 * GIB)
     with pytest.raises(SettingsError, match=r"does not fit on cpu: [\d,]+ of 4,096 MiB \(weights"):

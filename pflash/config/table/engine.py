@@ -65,7 +65,7 @@ class EngineSettings:
         "--host-blocks",
         integer(0),
         None,
-        "How many blocks keep their experts or feed-forward weights in host memory. Default: as few as fit.",
+        "How many blocks keep their weights, or in a mixture their experts, in host memory. Default: as few as fit.",
         llama="-ncmoe --n-cpu-moe -ncffn --n-cpu-ffn",
     )
     memory_limit: int | None = entry(
