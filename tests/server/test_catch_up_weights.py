@@ -2,17 +2,20 @@
 
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 
 from luce_server.app import listening
 from luce_server.assembly import open_service
 from pflash.config.resolve import resolve_settings
-from support.decoding import worst_row_error
+from support.decoding import feed, load, state_of, worst_row_error
 from support.prompts import conversation
 from support.scripted import in_background
 from support.servers import Endpoint
 
 pytestmark = pytest.mark.long
+
+TOLERANCE = 2e-2
 
 
 class Watched(Endpoint):
@@ -46,7 +49,7 @@ def second_turns(model, characters):
     assert caught_up.prompt.tolist() == never.prompt.tolist()
     error, by_chunks = (worst_row_error(other.logits, never.logits) for other in (caught_up, cold))
     print(f"{caught_up.cached_tokens} of {len(caught_up.prompt)} cached; error {error:.1e}, by chunks {by_chunks:.1e}")
-    assert error < 2e-2
+    assert error < TOLERANCE
     return caught_up
 
 
@@ -55,7 +58,32 @@ def test_smollm2(smollm):
     second_turns(smollm("135M"), 5000)
 
 
-def test_a_seeded_hybrid(seeded):
-    model = seeded("qwen35")
-    caught_up = second_turns(model.gguf, 2000)
-    assert worst_row_error(caught_up.logits, model.logits(caught_up.prompt)[-1]) < 2e-2
+def with_state_of(decoder, sequence, other):
+    """Its own keys and values, and the other's recurrent state; or none."""
+    (mixed := decoder.new_sequence()).start_restoring(sequence.length)
+    for block in range(sequence.block_count - 1):
+        sequence.read_block(block, 0, page := np.empty(sequence.block_bytes(block), np.uint8))
+        mixed.write_block(block, 0, page)
+    mixed.write_block(mixed.block_count - 1, 0, state_of(other) if other else np.zeros_like(state_of(sequence)))
+    return mixed
+
+
+def test_a_seeded_hybrid_whose_state_remembers_thousands_of_tokens(tmp_path, cpu):
+    from support.seeded_models import remember_long, save_seeded_model  # importing PyTorch takes seconds
+
+    model = save_seeded_model("qwen35", tmp_path, adjust=remember_long)
+    caught_up = second_turns(model.gguf, 4800)
+    tokens, wanted = caught_up.prompt, model.logits(caught_up.prompt)[-1]
+    assert len(tokens) > 3500 and worst_row_error(caught_up.logits, wanted) < 1e-3
+
+    # The comparison would notice a state that was lost, or was one pass old, 2,500 tokens before the end.
+    decoder = load(model.gguf, cpu)
+    feed(decoder, sequence := decoder.new_sequence(), tokens[:512])
+    stale = sequence.fork()
+    feed(decoder, sequence, tokens[512:1024])
+    right, *wrong = (
+        worst_row_error(feed(decoder, with_state_of(decoder, sequence, other), tokens[1024:])[-1], wanted)
+        for other in (sequence, stale, None)
+    )
+    print(f"against transformers {right:.1e}; with a stale state {wrong[0]:.2f}, and with none {wrong[1]:.2f}")
+    assert right < 1e-3 and min(wrong) > 2 * TOLERANCE

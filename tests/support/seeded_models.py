@@ -61,13 +61,30 @@ def draw_weights(model):
         parameter.copy_(parameter.half())
 
 
-def save_seeded_model(name, folder, config=None):
+def remember_long(model):
+    """A hybrid's heads then neither forget nor overwrite much in a thousand tokens. Their rate of writing has no bias,
+    so one channel of the residual is held constant for it."""
+    for key, parameter in model.named_parameters():
+        if key.endswith("A_log"):
+            parameter.uniform_(-11, -8)
+        elif key.endswith("embed_tokens.weight"):
+            parameter *= 16
+            parameter[:, 0] = 4
+        elif key.endswith(("out_proj.weight", "o_proj.weight", "down_proj.weight")):
+            parameter[0] = 0
+        elif key.endswith("in_proj_b.weight"):
+            parameter[:, 0] = -2
+        parameter.copy_(parameter.half())
+
+
+def save_seeded_model(name, folder, config=None, adjust=lambda model: None):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         config or (CONFIGS | GEMMAS)[name](), dtype=torch.float32
     ).eval()
     with torch.no_grad():
         draw_weights(model)
+        adjust(model)
         finish_gemma(name, model, folder) if name in GEMMAS else save_tokenizer(folder)
     model.save_pretrained(folder)
     convert(folder, folder / "model.gguf", "f16", name)
