@@ -55,17 +55,19 @@ Floats run_schedule(Bench& bench, const std::vector<Call>& calls, size_t page_by
 }
 
 Work attention(AttentionShape shape, bool bias_and_norms, std::vector<Call> calls, TensorType keys = TensorType::F16,
-               TensorType values = TensorType::F16) {
+               TensorType values = TensorType::F16, float bias_gain = 1) {
   return [=](Bench& bench) {
     Floats frequencies;
     for (int pair = 0; pair < shape.rotary_size / 2; ++pair)
       frequencies.push_back(std::pow(1e4f, -2.0f * pair / shape.rotary_size));
-    const auto optional = [&](int size, float mean) {
-      return bias_and_norms ? bench.upload(bench.normal(size, 0.3f, mean)) : nullptr;
+    const auto optional = [&](int size, float mean, float gain = 1) {
+      Floats numbers = bench.normal(bias_and_norms ? size : 0, 0.3f, mean);
+      for (float& number : numbers) number *= gain;
+      return bias_and_norms ? bench.upload(numbers) : nullptr;
     };
     const size_t plane_bytes = 2 * shape.head_size * shape.kv_heads * kPageTokens;
     const AttentionLayer layer{shape,
-                               optional(shape.projected_width(), 0),
+                               optional(shape.projected_width(), 0, bias_gain),
                                optional(shape.head_size, 1.5f),
                                optional(shape.head_size, 1.5f),
                                bench.upload(frequencies),
@@ -190,6 +192,10 @@ void mixer_cases(Twins& twins) {
     twins.compare("attention, KV types " + std::to_string(static_cast<int>(keys)) + " and " +
                       std::to_string(static_cast<int>(values)),
                   shape.head_size, halves ? 6e-3 : 1e-4, attention(shape, false, kSchedule, keys, values));
+  }
+  if (!halves) {
+    twins.compare("attention to values past F16", 64, 1e-4,
+                  attention(shapes[0], true, together, Type::F16, Type::F16, 0x1p18f));
   }
   twins.compare("shifted rows", 96, 1e-5, shifted_rows);
 

@@ -172,9 +172,10 @@ template <class Piece, int PieceGroups>
 __attribute__((noinline)) void sweep_panels(const MatmulTask& whole,
                                             void (*pack)(const Tensor&, int, GroupRange, Piece*),
                                             void (*tile)(const MatmulTask&, GroupRange, const Piece*, int, int)) {
-  constexpr int kPanels = 4, kGroups = 64, kPieces = kGroups / PieceGroups;
-  auto* panels = static_cast<Piece*>(thread_scratch(kPanels * kPieces * sizeof(Piece)));
-  const auto panel_of = [&](int output) { return panels + output / kIntegerPanel * kPieces; };
+  constexpr int kPanels = 4, kGroups = 64;
+  const int pieces = std::min(kGroups, whole.weights.columns / kGroup) / PieceGroups;
+  auto* panels = static_cast<Piece*>(thread_scratch(kPanels * pieces * sizeof(Piece)));
+  const auto panel_of = [&](int output) { return panels + output / kIntegerPanel * pieces; };
   for_each_block(whole, kPanels * kIntegerPanel, kGroups, [&](const MatmulTask& task, GroupRange range) {
     for (int output = 0; output < task.weights.rows; output += kIntegerPanel) {
       pack(task.weights, output, range, panel_of(output));

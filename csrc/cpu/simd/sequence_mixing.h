@@ -75,7 +75,7 @@ void attend_tile(const Task& task, int first_row, FirstKey first_key, LastKey la
       PFLASH_UNROLL for (int i = 0; i < 2 * kItems; ++i) {
         const int at = start + key + i / 2;
         weights[2 * key + i] =
-            (firsts[i % 2] <= at) & (lasts[i % 2] >= at) ? logits[i / 2][i % 2] : splat(kMinusInfinity);
+            ((firsts[i % 2] <= at) & (lasts[i % 2] >= at)) ? logits[i / 2][i % 2] : splat(kMinusInfinity);
       }
     }
 

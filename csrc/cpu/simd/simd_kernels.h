@@ -1,5 +1,5 @@
-// The SIMD kernel set, written once. Each instruction set's file defines its vector primitives and TableDots, and then
-// includes this.
+// The SIMD kernel set, written once. Each instruction set's file defines its vector primitives, `TableDots` and
+// `table_gemm`, and then includes this.
 #pragma once
 
 #include "cpu/simd/gemm.h"

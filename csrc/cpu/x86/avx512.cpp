@@ -1,8 +1,10 @@
+#pragma GCC diagnostic push
 #if !defined(__clang__)  // GCC 12 warns of the undefined vectors in its own intrinsics
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include "cpu/simd/prelude.h"
 

@@ -55,6 +55,7 @@ inline void sweep_tiles(const TileUnit& unit, const MatmulTask& task, GroupRange
       unit.clear();
       for (int index = 0; index < range.count; ++index) {
         unit.add_products(tokens[index], weights[panel * range.count + index]);
+        // The next tokens and these outputs are fetched while the unit works.
         for (int t = next; t < next_end; ++t) __builtin_prefetch(groups_of(task, t) + range.first + index, 0, 2);
         if (index < kTileTokens && token + index < task.in.count) {
           const float* out = task.out.row<float>(token + index) + panel * kIntegerPanel;
@@ -70,9 +71,10 @@ inline void sweep_tiles(const TileUnit& unit, const MatmulTask& task, GroupRange
 
 template <class Format>
 void tile_gemm(const MatmulTask& whole) {
-  const int pairs = (kTileOutputs / kIntegerPanel + 1) * kTileGroups;
-  auto* tokens = static_cast<TilePair*>(thread_scratch(pairs * sizeof(TilePair) + kTileGroups * sizeof(PanelGroup)));
-  TilePair* weights = tokens + kTileGroups;
+  const int groups = std::min(kTileGroups, whole.weights.columns / kGroup);
+  const int pairs = (kTileOutputs / kIntegerPanel + 1) * groups;
+  auto* tokens = static_cast<TilePair*>(thread_scratch(pairs * sizeof(TilePair) + groups * sizeof(PanelGroup)));
+  TilePair* weights = tokens + groups;
   auto* panel = reinterpret_cast<PanelGroup*>(tokens + pairs);
   const TileUnit unit;
   for_each_block(whole, kTileOutputs, kTileGroups, [&](const MatmulTask& task, GroupRange range) {

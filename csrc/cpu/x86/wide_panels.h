@@ -1,4 +1,4 @@
-// Packs panels of the types with kHasScaleTable a whole block at a time, in place of gemm.h's group at a time.
+// Packs panels of the types with kHasScaleTable a whole block at a time, where `pack_panel` takes a group.
 #pragma once
 
 #include "cpu/simd/gemm.h"
