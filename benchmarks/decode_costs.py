@@ -39,7 +39,7 @@ def step_seconds(decoder: _native.Decoder, start: _native.Sequence, guesses: int
         started = time.perf_counter()
         feed = _native.Feed(sequence, np.arange(step, step + guesses + 1), guesses + 1, guesses > 0)
         running = _native.Pass(decoder, [feed], _native.Phase.DECODE)
-        running.finish_on_device().draw([0], [_GREEDY])
+        running.finish_on_device().draw([0], [_GREEDY]).tokens()
         running.keep({0: 1 + accepted} if guesses else {})
         del running
         times.append(time.perf_counter() - started)

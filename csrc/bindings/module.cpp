@@ -225,6 +225,7 @@ void bind_model(py::module_& module) {
             pass.decoder().synchronize();
           },
           ReleaseGil())
+      .def("take_tokens", &Pass::take_tokens)
       .def("keep", &Pass::keep, ReleaseGil())
       .def("finish_on_device", &Pass::finish, ReleaseGil())
       .def("finish", [](Pass& pass) {
@@ -258,6 +259,7 @@ void bind_sampling(py::module_& module) {
         const py::gil_scoped_release released;
         return draw_on_host(std::move(values), order);
       });
+  py::class_<Drawing>(module, "Drawing").def("tokens", &Drawing::tokens, ReleaseGil());
   py::class_<DeviceLogits>(module, "DeviceLogits")
       .def("draw", &DeviceLogits::draw, ReleaseGil())
       .def("best", &DeviceLogits::best, ReleaseGil())

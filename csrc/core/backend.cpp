@@ -56,6 +56,12 @@ Buffer Backend::allocate_on_host(size_t bytes, bool /*pinned*/) {
   return Buffer(new uint8_t[bytes], std::default_delete<uint8_t[]>());
 }
 
+std::function<void(void*)> Backend::start_download(const void* from, size_t bytes) {
+  std::vector<uint8_t> arrived(bytes);
+  download(arrived.data(), from, bytes);
+  return [arrived](void* to) { std::copy(arrived.begin(), arrived.end(), static_cast<uint8_t*>(to)); };
+}
+
 Rows Scratch::activations(Backend& backend, int count, int width) {
   const TensorType type = backend.activation_type();
   const int stride = round_up(width, 64);

@@ -103,6 +103,8 @@ class Backend {
   virtual Buffer pin(const uint8_t* /*data*/, size_t /*bytes*/) { return nullptr; }
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   virtual void download(void* to, const void* from, size_t bytes) = 0;  // waits for the device
+  // The same without the wait, which the result does. It gives the bytes, and only the latest one may be called.
+  virtual std::function<void(void* to)> start_download(const void* from, size_t bytes);
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void zero(void* data, size_t bytes) = 0;
   virtual void synchronize() = 0;
@@ -131,6 +133,8 @@ class Backend {
   virtual void add_attention_mass(const MassTask& task) = 0;
   virtual void run_probe(const ProbeTask& task, Rows features) = 0;
   virtual void draw_tokens(const DrawTask& task) = 0;
+  // Gives each row a drawn token, or token 0 where none could be drawn.
+  virtual void feed_tokens(const int* drawn, RowInfo* rows, int count) = 0;
 
   virtual void add_normed(const NormedSum& sum, Rows in, Rows out) = 0;
   // out = tanh-GELU(gates) x factors, up to a factor for each row: see `kLargestGated`. The inputs are both F32 or both

@@ -50,6 +50,7 @@ class CountingBackend final : public Backend {
   void add_attention_mass(const MassTask& task) override { memory_.attention_mass(task); }
   void run_probe(const ProbeTask&, Rows) override {}
   void draw_tokens(const DrawTask&) override {}
+  void feed_tokens(const int*, RowInfo*, int) override {}
   void add_normed(const NormedSum&, Rows, Rows) override {}
   void gate_by_gelu(Rows, Rows, Rows) override {}
   void undo_norm(Rows, float, Rows) override {}

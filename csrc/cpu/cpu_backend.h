@@ -43,6 +43,7 @@ class CpuBackend final : public Backend {
   void add_attention_mass(const MassTask& task) override;
   void run_probe(const ProbeTask& task, Rows features) override;
   void draw_tokens(const DrawTask& task) override;
+  void feed_tokens(const int* drawn, RowInfo* rows, int count) override;
   void add_normed(const NormedSum& sum, Rows in, Rows out) override;
   void gate_by_gelu(Rows gates, Rows factors, Rows out) override;
   void undo_norm(Rows source, float epsilon, Rows product) override;

@@ -115,4 +115,8 @@ void CpuBackend::draw_tokens(const DrawTask& task) {
   pool_.run(task.count, [&](int index) { task.tokens[index] = draw_token(task.draws[index], task.vocabulary); });
 }
 
+void CpuBackend::feed_tokens(const int* drawn, RowInfo* rows, int count) {
+  for (int row = 0; row < count; ++row) rows[row].token = std::max(drawn[row], 0);
+}
+
 }  // namespace pflash::cpu

@@ -45,6 +45,7 @@ Device::Device(int index) : index_(index), description_(PFLASH_GPU ":" + std::to
   multiprocessors_ = properties.multiProcessorCount;
   check(PFLASH_API(SetDevice)(index), "be selected");
   check(PFLASH_API(StreamCreateWithFlags)(stream_.out(), PFLASH_API(StreamNonBlocking)), "create a stream");
+  check(PFLASH_API(EventCreateWithFlags)(mark_.out(), PFLASH_API(EventDisableTiming)), "create an event");
 }
 
 Stream Device::stream() const {
@@ -101,6 +102,10 @@ void Device::zero(void* data, size_t bytes) {
 }
 
 void Device::synchronize() { check(PFLASH_API(StreamSynchronize)(stream()), "finish its work"); }
+
+void Device::set_mark() { check(PFLASH_API(EventRecord)(mark_, stream()), "mark its work"); }
+
+void Device::await_mark() { check(PFLASH_API(EventSynchronize)(mark_), "finish its work"); }
 
 std::function<void()> Device::record([[maybe_unused]] const std::function<void()>& work) {
 #ifdef PFLASH_HIP

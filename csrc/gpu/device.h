@@ -34,6 +34,9 @@ class Device {
   void copy(void* to, const void* from, size_t bytes);
   void zero(void* data, size_t bytes);
   void synchronize();
+  // Waiting for the mark does not wait for work that was started after it was set.
+  void set_mark();
+  void await_mark();
 
   // Records the launches of `work` without running them. Calling the result runs them. With HIP the result is empty:
   // its graphs are not used until they have been tried on a card.
@@ -45,6 +48,7 @@ class Device {
   bool is_hopper_ = false, has_fp8_ = false, is_integrated_;
   size_t shared_bytes_;
   Owned<Stream, PFLASH_API(StreamDestroy)> stream_;
+  Owned<PFLASH_API(Event_t), PFLASH_API(EventDestroy)> mark_;
 };
 
 }  // namespace pflash::gpu

@@ -1,6 +1,7 @@
 #include "gpu/gpu_backend.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <optional>
 #include <utility>
@@ -19,7 +20,7 @@
 namespace pflash::gpu {
 namespace {
 
-constexpr size_t kMaxRecordings = 128, kCallsBeforeRecording = 3;
+constexpr size_t kMaxRecordings = 128, kCallsBeforeRecording = 3, kLandingBytes = 64 << 10;
 [[maybe_unused]] constexpr size_t kGeForceSharedBytes = 99 << 10;  // the least of any NVIDIA card that we run on
 
 DeviceBank on_device(const ExpertBank& bank) {
@@ -81,6 +82,16 @@ class GpuBackend final : public Backend {
     device_.copy(to, from, bytes);
     device_.synchronize();
   }
+  std::function<void(void*)> start_download(const void* from, size_t bytes) override {
+    require(bytes <= kLandingBytes, "too many tokens were drawn at once");
+    if (!landing_) landing_ = allocate_on_host(kLandingBytes, true);
+    device_.copy(landing_.get(), from, bytes);
+    device_.set_mark();
+    return [this, bytes](void* to) {
+      device_.await_mark();
+      std::memcpy(to, landing_.get(), bytes);
+    };
+  }
   void copy(void* to, const void* from, size_t bytes) override { device_.copy(to, from, bytes); }
   void zero(void* data, size_t bytes) override { device_.zero(data, bytes); }
   void synchronize() override { device_.synchronize(); }
@@ -133,7 +144,8 @@ class GpuBackend final : public Backend {
     const std::vector<DeviceTensor>& runs = runs_of(weights);
     const QuantRows quantised{memory.codes, reinterpret_cast<float2*>(memory.group_scales)};
 #ifndef PFLASH_HIP
-    if (memory.partials) return multiply_quantised(runs, in, memory, out, write, phase);
+    if (memory.partials && (!memory.slab || (card_.has_warpgroups && !prefers_integers_)))
+      return multiply_quantised(runs, in, memory, out, write, phase);
 #endif
     if (memory.integers && prefers_integers_) return multiply_integers(weights, in, memory, out, write);
     if (memory.staged.data || quantised.codes) stage(in, memory.staged, {}, quantised, phase, device_.stream());
@@ -214,6 +226,10 @@ class GpuBackend final : public Backend {
   void run_probe(const ProbeTask& task, Rows features) override { gpu::run_probe(task, features, device_.stream()); }
 
   void draw_tokens(const DrawTask& task) override { gpu::draw_tokens(task, device_.stream()); }
+
+  void feed_tokens(const int* drawn, RowInfo* rows, int count) override {
+    gpu::feed_tokens(drawn, rows, count, device_.stream());
+  }
 
   void add_normed(const NormedSum& sum, Rows in, Rows out) override { gpu::add_normed(sum, in, out, device_.stream()); }
 
@@ -338,7 +354,7 @@ class GpuBackend final : public Backend {
     for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
       const Rows part = columns_of(out, at, rows);
       if (!is_quantised(run.type)) return gemv(run, halves, {}, part, write, device_.stream());
-      quantised_product(run, interleaved.data ? interleaved : halves, part, write, memory.partials, card_,
+      quantised_product(run, interleaved.data ? interleaved : halves, part, write, phase, memory.partials, card_,
                         device_.stream());
     });
   }
@@ -372,6 +388,7 @@ class GpuBackend final : public Backend {
   }
 
   Device device_;
+  Buffer landing_;                    // of a download that nobody waits for yet
   std::optional<Uploader> uploader_;  // from the first weights on
   std::atomic<bool> memory_moved_{false};
   bool is_portable_, prefers_integers_ = false;

@@ -42,7 +42,7 @@ struct ProductCard {
 
   bool wants_interleaved(int tokens) const { return has_warpgroups && tokens > kNarrowTokens; }
 };
-void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, float* partials,
+void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, Phase phase, float* partials,
                        const ProductCard& card, Stream stream);
 
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
@@ -123,6 +123,7 @@ void turn_heads(const GridHeads& heads, const AttentionShape& shape, Rows projec
 
 // sampling.cu
 void draw_tokens(const DrawTask& task, Stream stream);
+void feed_tokens(const int* drawn, RowInfo* rows, int count, Stream stream);
 
 // drafting.cu
 void mix_rows(const RowMix& mix, Rows in, Rows out, Write write, Stream stream);

@@ -68,8 +68,10 @@ struct IntegerRows {
 constexpr int kNarrowTokens = 32, kWideTokens = 128;
 constexpr int kMostTileRows = 256, kMostProductBlocks = 192;
 
-inline size_t product_partial_floats(int rows, int columns, int tokens) {
-  const size_t tiles = ceil_div(rows, kMostTileRows);
+constexpr int kLongPrefillOnHopper = 769;  // its wide sets keep up with the library for longer
+
+inline size_t product_partial_floats(int rows, int columns, int tokens, Phase phase) {
+  const size_t tiles = ceil_div(rows, kMostTileRows) * (phase == Phase::Prefill ? ceil_div(tokens, kWideTokens) : 1);
   const size_t blocks = std::min<size_t>(kMostProductBlocks, tiles * (columns / kProductStep));
   return (tiles + blocks) * kMostTileRows * std::min(tokens, kWideTokens);
 }

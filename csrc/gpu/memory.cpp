@@ -92,21 +92,22 @@ Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase 
     memory.staged = staged_.activations(backend_, count, width);
   }
 
+  // In FP8, a row of a slab has its codes, its scale and its unscaled sums.
+  const size_t row = in_fp8 ? width + sizeof(float) * (1 + count) : width * sizeof(uint16_t);
+  const size_t bytes = std::clamp(kSlabBytes, kSlabStep * row, round_up<size_t>(weights.rows(), kSlabStep) * row);
   if (uses_library_ && !in_fp8 && is_quantised_in_steps(runs, kProductStep)) {
-    const int tokens = phase == Phase::Decode ? count : std::min(count, kLongPrefill - 1);
-    const size_t floats = product_partial_floats(weights.rows(), width, tokens);
-    float* partials =
-        workspace_.reserve<float>(backend_, floats + (tokens > kNarrowTokens) * size_t{1} * tokens * width / 2);
+    const bool is_short = phase == Phase::Decode || count < kLongPrefill;
+    const int tokens = is_short ? count : std::min(count, kLongPrefillOnHopper - 1);
+    const size_t floats = product_partial_floats(weights.rows(), width, tokens, phase);
+    const size_t needed = floats + (tokens > kNarrowTokens) * size_t{1} * tokens * width / 2;
+    float* partials = workspace_.reserve<float>(backend_, is_short ? needed : std::max(needed, bytes / sizeof(float)));
     if (tokens == count) {
       memory.partials = partials;
       memory.interleaved = {partials + floats, kActivationType, count, width, width};
-      return memory;
     }
+    if (is_short) return memory;
   }
   if (phase == Phase::Prefill) {
-    // In FP8, a row of a slab has its codes, its scale and its unscaled sums.
-    const size_t row = in_fp8 ? width + sizeof(float) * (1 + count) : width * sizeof(uint16_t);
-    const size_t bytes = std::clamp(kSlabBytes, kSlabStep * row, round_up<size_t>(weights.rows(), kSlabStep) * row);
     memory.slab = workspace_.reserve<uint8_t>(backend_, bytes);
     memory.slab_rows = static_cast<int>(bytes / row / kSlabStep * kSlabStep);
     if (uses_library_) library();

@@ -24,7 +24,7 @@ class Memory {
   // Sends the parts that make up a run to the device.
   using Fill = std::function<void(const Matrix&, const std::vector<Tensor>&, const DeviceTensor&, Staging)>;
 
-  // What a product does not need is null.
+  // What a product does not need is null. Where cards differ, it has memory for each one's way.
   struct Product {
     Rows staged;          // the operand after its step
     Fp8Rows rounded;      // the same, for FP8

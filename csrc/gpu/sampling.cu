@@ -137,7 +137,13 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(DrawTask task) {
   if (threadIdx.x == 0) task.tokens[blockIdx.x] = token;
 }
 
+__global__ void feed_kernel(const int* drawn, RowInfo* rows) { rows[blockIdx.x].token = max(drawn[blockIdx.x], 0); }
+
 }  // namespace
+
+void feed_tokens(const int* drawn, RowInfo* rows, int count, Stream stream) {
+  launch(feed_kernel, count, 1, 0, stream, drawn, rows);
+}
 
 void draw_tokens(const DrawTask& task, Stream stream) {
   launch(change_kernel, task.count, kMaskThreads, 0, stream, task);

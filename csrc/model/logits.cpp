@@ -47,7 +47,13 @@ void DeviceLogits::read(int first_row, int count, float* to) const {
   backend_->download(to, rows_.row<float>(first_row), sizeof(float) * count * rows_.width);
 }
 
-std::vector<int> DeviceLogits::draw(const std::vector<int>& rows, const std::vector<const DrawOrder*>& orders) {
+std::vector<int> Drawing::tokens() const {
+  std::vector<int> tokens(count);
+  download(tokens.data());
+  return tokens;
+}
+
+Drawing DeviceLogits::draw(const std::vector<int>& rows, const std::vector<const DrawOrder*>& orders) {
   const std::set<int> distinct(rows.begin(), rows.end());
   require(!rows.empty() && rows.size() == orders.size() && distinct.size() == rows.size() && *distinct.begin() >= 0 &&
               *distinct.rbegin() < rows_.count,
@@ -77,19 +83,18 @@ std::vector<int> DeviceLogits::draw(const std::vector<int>& rows, const std::vec
   }
   backend_->upload(device, bytes.data(), bytes.size());
 
-  std::vector<int> tokens(rows.size());
+  const int count = static_cast<int>(rows.size());
   int* drawn = reinterpret_cast<int*>(device + bytes.size());
-  backend_->draw_tokens({reinterpret_cast<Draw*>(device), static_cast<int>(rows.size()), rows_.width,
-                         reinterpret_cast<float*>(drawn + rows.size()), drawn});
-  backend_->download(tokens.data(), drawn, tokens.size() * sizeof(int));
-  return tokens;
+  backend_->draw_tokens(
+      {reinterpret_cast<Draw*>(device), count, rows_.width, reinterpret_cast<float*>(drawn + count), drawn});
+  return {backend_, drawn, count, backend_->start_download(drawn, count * sizeof(int))};
 }
 
 std::vector<int> DeviceLogits::best() {
   const DrawOrder greedy{};
   std::vector<int> rows(rows_.count);
   std::iota(rows.begin(), rows.end(), 0);
-  std::vector<int> tokens = draw(rows, std::vector(rows.size(), &greedy));
+  std::vector<int> tokens = draw(rows, std::vector(rows.size(), &greedy)).tokens();
   std::replace(tokens.begin(), tokens.end(), kNoToken, 0);
   return tokens;
 }

@@ -16,6 +16,16 @@ struct DrawOrder {
   void check(int vocabulary) const;
 };
 
+// Tokens that the device may still be drawing. They last until the back end's next draw.
+struct Drawing {
+  std::shared_ptr<Backend> backend;
+  const int* on_device;
+  int count;
+  std::function<void(void*)> download;
+
+  std::vector<int> tokens() const;  // waits for them, but not for work that was started since
+};
+
 class DeviceLogits {
  public:
   struct Memory {
@@ -26,9 +36,9 @@ class DeviceLogits {
   DeviceLogits(std::shared_ptr<Backend> backend, std::shared_ptr<Memory> memory, int rows, int vocabulary);
 
   const Rows& rows() const { return rows_; }
-  // These two wait for the device. Drawing from a row overwrites it.
-  void read(int first_row, int count, float* to) const;
-  std::vector<int> draw(const std::vector<int>& rows, const std::vector<const DrawOrder*>& orders);
+  void read(int first_row, int count, float* to) const;  // waits for the device
+  // Drawing from a row overwrites it.
+  Drawing draw(const std::vector<int>& rows, const std::vector<const DrawOrder*>& orders);
   // Of each row, for guessing: broken logits give token 0.
   std::vector<int> best();
 

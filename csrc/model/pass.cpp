@@ -128,6 +128,13 @@ void Pass::enter(int index) {
   stage_ = index, memory_ = std::move(memory), batch_ = std::move(batch), residual_ = residual, features_ = features;
 }
 
+void Pass::take_tokens(const Drawing& drawing) {
+  require(*next_block_ < 0 && decoder_->stages_.size() == 1 && drawing.backend == stage().backend() &&
+              drawing.count == rows_,
+          "a pass can only start from a token for each row, drawn on its one device");
+  drawing.backend->feed_tokens(drawing.on_device, const_cast<RowInfo*>(batch_.tables.rows), rows_);
+}
+
 Rows Pass::run_until(int block) {
   require(memory_ != nullptr, "the pass has finished");
   decoder_->require_loaded();
@@ -155,6 +162,14 @@ void Pass::run_through_mixer(int block) {
   if (block == stage().end_block()) enter(stage_ + 1);
   stage().run_mixer(block, batch_, residual_, *memory_, traces_.empty() ? nullptr : traces_.back().kept_rows);
   is_mixed_ = true;
+}
+
+// Nothing reads its output, so only its keys and values, or its state, are worked out.
+void Pass::store_last_block() {
+  const int last = decoder_->block_count() - 1;
+  if (*next_block_ + is_mixed_ > last) return;
+  run_until(last);
+  if (!decoder_->shape_.layers[last].borrows()) stage().store_mixer(last, batch_, residual_, *memory_);
 }
 
 std::vector<std::pair<int, int>> Pass::logit_runs() const {
@@ -212,6 +227,7 @@ DeviceLogits Pass::finish() {
   const Rows last_rows = memory_->last_rows.floats(*stage().backend(), logit_rows_, residual_.width);
   DeviceLogits logits(stage().backend(), {memory_, &memory_->logits}, logit_rows_, decoder_->shape_.vocabulary);
   run([&] {
+    if (logit_rows_ == 0 && phase_ == Phase::Prefill && !stage().predicts()) return store_last_block();
     run_until(decoder_->block_count());
     if (logit_rows_ > 0) compute_logits(last_rows, logits.rows());
     if (stage().predicts()) stage().follow_trunk(batch_, residual_, features_);

@@ -25,12 +25,14 @@ class Pass {
   // leader, and so can have one stage while the leader has another.
   Pass(std::shared_ptr<Decoder> decoder, std::vector<Feed> feeds, Phase phase, const Pass* leader = nullptr);
 
+  // Before it starts, a decode pass on the drawing's back end takes its tokens from there, in place of its feeds' own.
+  void take_tokens(const Drawing& drawing);
   // Starts the blocks before `block` that have not run yet, and returns their output. Blocks that borrow their keys
   // and values run only if logits were asked for.
   Rows run_until(int block);
   // The same, and then the first half of `block`.
   void run_through_mixer(int block);
-  // Starts the rest. A GPU may still be at work when this returns.
+  // Starts the rest, as far as it changes the sequences or gives logits. A GPU may still be at work when this returns.
   DeviceLogits finish();
   // After that, gives the sequences of some tentative feeds, by index, their first so many tokens. It can be called
   // again for more, and the sequences can be forked in between.
@@ -51,6 +53,7 @@ class Pass {
   void enter(int stage);
   // Runs of neighbouring rows, as the first and the count.
   std::vector<std::pair<int, int>> logit_runs() const;
+  void store_last_block();
   void compute_logits(Rows last_rows, Rows logits);
   void replay(const std::function<void()>& work);
 

@@ -143,16 +143,28 @@ Rows Stage::project(const Matrix& weights, const float* norm, Rows residual, Pha
   return out;
 }
 
-void Stage::run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept, const Windows* windows) {
+Rows Stage::mix(const Block& block, const Batch& batch, Rows projected, const Windows* windows) {
   Backend& backend = *place_.backend;
-  const Rows projected = project(block, residual, batch.phase, kept);
-  const Rows mixed = mixed_.activations(backend, residual.count, block.mixer_out->columns());
+  const Rows mixed = mixed_.activations(backend, projected.count, block.mixer_out->columns());
   if (const auto* attention = std::get_if<AttentionLayer>(&block.mixer)) {
     attention->shape.window ? windows->attend(backend, *attention, projected, mixed)
                             : backend.attention(*attention, batch, projected, mixed);
   } else {
     backend.delta_net(std::get<DeltaLayer>(block.mixer), batch, projected, mixed);
   }
+  return mixed;
+}
+
+void Stage::store_mixer(int index, const Batch& batch, Rows residual, PassMemory& memory) {
+  const Block& block = blocks_[index - place_.first_block];
+  const Rows projected = project(block, residual, batch.phase);
+  const auto* attention = std::get_if<AttentionLayer>(&block.mixer);
+  if (attention && !attention->shape.window) return backend()->attention(*attention, batch, projected, {});
+  mix(block, batch, projected, &memory.windows);
+}
+
+void Stage::run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept, const Windows* windows) {
+  const Rows mixed = mix(block, batch, project(block, residual, batch.phase, kept), windows);
   apply(block, *block.mixer_out, mixed, residual, batch.phase);
 }
 

@@ -67,6 +67,8 @@ class Stage {
   void embed(const Batch& batch, Rows residual) { backend()->embed(*embedding_, batch, residual); }
   // A delta net's projection is kept in `kept_rows`, unless that is null.
   void run_mixer(int block, const Batch& batch, Rows residual, PassMemory& memory, uint8_t* kept_rows);
+  // Changes the sequences as that does, but not the residual.
+  void store_mixer(int block, const Batch& batch, Rows residual, PassMemory& memory);
   void run_ffn(int block, const Batch& batch, Rows residual, const PassMemory& memory);
   void compute_logits(Rows last_rows, Rows logits, Phase phase);
   // Lets a draft read the input of that block.
@@ -108,6 +110,7 @@ class Stage {
   // Gives the layer its keys and values: in every page, in a ring of its own, or an earlier layer's.
   void place_planes(AttentionLayer& layer);
   DeltaLayer load_mixer(const TensorMap& tensors, const std::string& prefix, DeltaShape shape);
+  Rows mix(const Block& block, const Batch& batch, Rows projected, const Windows* windows);
   void run_mixer(const Block& block, const Batch& batch, Rows residual, Rows kept = {},
                  const Windows* windows = nullptr);
   void apply(const Block& block, const BlockPart& part, Rows in, Rows out, Phase phase,

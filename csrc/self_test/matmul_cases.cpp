@@ -150,7 +150,7 @@ void matmul_cases(Twins& twins) {
                              first_row_of(product({type}, kRows, 1280, tokens, Step::RmsNorm, Phase::Decode), kRows));
     }
     twins.compare("a long prefill, " + name, 40, tolerance_of(twins, type, Phase::Prefill),
-                  product({type}, 40, 512, 513, Step::None, Phase::Prefill));
+                  product({type}, 40, 512, 769, Step::None, Phase::Prefill));
   }
   for (const int tokens :
        {2, 3, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130}) {  // each size of a set of tokens, whole and not
@@ -172,6 +172,12 @@ void matmul_cases(Twins& twins) {
   if (!twins.is_short) {  // a GPU's blocks go round their buffers, and cross from one tile of rows to the next
     twins.compare("a large matrix", 3001, kQuantisedTolerance,
                   product({Type::Q6_K}, 3001, 16640, 2, Step::None, Phase::Decode));
+  }
+  if (!twins.is_short && twins.fast.card_memory()) {  // some blocks have whole tiles, and others share one
+    for (const Step step : {Step::None, Step::RmsNorm}) {
+      twins.compare("several sets of tokens", 9004, kQuantisedTolerance,
+                    product({Type::Q4_K}, 9004, 512, 401, step, Phase::Prefill));
+    }
   }
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     twins.compare("mixed types", 4 * 35, tolerance_of(twins, Type::Q4_K, phase),

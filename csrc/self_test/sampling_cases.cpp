@@ -32,7 +32,13 @@ Work draws(int vocabulary, DrawRule rule) {
     std::vector<int> rows(kDraws);
     std::iota(rows.begin(), rows.end(), 0);
     Floats tokens;
-    for (const int token : logits.draw(rows, listed)) tokens.push_back(token + 2);  // errors are relative, so not 0
+    const Drawing drawing = logits.draw(rows, listed);
+    std::vector<RowInfo> fed(kDraws);
+    RowInfo* on_device = bench.upload(fed);
+    bench.backend.feed_tokens(drawing.on_device, on_device, kDraws);
+    for (const int token : drawing.tokens()) tokens.push_back(token + 2);  // errors are relative, so not 0
+    bench.backend.download(fed.data(), on_device, sizeof(RowInfo) * kDraws);
+    for (const RowInfo& row : fed) tokens.push_back(row.token + 2);
     return tokens;
   };
 }

@@ -17,6 +17,7 @@ from pflash.engine.scheduler import Priority, Scheduler
 from pflash.engine.stream import Logits, Stream, guess_together
 
 _Rows = dict[Stream, int]  # the row of logits that each draws from next
+_LEAST_STEP_SECONDS = 0.001
 
 
 class Batcher:
@@ -26,6 +27,7 @@ class Batcher:
         self._running: list[Stream] = []
         self._endings: list[Ending] = []  # the oldest first
         self._thread, self._is_serving = ThreadPoolExecutor(1, "decode"), False  # kept, as starting one delays a token
+        self._step_seconds = 0.0
 
     def add(self, work: Stream | Ending) -> None:
         with self._guard:
@@ -86,15 +88,15 @@ class Batcher:
         orders = _orders(logits, rows := dict(zip(streams, starts, strict=False)))
         foreseen = _foresee(logits, {s: rows[s] for s in orders}) if self._stepping.runs_ahead else {}
         may_run_ahead = self._stepping.runs_ahead and not endings and starts[-1] == len(streams)
+        while may_run_ahead and len(orders) == len(streams) and self._is_steady(streams, began):
+            drawing = logits.draw(list(rows.values()), list(orders.values()))
+            del logits  # the next pass takes its memory
+            logits, began = self._run_ahead(streams, drawing, began), time.perf_counter()
+            orders = _orders(logits, rows)
         while orders:
-            is_steady = may_run_ahead and len(orders) == len(streams) and all(s.is_steady(len(rows)) for s in streams)
             drawn = _draw(logits, {rows[s]: orders[s] for s in orders if not (s.is_plain and rows[s] in foreseen)})
             tokens = {s: drawn[rows[s]] if rows[s] in drawn else foreseen[rows[s]] for s in orders}
-            if is_steady and self._has_nothing_else() and _native.NO_TOKEN not in tokens.values():
-                del logits  # the next pass takes its memory
-                logits, began = self._run_ahead(tokens, began), time.perf_counter()
-            else:
-                rows, may_run_ahead = {s: rows[s] + 1 for s, token in tokens.items() if s.take(token)}, False
+            rows = {s: rows[s] + 1 for s, token in tokens.items() if s.take(token)}
             orders = _orders(logits, rows)
         if kept := {index: 1 + stream.accepted for index, stream in enumerate(streams) if stream.guesses}:
             running.keep(kept)
@@ -106,18 +108,25 @@ class Batcher:
             ending.reached(row)
         return last_logits
 
-    def _has_nothing_else(self) -> bool:
+    def _is_steady(self, streams: list[Stream], began: float) -> bool:
+        """Whether the same plain step will follow. That is decided late in this one, for other work then has to wait."""
+        if not all(stream.is_steady(len(streams)) for stream in streams):
+            return False
+        time.sleep(max(0, began + self._step_seconds / 2 - time.perf_counter()))
         return not (self._arrived or self._endings or self._scheduler.is_awaited)
 
-    def _run_ahead(self, tokens: dict[Stream, int], began: float) -> _native.DeviceLogits:
-        """Starts the next step before the replies have taken their tokens. One that a token ends wastes its row."""
-        feeds = [stream.feed_of(token) for stream, token in tokens.items()]
-        logits = _native.Pass(self._decoder, feeds, _native.Phase.DECODE).finish_on_device()
-        for stream, token in tokens.items():
-            if len(tokens) == 1:
-                stream.note_cost(time.perf_counter() - began)
+    def _run_ahead(self, streams: list[Stream], drawing: _native.Drawing, began: float) -> _native.DeviceLogits:
+        """Queues the next step behind the draw, so that the device never waits. A reply that ends wastes its row."""
+        following = _native.Pass(self._decoder, [stream.feed_ahead() for stream in streams], _native.Phase.DECODE)
+        following.take_tokens(drawing)
+        logits, tokens = following.finish_on_device(), drawing.tokens()
+        seconds = time.perf_counter() - began
+        self._step_seconds = min(seconds, 2 * self._step_seconds + _LEAST_STEP_SECONDS)  # one slow step is no guide
+        for stream, token in zip(streams, tokens, strict=True):
+            if len(streams) == 1:
+                stream.note_cost(seconds)
             stream.take(token)
-        for stream in tokens:
+        for stream in streams:
             stream.publish()
         return logits
 
@@ -128,7 +137,8 @@ def _orders(logits: _native.DeviceLogits, rows: _Rows) -> dict[Stream, _native.D
 
 def _draw(logits: _native.DeviceLogits, orders: dict[int, _native.DrawOrder]) -> dict[int, int]:
     """Orders and tokens go by row."""
-    return dict(zip(orders, logits.draw(list(orders), list(orders.values())), strict=True)) if orders else {}
+    tokens = logits.draw(list(orders), list(orders.values())).tokens() if orders else []
+    return dict(zip(orders, tokens, strict=True))
 
 
 def _foresee(logits: _native.DeviceLogits, rows: _Rows) -> dict[int, int]:

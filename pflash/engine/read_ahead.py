@@ -120,7 +120,7 @@ class ReadAhead:
             self._decoder.unpark()
             running = self._hold(_native.Pass(self._decoder, [feeds.popleft()], _native.Phase.PREFILL))
             self._is_long = len(piece) > SHORT_TOKENS
-            for block in range(1, self._blocks + 1):
+            for block in range(1, self._blocks):
                 running.run_until(block)
                 job.pause_or_stop()
             running.finish()

@@ -116,8 +116,9 @@ class Stream:
         tokens = [self._picker.token, *self.guesses]
         return _native.Feed(self._sequence, tokens, len(tokens), tentative=len(tokens) > 1)
 
-    def feed_of(self, token: int) -> _native.Feed:
-        return _native.Feed(self._sequence, [token], 1)
+    def feed_ahead(self) -> _native.Feed:
+        """For a pass that takes its token on the device."""
+        return _native.Feed(self._sequence, [0], 1)
 
     def note_cost(self, seconds: float) -> None:
         """Of a pass that it had to itself."""

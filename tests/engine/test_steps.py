@@ -119,7 +119,7 @@ def test_right_guesses_are_drawn_at_once_unless_they_turn_out_to_have_a_mask(ste
     engine, draws, draw = stepping_engine(speculator="lookup"), [], batcher._draw
     monkeypatch.setattr(batcher, "_draw", lambda logits, orders: draws.append(len(orders)) or draw(logits, orders))
     assert reply(engine, np.array(wanted, np.int32)) == (wanted, 11) and wanted[9] < 9
-    assert list(filter(None, draws)) == [1, 1, 1, 12, 1]
+    assert list(filter(None, draws)) == [1, 12, 1]
 
 
 def test_replies_that_outgrow_the_pool_take_turns_on_the_host(stepping_engine, monkeypatch):

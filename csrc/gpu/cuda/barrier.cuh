@@ -34,6 +34,39 @@ struct Barrier {
   }
 };
 
+struct SlotBarriers {
+  Barrier filled, drained;
+};
+
+// One thread's place in a ring of buffers in shared memory.
+struct Ring {
+  uint8_t* memory;
+  SlotBarriers* barriers;
+  int slots, slot_bytes;
+  int index = 0, lap = 0;
+
+  __device__ SharedAddress start_filling() const {
+    barriers[index].drained.await(lap - 1);
+    return shared_address(memory + index * slot_bytes);
+  }
+  __device__ void finish_filling() {
+    barriers[index].filled.arrive_after_copies();
+    advance();
+  }
+  __device__ const uint8_t* take() const {
+    barriers[index].filled.await(lap);
+    return memory + index * slot_bytes;
+  }
+  __device__ void give_back() {
+    sync_warp();
+    if (lane_index() == 0) barriers[index].drained.arrive();
+    advance();
+  }
+  __device__ void advance() {
+    if (++index == slots) index = 0, ++lap;
+  }
+};
+
 }  // namespace pflash::gpu
 
 #undef PFLASH_WAIT

@@ -18,14 +18,16 @@ template <class Format>
 constexpr int kPairTableBytes = kHasPairedNibbles<Format> ? 256 * kPairBytes : 0;
 
 template <class Format>
-__device__ inline void fill_pair_table(SharedAddress table) {
+__device__ inline void fill_pair_table(SharedAddress table, int thread, int threads) {
   if constexpr (kHasPairedNibbles<Format>) {
-    if (threadIdx.x >= 256) return;
-    const uint32_t codes = unpack_pairs<Format>(threadIdx.x, 0);
-    const uint32_t pair = pack_pair(static_cast<int8_t>(codes), static_cast<int8_t>(codes >> 8));
+#pragma unroll 1
+    for (unsigned byte = thread; byte < 256; byte += threads) {
+      const uint32_t codes = unpack_pairs<Format>(byte, 0);
+      const uint32_t pair = pack_pair(static_cast<int8_t>(codes), static_cast<int8_t>(codes >> 8));
 #pragma unroll
-    for (int i = 0; i < kPairBytes / 16; ++i)
-      store_shared(table + threadIdx.x * kPairBytes + (threadIdx.x + i) * 16 % kPairBytes, {pair, pair, pair, pair});
+      for (int i = 0; i < kPairBytes / 16; ++i)
+        store_shared(table + byte * kPairBytes + (byte + i) * 16 % kPairBytes, {pair, pair, pair, pair});
+    }
   }
 }
 

@@ -1,95 +1,69 @@
-// Prefill attention for Hopper. One warpgroup only copies keys and values, two tiles ahead. Two more take 64 queries
-// each and drift apart, so that one's softmax runs while the other has the tensor cores.
+// Prefill attention for Hopper. One thread has the copy engine fetch keys and values ahead. Two warpgroups take 64
+// queries each and drift apart, so that one's softmax runs while the other has the tensor cores.
+#include "gpu/cuda/tile_copies.cuh"
 #include "gpu/cuda/warpgroup.cuh"
 #include "gpu/softmax_tiles.cuh"
 
 namespace pflash::gpu {
 namespace {
 
-constexpr int kReaders = 2, kStages = 2;
+constexpr int kReaders = 2;
 constexpr int kThreads = (kReaders + 1) * kWarpgroup, kBlockQueries = kReaders * kTileRows;
-constexpr int kTileAlignment = 1024;
+constexpr int kTileAlignment = 1024, kTiles = 7;
 
-// A tile has one slice of a head. Beside the queries of two slices, there is room for only one tile of values.
+// A tile has one slice of a head. Those that the queries leave form a ring, which has each slice of some keys in turn,
+// and then their values.
 template <int HeadSize>
-constexpr int kValueStages = kSlices<HeadSize> > 1 ? 1 : kStages;
+using Tile = SharedTile<kSliceWidth<HeadSize>>;
 template <int HeadSize>
-constexpr size_t kSharedBytes =
-    (kReaders * kSlices<HeadSize> + kStages + kValueStages<HeadSize>)*SharedTile<kSliceWidth<HeadSize>>::kBytes +
-    kTileAlignment;
+constexpr int kSlots = kTiles - kReaders * kSlices<HeadSize>;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-struct RingBarriers {
-  Barrier filled[kStages], drained[kStages];
-};
-
-// Passes a plane's tiles, in order, from the copying warpgroup to the readers.
-template <int HeadSize, int Stages>
-struct TileRing {
-  using Tile = SharedTile<kSliceWidth<HeadSize>>;
-  uint32_t base;
-  RingBarriers& barriers;
-
-  __device__ Tile slot(int index) const { return Tile(base + index % Stages * Tile::kBytes); }
-
-  __device__ void put(int index, const uint8_t* from, int slice, int rows) const {
-    if (index >= Stages) barriers.drained[index % Stages].await(index / Stages - 1);
-    const auto* halves = reinterpret_cast<const half*>(from) + slice * kSliceWidth<HeadSize>;
-    if (rows >= kTileRows) {
-      slot(index).template fill<kWarpgroup>(halves, HeadSize, 0, kTileRows);  // compiles without bounds checks
-    } else {
-      slot(index).template fill<kWarpgroup>(halves, HeadSize, 0, rows);
-    }
-    barriers.filled[index % Stages].arrive_after_copies();
-  }
-
-  __device__ Tile take(int index) const {
-    barriers.filled[index % Stages].await(index / Stages);
-    return slot(index);
-  }
-
-  __device__ void give_back(int index) const { barriers.drained[index % Stages].arrive(); }
-};
-
 // `mask(logits, index)` hides what is not seen of a tile.
-template <int HeadSize, int ValueStages, class Mask>
-__device__ void read_tiles(uint32_t queries, TileRing<HeadSize, kStages> keys, TileRing<HeadSize, ValueStages> values,
-                           int tiles, Mask mask, RunningSoftmax<HeadSize>& state) {
-  constexpr int kWidth = kSliceWidth<HeadSize>;
+template <int HeadSize, class Mask>
+__device__ void read_tiles(SharedAddress queries, Ring ring, int tiles, Mask mask, RunningSoftmax<HeadSize>& state) {
   Accumulator logits[kKeyFragments] = {};
-  for (int index = 0; index < tiles; ++index) {
-#pragma unroll
-    for (int part = 0; part < kSlices<HeadSize>; ++part) {
-      const SharedTile<kWidth> query_tile(queries + part * SharedTile<kWidth>::kBytes);
-      const auto key_tile = keys.take(index * kSlices<HeadSize> + part);
-      run_products(logits, [&] {
-#pragma unroll
-        for (int column = 0; column < kWidth; column += kFragment) {
-          start_product(logits, tile_descriptor(query_tile, 0, column), tile_descriptor(key_tile, 0, column),
-                        part > 0 || column > 0);
-        }
-      });
-      keys.give_back(index * kSlices<HeadSize> + part);
-    }
-
+  OperandA weights[kKeyFragments];
+  Ring oldest = ring;  // of the slots that are being read
+  const auto take = [&] {
+    const Tile<HeadSize> tile(shared_address(ring.take()));
+    ring.advance();
+    return tile;
+  };
+  const auto start_mixing = [&](int index) {
     mask(logits, index);
-    OperandA weights[kKeyFragments];
     state.absorb(logits, weights);
-
-    const auto value_tile = values.take(index);
-    run_products(state.mixed, [&] {
+    const auto values = take();
+    start_batch(state.mixed, [&] {
 #pragma unroll
-      for (int i = 0; i < kKeyFragments; ++i) {
-#pragma unroll
-        for (int column = 0; column < kWidth; column += 64) {
-          start_transposed_product(state.mixed + column / kFragment, weights[i],
-                                   tile_descriptor(value_tile, i * kFragment, column));
-        }
-      }
+      for (int i = 0; i < kKeyFragments; ++i)
+        start_product<true>(state.mixed, weights[i], tile_descriptor(values, i * kFragment, 0));
     });
-    values.give_back(index);
-  }
+  };
+  // With one slice, they are queued behind the mixing.
+  const auto find_logits = [&](bool is_mixing) {
+    if (is_mixing && kSlices<HeadSize> > 1) await_batches<0>(), pin(state.mixed), oldest.give_back();
+#pragma unroll 1
+    for (int part = 0; part < kSlices<HeadSize>; ++part) {
+      const Tile<HeadSize> own(queries + part * Tile<HeadSize>::kBytes), keys = take();
+      start_batch(logits, [&] {
+#pragma unroll
+        for (int column = 0; column < kSliceWidth<HeadSize>; column += kFragment)
+          start_product(logits, tile_descriptor(own, 0, column), tile_descriptor(keys, 0, column), part || column);
+      });
+      if (is_mixing && kSlices<HeadSize> == 1) await_batches<1>(), oldest.give_back();
+      await_batches<0>();
+      pin(logits), pin(state.mixed);
+      oldest.give_back();
+    }
+  };
+
+  find_logits(false);
+  for (int index = 1; index < tiles; ++index) start_mixing(index - 1), find_logits(true);
+  start_mixing(tiles - 1);
+  await_batches<0>();
+  pin(state.mixed);
 }
 
 #endif
@@ -97,15 +71,14 @@ __device__ void read_tiles(uint32_t queries, TileRing<HeadSize, kStages> keys, T
 // Grid: slices of heads x query tiles, longest first, x spans.
 template <int HeadSize>
 __global__ void __launch_bounds__(kThreads, 1)
-    hopper_prefill_kernel(AttentionLayer layer, SpanSet set, uint8_t* const* pages, Rows projected, Rows out) {
+    hopper_prefill_kernel(AttentionLayer layer, SpanSet set, uint8_t* const* pages, Rows projected, Rows out,
+                          const __grid_constant__ CUtensorMap map) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kWidth = kSliceWidth<HeadSize>, kParts = kSlices<HeadSize>;
-  using Tile = SharedTile<kWidth>;
-  extern __shared__ uint4 shared[];
-  __shared__ RingBarriers barriers[2];
-  const uint32_t base = round_up<uint32_t>(shared_address(shared), kTileAlignment);
-  const TileRing<HeadSize, kStages> keys{base + kReaders * kParts * Tile::kBytes, barriers[0]};
-  const TileRing<HeadSize, kValueStages<HeadSize>> values{keys.base + kStages * Tile::kBytes, barriers[1]};
+  constexpr int kWidth = kSliceWidth<HeadSize>, kParts = kSlices<HeadSize>, kTileBytes = Tile<HeadSize>::kBytes;
+  extern __shared__ uint8_t shared[];
+  __shared__ SlotBarriers barriers[kSlots<HeadSize>];
+  uint8_t* memory = shared + -shared_address(shared) % kTileAlignment;
+  Ring ring{memory + kReaders * kParts * kTileBytes, barriers, kSlots<HeadSize>, kTileBytes};
 
   const int head = blockIdx.x / kParts, slice = blockIdx.x % kParts;
   const int offset = (gridDim.y - 1 - blockIdx.y) * kBlockQueries;
@@ -116,44 +89,48 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int begin = sight.first_key(0) / kTileRows * kTileRows, length = sight.last_key(count - 1) + 1;
   const int tiles = ceil_div(length - begin, kTileRows);
   const int reader = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);  // tells the compiler that a warp agrees on it
-  const uint32_t queries = base + reader * kParts * Tile::kBytes;
+  const SharedAddress queries = shared_address(memory) + reader * kParts * kTileBytes;
 
   if (reader < kReaders) {
     const int first = min(reader * kTileRows, count - 1);  // a reader without queries repeats the last one
     const half* from = projected.row<half>(first_row + first) + layer.shape.query_at(head);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      Tile(queries + part * Tile::kBytes)
+      Tile<HeadSize>(queries + part * kTileBytes)
           .template fill<kWarpgroup>(from + part * kWidth, projected.stride, 0, count - first);
     }
-  } else if (threadIdx.x % kWarpgroup < 2 * kStages) {
-    RingBarriers& ring = barriers[lane_index() / kStages];
-    ring.filled[lane_index() % kStages].init(kWarpgroup);
-    ring.drained[lane_index() % kStages].init(kReaders * kWarpgroup);
+  } else if (threadIdx.x % kWarpgroup < kSlots<HeadSize>) {
+    barriers[lane_index()].filled.init(1);
+    barriers[lane_index()].drained.init(kReaders * kWarpgroup / kWarp);
   }
-  await_copies();
+  finish_copies();
+  publish_shared();
+  __syncthreads();
 
   if (reader == kReaders) {
-    lower_registers<56>();
+    lower_registers<40>();
     const int kv_head = head / layer.shape.group();
-    for (int index = 0; index < tiles; ++index) {
-      const int start = begin + index * kTileRows;
-      const uint8_t* key_rows = layer.keys.at(pages + span.first_page, kv_head, start);
-      const uint8_t* value_rows = layer.values.at(pages + span.first_page, kv_head, start);
+    for (int start = begin; start < length && threadIdx.x % kWarpgroup == 0; start += kTileRows) {
+      const auto put = [&](const uint8_t* rows, int part) {
+        start_filling(Tile<HeadSize>(ring.start_filling()), map, reinterpret_cast<const half*>(rows) + part * kWidth,
+                      HeadSize, length - start, barriers[ring.index].filled);
+        ring.advance();
+      };
+      const uint8_t* keys = layer.keys.at(pages + span.first_page, kv_head, start);
+      const uint8_t* values = layer.values.at(pages + span.first_page, kv_head, start);
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) keys.put(index * kParts + part, key_rows, part, length - start);
-      values.put(index, value_rows, slice, length - start);
+      for (int part = 0; part < kParts; ++part) put(keys, part);
+      put(values, slice);
     }
-    finish_copies();
   } else {
-    raise_registers<224>();
+    raise_registers<232>();
     const int first_query = warp_index() * kFragment;
     RunningSoftmax<HeadSize> state;
     const auto mask = [&](Accumulator(&logits)[kKeyFragments], int index) {
       state.mask_unseen(logits, sight, count - 1, begin + index * kTileRows,
                         [&](int query) { return min(first_query + query, count - 1); });
     };
-    read_tiles(queries, keys, values, tiles, mask, state);
+    read_tiles(queries, ring, tiles, mask, state);
     state.write(layer.shape, head, projected, out, first_row + first_query, first_row + count, slice);
   }
 #endif
@@ -165,9 +142,10 @@ void attend_prefill_on_hopper(const AttentionLayer& layer, const SpanSet& set, u
                               Rows out, Stream stream) {
   with_head_size(layer.shape.head_size, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
+    static const CUtensorMap map = map_of_rows(kSize);
     launch(hopper_prefill_kernel<kSize>,
            dim3(layer.shape.heads * kSlices<kSize>, ceil_div(set.longest, kBlockQueries), set.count), kThreads,
-           kSharedBytes<kSize>, stream, layer, set, pages, projected, out);
+           kTiles * Tile<kSize>::kBytes + kTileAlignment, stream, layer, set, pages, projected, out, map);
   });
 }
 

@@ -47,7 +47,7 @@ __device__ void start_logits(Accumulator (&logits)[kKeyFragments], Tile queries,
 __device__ void start_mixing(State& state, const OperandA (&weights)[kKeyFragments], Tile values) {
 #pragma unroll
   for (int i = 0; i < kKeyFragments; ++i) {
-    start_transposed_product_of_80(state.mixed, weights[i], tile_descriptor(values, i * kFragment, 0));
+    start_product<true>(state.mixed, weights[i], tile_descriptor(values, i * kFragment, 0));
   }
 }
 

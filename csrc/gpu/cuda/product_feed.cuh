@@ -1,7 +1,8 @@
 // How the quantised product deals out its work, and how a block's copying warps feed the multiplying ones.
 //
-// A unit of work is one step, of 256 columns, of one tile of rows. Each block takes an equal run of units, so a tile
-// may be shared by neighbouring blocks. That cut depends on the matrix and the card, and never on the tokens.
+// A tile is some rows for one set of tokens, and a unit of work is one step of it, of 256 columns. Each block takes an
+// equal run of units, so a tile may be shared by neighbouring blocks. In decode a launch has one set, so that the cut
+// depends on the matrix and the card, and never on the tokens.
 #pragma once
 
 #include "gpu/cuda/barrier.cuh"
@@ -20,46 +21,18 @@ struct ProductTask {
   Write write;
   float* partials;
   int tile_rows, steps, units, share;  // `share` units to a block
+  int sets, set_tokens;
   int weight_slots, input_slots;
+  bool writes_whole_tiles;  // a block that has a tile to itself puts it straight into `out`
 
   __device__ int begin() const { return blockIdx.x * share; }
   __device__ int end() const { return min(begin() + share, units); }
+  __device__ int first_row(int tile) const { return tile / sets * tile_rows; }
+  __device__ int first_token(int tile) const { return tile % sets * set_tokens; }
+  __device__ int tokens(int tile) const { return min(set_tokens, in.count - first_token(tile)); }
   // [token][row of the tile]. No two pairs of a block and one of its tiles have the same sum.
-  __device__ float* partials_of(int block, int tile) const { return partials + (block + tile) * in.count * tile_rows; }
-};
-
-struct SlotBarriers {
-  Barrier filled, drained;
-};
-
-// One thread's place in a ring of buffers in shared memory.
-struct Ring {
-  uint8_t* memory;
-  SlotBarriers* barriers;
-  int slots, slot_bytes;
-  int index = 0, lap = 0;
-
-  __device__ SharedAddress start_filling() const {
-    barriers[index].drained.await(lap - 1);
-    return shared_address(memory + index * slot_bytes);
-  }
-  __device__ void finish_filling() {
-    barriers[index].filled.arrive_after_copies();
-    advance();
-  }
-  __device__ const uint8_t* take() const {
-    barriers[index].filled.await(lap);
-    return memory + index * slot_bytes;
-  }
-  __device__ void give_back() {
-    sync_warp();
-    if (lane_index() == 0) barriers[index].drained.arrive();
-    advance();
-  }
-
- private:
-  __device__ void advance() {
-    if (++index == slots) index = 0, ++lap;
+  __device__ float* partials_of(int block, int tile) const {
+    return partials + size_t{1} * (block + tile) * set_tokens * tile_rows;
   }
 };
 
@@ -97,7 +70,7 @@ template <class Format>
 __device__ inline void copy_weights(const ProductTask& task, Ring ring) {
   using Slot = WeightSlot<Format>;
   constexpr int kBandsInFlight = (32 << 10) / (kBandRows * Slot::kCodeBytes);
-  int first_row = task.begin() / task.steps * task.tile_rows, step = task.begin() % task.steps;
+  int tile = task.begin() / task.steps, first_row = task.first_row(tile), step = task.begin() % task.steps;
 #pragma unroll 1
   for (int unit = task.begin(); unit < task.end(); ++unit) {
     const size_t index = static_cast<size_t>(first_row) * task.steps + step * kBandRows;
@@ -113,7 +86,7 @@ __device__ inline void copy_weights(const ProductTask& task, Ring ring) {
       codes += task.steps * kBandRows * Slot::kCodeBytes, headers += task.steps * kBandRows * Slot::kHeaderBytes;
     }
     ring.finish_filling();
-    if (++step == task.steps) step = 0, first_row += task.tile_rows;
+    if (++step == task.steps) step = 0, first_row = task.first_row(++tile);
   }
   finish_copies();
 }
@@ -123,17 +96,22 @@ template <class Inputs>
 __device__ inline void copy_inputs(const ProductTask& task, Ring ring) {
   constexpr int kPieces = kHalfStep / 8, kAtOnce = kCopiers / kPieces;
   const int first = threadIdx.x % kCopiers / kPieces, piece = threadIdx.x % kPieces;
-  int column = task.begin() % task.steps * kProductStep;
+  int side = 2 * task.begin();
   await_inputs();
 #pragma unroll 1
-  for (int left = 2 * (task.end() - task.begin()); left > 0; --left) {
-    const half* from = task.in.row<half>(first) + column + 8 * piece;
-    const SharedAddress to = ring.start_filling();
-#pragma unroll 4
-    for (int token = first; token < task.in.count; token += kAtOnce, from += kAtOnce * task.in.stride)
-      copy_async(to + Inputs::place(token, piece), from);
-    ring.finish_filling();
-    column = column + kHalfStep == task.in.width ? 0 : column + kHalfStep;
+  for (int tile = task.begin() / task.steps; side < 2 * task.end(); ++tile) {
+    const int tokens = task.tokens(tile), end = 2 * min(task.end(), (tile + 1) * task.steps);
+    const half* column =
+        task.in.row<half>(task.first_token(tile) + first) + (side - 2 * tile * task.steps) * kHalfStep + 8 * piece;
+#pragma unroll 1
+    for (; side < end; ++side, column += kHalfStep) {
+      const half* from = column;
+      const SharedAddress to = ring.start_filling();
+#pragma unroll(Inputs::kIsWide ? 4 : 1)
+      for (int token = first; token < tokens; token += kAtOnce, from += kAtOnce * task.in.stride)
+        copy_async(to + Inputs::place(token, piece), from);
+      ring.finish_filling();
+    }
   }
   finish_copies();
 }

@@ -88,21 +88,61 @@ __device__ inline HalfGroup read_group(const ProductTask& task, const uint8_t* s
   return widen_group(fetched, table);
 }
 
-template <int Tokens>
-__device__ inline void store_partials(const ProductTask& task, int tile, int row, Sums<Tokens>& sums) {
+// Calls visit(token, values) for the lane's rows.
+template <int Tokens, class Visit>
+__device__ inline void for_each_token(Sums<Tokens>& sums, int tokens, Visit visit) {
 #pragma unroll
   for (int i = 0; i < Tokens / 4; ++i) {
     const int token = i / 2 * 8 + lane_index() % kQuad * 2 + i % 2;
     float values[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) values[r] = sums[r / 2][i / 4][i / 2 % 2 * 4 + r % 2 * 2 + i % 2];
-    if (token < task.in.count) store_values(task.partials_of(blockIdx.x, tile) + token * task.tile_rows + row, values);
+    if (token < tokens) visit(token, values);
   }
+}
+
+template <int Tokens>
+__device__ inline void store_sums(const ProductTask& task, int tile, int row, Sums<Tokens>& sums) {
+  const bool is_whole = tile * task.steps >= task.begin() && (tile + 1) * task.steps <= task.end();
+  if (Tokens == kWideTokens && task.writes_whole_tiles && is_whole) {
+    if ((row += task.first_row(tile)) >= task.out.width) return;
+    half* to = task.out.row<half>(task.first_token(tile)) + row;
+    for_each_token<Tokens>(sums, task.tokens(tile), [&](int token, float (&values)[kLaneRows]) {
+#pragma unroll
+      for (float& value : values) value *= task.weights.scale;
+      store_values(to + token * task.out.stride, values);
+    });
+  } else {
+    float* to = task.partials_of(blockIdx.x, tile) + row;
+    for_each_token<Tokens>(sums, task.set_tokens, [&](int token, float (&values)[kLaneRows]) {
+      store_values(to + token * task.tile_rows, values);
+    });
+  }
+}
+
+// With no barrier among them, the compiler spreads the products of one side of a step over the unpacking of the next.
+template <class Format, class Set, int Sides>
+__device__ inline void multiply_sides(const ProductTask& task, const uint8_t* weights, int row, int first_side,
+                                      Ring& inputs, SharedAddress table, Sums<Set::kTokens>& sums) {
+  const uint8_t* slots[Sides];
+  Ring ahead = inputs;
+#pragma unroll
+  for (int i = 0; i < Sides; ++i, ahead.advance()) slots[i] = ahead.take();
+#pragma unroll
+  for (int i = 0; i < Sides; ++i) {
+    const int group = (first_side + i) * kQuad + lane_index() % kQuad;
+    Groups groups;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) groups[r] = read_group<Format>(task, weights, row + r, group, table);
+    Set::multiply(groups, slots[i], sums);
+  }
+#pragma unroll
+  for (int i = 0; i < Sides; ++i) inputs.give_back();
 }
 
 template <class Format, class Set>
 __device__ inline void multiply_tiles(const ProductTask& task, Ring weights, Ring inputs, SharedAddress table) {
-  constexpr int kSidesAtOnce = Set::kTokens == 8 && kHasPairedNibbles<Format> ? 2 : 1;  // as registers allow
+  constexpr int kSidesAtOnce = Set::kTokens <= 16 && kHasPairedNibbles<Format> ? 2 : 1;  // as registers allow
   const int row = (threadIdx.x - 2 * kCopiers) / kQuad * kLaneRows;
   await_inputs();
   for (int unit = task.begin(), tile = unit / task.steps; unit < task.end(); ++tile) {
@@ -110,20 +150,13 @@ __device__ inline void multiply_tiles(const ProductTask& task, Ring weights, Rin
 #pragma unroll 1
     for (const int end = min(task.end(), (tile + 1) * task.steps); unit < end; ++unit) {
       const uint8_t* slot = weights.take();
-#pragma unroll kSidesAtOnce
-      for (int side = 0; side < 2; ++side) {
-        Groups groups;
-#pragma unroll
-        for (int r = 0; r < kLaneRows; ++r) {
-          groups[r] = read_group<Format>(task, slot, row + r, side * kQuad + lane_index() % kQuad, table);
-        }
-        Set::multiply(groups, inputs.take(), sums);
-        inputs.give_back();
-      }
+#pragma unroll 1
+      for (int side = 0; side < 2; side += kSidesAtOnce)
+        multiply_sides<Format, Set, kSidesAtOnce>(task, slot, row, side, inputs, table, sums);
       weights.give_back();
     }
     if (unit == task.end()) let_next_start();  // no sooner: blocks that wait slow down their multiprocessor
-    store_partials<Set::kTokens>(task, tile, row, sums);
+    store_sums<Set::kTokens>(task, tile, row, sums);
   }
 }
 
@@ -138,11 +171,13 @@ __global__ void __launch_bounds__(Set::kTokens > 16 ? kMostThreads : 512, 1)
   auto* barriers = reinterpret_cast<SlotBarriers*>(table + kPairTableBytes<Format>);
   const Ring weights{weight_memory, barriers, task.weight_slots, slot_bytes};
   const Ring inputs{memory, barriers + kMostSlots, task.input_slots, Set::kSlotBytes};
-  if (threadIdx.x < 2 * kMostSlots) {
-    barriers[threadIdx.x].filled.init(kCopiers);
-    barriers[threadIdx.x].drained.init(task.tile_rows / kWarpRows);
+  // A warp sets up one barrier at a time, so the copiers share them out.
+  if (constexpr int kApart = kCopiers / kMostSlots; threadIdx.x >= 2 * kCopiers) {
+    fill_pair_table<Format>(shared_address(table), threadIdx.x - 2 * kCopiers, blockDim.x - 2 * kCopiers);
+  } else if (threadIdx.x % kApart == 0) {
+    barriers[threadIdx.x / kApart].filled.init(kCopiers);
+    barriers[threadIdx.x / kApart].drained.init(task.tile_rows / kWarpRows);
   }
-  fill_pair_table<Format>(shared_address(table));
   __syncthreads();
 
   if constexpr (!Set::kIsWide || kHasWarpgroups) {
@@ -168,16 +203,19 @@ __device__ inline void put_sums(const ProductTask& task, int token, int row, flo
   }
 }
 
-// Adds up a tile's partial sums, in the order of their columns. Grid: tiles x sets of tokens.
+// Adds up a tile's partial sums, in the order of their columns. Grid: tiles, or if whole ones are written, the cuts
+// between blocks, x parts of a tile.
 __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const __grid_constant__ ProductTask task) {
   constexpr int kAtOnce = 8;  // loads in flight
   let_next_start();
-  const int tile = blockIdx.x, first = tile * task.steps / task.share,
-            last = ((tile + 1) * task.steps - 1) / task.share;
-  const int place = (blockIdx.y * kGatherThreads + threadIdx.x) * kLaneRows;
-  const int token = place / task.tile_rows, row = tile * task.tile_rows + place % task.tile_rows;
+  const int tile = task.writes_whole_tiles ? (blockIdx.x + 1) * task.share / task.steps : blockIdx.x;
+  const int first = tile * task.steps / task.share, last = ((tile + 1) * task.steps - 1) / task.share;
+  const int place = (blockIdx.y * blockDim.x + threadIdx.x) * kLaneRows;
+  const int token = task.first_token(tile) + place / task.tile_rows,
+            row = task.first_row(tile) + place % task.tile_rows;
+  const bool is_wanted = place < task.tokens(tile) * task.tile_rows && row < task.out.width;
   await_inputs();
-  if (token >= task.in.count || row >= task.out.width) return;
+  if (!is_wanted || (task.writes_whole_tiles && first != blockIdx.x)) return;
   float sums[kLaneRows] = {}, before[kLaneRows] = {};
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
@@ -203,6 +241,12 @@ int shared_bytes(int tile_rows, int weight_slots, int input_bytes) {
          2 * kMostSlots * sizeof(SlotBarriers);
 }
 
+bool takes_whole_tiles(const ProductTask& task) {
+  const Rows out = task.out;
+  return task.write == Write::Replace && out.type == TensorType::F16 &&
+         (reinterpret_cast<uintptr_t>(out.data) / sizeof(half) | out.stride | out.width) % kLaneRows == 0;
+}
+
 template <class Format, class Set>
 void multiply_set(ProductTask task, const ProductCard& card, Stream stream) {
   const auto bytes = [&](int weight_slots, int input_slots) {
@@ -210,13 +254,20 @@ void multiply_set(ProductTask task, const ProductCard& card, Stream stream) {
   };
   const int limit = card.shared_bytes - (Set::kTokens > 16 ? 0 : kSmallKernelBytes);
   task.weight_slots = task.input_slots = 2;
-  while (task.input_slots < 4 && bytes(2, task.input_slots + 1) <= limit) ++task.input_slots;
+  while (task.input_slots < (Set::kTokens > 8 ? 4 : 6) && bytes(2, task.input_slots + 1) <= limit) ++task.input_slots;
   while (task.weight_slots < kMostSlots && bytes(task.weight_slots + 1, task.input_slots) <= limit) ++task.weight_slots;
-  launch<Start::Early>(product_kernel<Format, Set>, ceil_div(task.units, task.share),
-                       2 * kCopiers + task.tile_rows / kWarpRows * kWarp, bytes(task.weight_slots, task.input_slots),
-                       stream, task);
-  const dim3 grid(task.units / task.steps, ceil_div(task.in.count * task.tile_rows, kGatherThreads * kLaneRows));
-  launch<Start::Early>(gather_kernel, grid, kGatherThreads, 0, stream, task);
+
+  task.sets = ceil_div(task.in.count, Set::kTokens), task.set_tokens = std::min(task.in.count, Set::kTokens);
+  const int tiles = ceil_div(task.weights.rows, task.tile_rows) * task.sets;
+  task.units = tiles * task.steps;
+  task.share = ceil_div(task.units, std::min(card.multiprocessors, kMostProductBlocks));
+  const int blocks = ceil_div(task.units, task.share);
+  task.writes_whole_tiles = task.sets > 1 && Set::kIsWide && task.share > task.steps && takes_whole_tiles(task);
+  launch<Start::Early>(product_kernel<Format, Set>, blocks, 2 * kCopiers + task.tile_rows / kWarpRows * kWarp,
+                       bytes(task.weight_slots, task.input_slots), stream, task);
+  const int pieces = task.set_tokens * task.tile_rows / kLaneRows, threads = std::min(pieces, kGatherThreads);
+  launch<Start::Early>(gather_kernel, dim3(task.writes_whole_tiles ? blocks - 1 : tiles, ceil_div(pieces, threads)),
+                       threads, 0, stream, task);
 }
 
 Rows tokens_of(Rows rows, int first, int most) {
@@ -225,18 +276,16 @@ Rows tokens_of(Rows rows, int first, int most) {
 }
 
 template <class Format>
-void multiply_sets(ProductTask task, const ProductCard& card, Stream stream) {
+void multiply_sets(ProductTask task, Phase phase, const ProductCard& card, Stream stream) {
   using Largest = NarrowSet<kNarrowTokens>;
   const bool is_roomy = shared_bytes<Format>(kMostTileRows, 2, 2 * Largest::kSlotBytes) <= card.shared_bytes;
   static_assert(kMostTileRows / 2 % kBandRows == 0);
   task.tile_rows = is_roomy ? kMostTileRows : kMostTileRows / 2;
   task.steps = task.weights.columns / kProductStep;
-  task.units = ceil_div(task.weights.rows, task.tile_rows) * task.steps;
-  task.share = ceil_div(task.units, std::min(card.multiprocessors, kMostProductBlocks));
 
   const Rows in = task.in, out = task.out;
   const bool is_wide = card.wants_interleaved(in.count);
-  const int most = is_wide ? kWideTokens : kNarrowTokens;
+  const int most = phase == Phase::Prefill ? in.count : is_wide ? kWideTokens : kNarrowTokens;
   for (int first = 0; first < in.count; first += most) {
     task.in = tokens_of(in, first, most), task.out = tokens_of(out, first, most);
     const int count = task.in.count;
@@ -251,11 +300,11 @@ void multiply_sets(ProductTask task, const ProductCard& card, Stream stream) {
 
 }  // namespace
 
-void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, float* partials,
+void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, Phase phase, float* partials,
                        const ProductCard& card, Stream stream) {
   with_format(weights.type, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (Format::kQuantised) multiply_sets<Format>({weights, in, out, write, partials}, card, stream);
+    if constexpr (Format::kQuantised) multiply_sets<Format>({weights, in, out, write, partials}, phase, card, stream);
   });
 }
 
