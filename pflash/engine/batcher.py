@@ -109,7 +109,7 @@ class Batcher:
         return last_logits
 
     def _is_steady(self, streams: list[Stream], began: float) -> bool:
-        """Whether the same plain step will follow. That is decided late in this one, for other work then has to wait."""
+        """Whether the same plain step will follow. That is decided late, for other work then has to wait."""
         if not all(stream.is_steady(len(streams)) for stream in streams):
             return False
         time.sleep(max(0, began + self._step_seconds / 2 - time.perf_counter()))

@@ -27,6 +27,7 @@ _FAIR_CONTEXT = 32768  # of a dense model with blocks on the host. Each gigabyte
 _PLANNED_PROMPT = 131072  # tokens of a drafter session; longer prompts get the room of the other sessions
 _SNAPSHOTS_SHARE_ON_GPU, _SNAPSHOTS_SHARE_ON_CPU = 0.5, 0.25  # of what is left in the end
 _STATES_SHARE, _MOST_CACHED_STATES = 0.25, 64  # of what is left before that
+_CHUNK_SHARE = 0.1  # and before that
 _STATES_ON_HOST = 8
 _LEANER_CHUNK = 4096
 _SPILLED_SHARE_OF_HOST = 0.25
@@ -248,6 +249,8 @@ class _Planner:
         """Shares out what is left: first to snapshots, then as headroom, most of it for prompts longer than planned."""
         context = _largest(self._most, lambda context: self._fits(choices, context))
         page, state = self._runs.block_bytes(choices) if self._target else (0, 0)
+        if self._is_gpu and self._target:
+            choices = self._with_larger_chunk(choices, context)
         if self._is_gpu and state:
             choices = self._with_more_states(choices, context, state)
         extra_pages = self._snapshot_pages(choices, context, page) if self._target else 0
@@ -293,6 +296,12 @@ class _Planner:
         useful = asked * MIB // page if asked else (self._settings.cache_slots + choices.parallel) * pages_for(context)
         most = min(useful, sum(plan.capacity for plan in devices.values()) // page, pages_for(_MOST_TOKENS))
         return _largest(most, lambda pages: fits(choices, pages), step=1)
+
+    def _with_larger_chunk(self, choices: Choices, context: int) -> Choices:
+        """It halves the work of expanding the weights. Several cards overlap better with smaller chunks."""
+        larger = replace(choices, chunk=2 * default_chunk(True))
+        is_open = not self._settings.chunk and len(self._stages) == 1 and default_chunk(True) == choices.chunk < context
+        return larger if is_open and self._within_share(choices, context, _CHUNK_SHARE)(larger, 0) else choices
 
     def _with_more_states(self, choices: Choices, context: int, state: int) -> Choices:
         """A state that stays on the card never has to be moved."""

@@ -45,7 +45,7 @@ class EngineSettings:
         "--chunk",
         integer(1, 65536),
         None,
-        "Tokens per prefill pass. Default: 8192 on a GPU, or less to fit; 512 on the CPU.",
+        "Tokens per prefill pass. Default: 8192 on a GPU, more with room or less to fit; 512 on the CPU.",
         llama="-ub --ubatch-size",
     )
     device: str = entry(
