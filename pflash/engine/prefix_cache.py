@@ -172,7 +172,8 @@ class PrefixCache:
 
     def lacks_room(self, spare: int = 0) -> bool:
         """On the device, for the states that are expected and that many more."""
-        return len(self._on_device()) > max(0, self._device_states - sum(self._expected) - spare)
+        holds_all = self._device_states >= 2 * self._slots
+        return not holds_all and len(self._on_device()) > max(0, self._device_states - sum(self._expected) - spare)
 
     def spill_states(self, job: Job, spare: int = 0) -> None:
         """Until it no longer lacks room. Any other job may carry the work on while this one pauses."""

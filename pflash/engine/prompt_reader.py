@@ -120,9 +120,8 @@ class PromptReader:
         is_resumable = not sequence.is_on_host and sequence.length == outside_embeddings(work.prompt, sequence.length)
         if remembers and is_resumable and sequence.length > begin:
             with self._cache.expecting(work.job, 1, sequence.length):
-                self._cache.add(
-                    Snapshot(work.prompt[: sequence.length].copy(), sequence.fork(), None, work.saved_pages)
-                )
+                tokens = work.prompt[: sequence.length].copy()
+                self._cache.add(Snapshot(tokens, sequence.fork(), None, work.saved_pages))
         if sequence.length < end:
             raise CancelledError
 

@@ -202,7 +202,7 @@ class _Planner:
         def kv(default: str) -> tuple[str, str]:
             return settings.key_type or default, settings.value_type or default
 
-        chunk, slots = settings.chunk or default_chunk(self._is_gpu), settings.cache_slots
+        chunk, slots = settings.chunk or default_chunk(self._is_gpu), 2 * settings.cache_slots  # with those read ahead
         best = Choices(kv("f16"), chunk, settings.parallel or 4, self._speculator, min(9, slots), True, True, False)
         if self._target:
             best = replace(best, kernels=Kernels.of(self._target, self._home, settings))

@@ -63,6 +63,14 @@ def test_a_large_state_is_not_moved_if_a_snapshot_just_before_it_stays(engine_fo
     assert [cache.restorable(tokens[:length]) for length in (20, 26, 32, 35, 40)] == [20, 20, 32, 32, 40]
 
 
+def test_nothing_moves_if_the_device_has_a_state_for_every_slot(engine_for):
+    engine = engine_for(cache_slots="1")
+    for turns in (FIRST, SECOND):
+        prefill(engine, turns)
+        engine.tidy()
+        assert engine._decoder.states_in_use == len(engine.cache) == 1
+
+
 def test_the_oldest_states_go_when_the_host_has_no_room(engine_for):
     decoder = engine_for("tiny-gemma4")._decoder
     cache = PrefixCache(decoder, 9, 1 << 30, 1, spilled_bytes=2 * decoder.recurrent_bytes + 1)
