@@ -255,9 +255,8 @@ void bind_sampling(py::module_& module) {
                order.changes.push_back({token, values[0], values[1], values[2]}), values += 3;
            })
       .def("draw", [](const DrawOrder& order, const Array<float>& logits) {
-        std::vector<float> values = to_vector(logits);
         const py::gil_scoped_release released;
-        return draw_on_host(std::move(values), order);
+        return draw_on_host(logits.data(), static_cast<int>(logits.size()), order);
       });
   py::class_<Drawing>(module, "Drawing").def("tokens", &Drawing::tokens, ReleaseGil());
   py::class_<DeviceLogits>(module, "DeviceLogits")

@@ -99,10 +99,12 @@ std::vector<int> DeviceLogits::best() {
   return tokens;
 }
 
-int draw_on_host(std::vector<float> logits, const DrawOrder& order) {
-  const int vocabulary = static_cast<int>(logits.size());
+int draw_on_host(const float* logits, int vocabulary, const DrawOrder& order) {
   order.check(vocabulary);
-  return cpu::draw_token({order.rule, logits.data(), order.changes.data(), static_cast<int>(order.changes.size()),
+  std::vector<float> copy;  // only changes and a mask write to the logits
+  if (!order.changes.empty() || !order.allowed.empty()) copy.assign(logits, logits + vocabulary);
+  float* row = copy.empty() ? const_cast<float*>(logits) : copy.data();
+  return cpu::draw_token({order.rule, row, order.changes.data(), static_cast<int>(order.changes.size()),
                           order.allowed.empty() ? nullptr : order.allowed.data()},
                          vocabulary);
 }

@@ -49,6 +49,6 @@ class DeviceLogits {
 };
 
 // The same draw, from a row on the host.
-int draw_on_host(std::vector<float> logits, const DrawOrder& order);
+int draw_on_host(const float* logits, int vocabulary, const DrawOrder& order);
 
 }  // namespace pflash

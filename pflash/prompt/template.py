@@ -60,6 +60,7 @@ class ChatTemplate:
         self._tokens = {"bos_token": vocabulary.text_of("bos"), "eos_token": vocabulary.text_of("eos")}
         self._tokens |= {f"{name}_token": vocabulary.tokens[token] for name, token in vocabulary.named.items()}
         self.opening = self._tokens["bos_token"] if vocabulary.adds_bos else ""
+        self._latest_opening = "", ""
         self._wants_parts = False  # those of some vision models pass over content that is a string
         self._wants_parts = not self._shows([_QUESTION]) and self._shows([_in_parts(_QUESTION)])
         self.dialect = Dialect.of(source, self._run)
@@ -98,7 +99,13 @@ class ChatTemplate:
         return self._run([{"role": "user", "content": parts}], None, {})
 
     def generation_prompt(self, options: dict[str, Any]) -> str:
-        """What the template adds in order to open the reply, if that can be told."""
+        """What the template adds in order to open the reply, if that can be told. Most requests have the options of
+        the one before."""
+        if (latest := self._latest_opening)[0] != (key := repr(options)):
+            latest = self._latest_opening = key, self._generation_prompt(options)
+        return latest[1]
+
+    def _generation_prompt(self, options: dict[str, Any]) -> str:
         try:
             closed, opened = (
                 self.render([{"role": "user", "content": "."}], None, options, on) for on in (False, True)
