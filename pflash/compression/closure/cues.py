@@ -37,6 +37,16 @@ AMENDS = Cue(
     "rectificatif, pardon, finalement, deroga, não obstante, несмотря, исправление, поправка, изменен, перенесен",
     "尽管 更正 改为 改成 说错 其实 推迟 不适用 かかわらず 訂正 変更 延期 適用しない 불구하고 정정 변경",
 )
+AMENDMENT = Cue(  # in a title
+    "addendum, addenda, amendment, erratum, errata, corrigendum, correction, rider, codicil, postscript, nachtrag, "
+    "berichtigung, korrektur, avenant, rectificatif, adenda, enmienda, erratas, corrección, aditamento, поправка, "
+    "исправление, дополнительное соглашение",
+    "补充协议 修正案 勘误 更正 覚書 正誤 訂正 追記 정정",
+)
+UPDATE = Cue("update, updated, edit, revised, ps, aktualisierung, actualización, upd", "更新")  # only before a colon
+REVISES = re.compile(
+    "|".join(re.split(", | ", f"{AMENDMENT.phrases} {AMENDMENT.signs} {UPDATE.phrases} {UPDATE.signs}")), re.IGNORECASE
+)
 COMMON = (  # no names, though a text may have them only twice
     "about above after again against all almost along already also although always among and another any are around "
     "because been before being below between both but came can cannot come could did didn does doing done down during "

@@ -16,12 +16,19 @@ from pflash.compression.closure.links import SURE, Link, Purse, Rank
 from pflash.compression.closure.marks import Division
 from pflash.compression.closure.reading import Reading, reading_of
 from pflash.compression.closure.reports import report_at
+from pflash.compression.closure.request_words import RequestWords
 from pflash.compression.closure.uses import Uses
 from pflash.compression.views.layout import Layout
 from pflash.prompt.prompt import Span
 
 # A share of the text, and the most characters.
-_ALLOWANCES = {Purse.DISTANT: (1.0, 12_000), Purse.NAMES: (0.03, 2000), Purse.STRUCTURE: (0.03, 1500)}
+_ALLOWANCES = {
+    Purse.DISTANT: (1.0, 12_000),
+    Purse.NAMES: (0.03, 2000),
+    Purse.STRUCTURE: (0.03, 1500),
+    Purse.WORDS: (0.04, 1500),
+}
+_OPENING = 200  # characters. Evidence that has no more after a heading was chosen for the heading's sake
 _DISTANT = -3.0  # the lead below which what text depends on has to be paid for
 _HALVING, _DEAREST = 1.0, 2.0  # the strength that halves a character's price, and the highest price
 _LIMITS = {Rank.GUESSED: 0.0, Rank.ASIDE: 1.5, Rank.NEEDED: SURE, Rank.EVIDENCE: SURE}  # of what such text leads to
@@ -31,7 +38,8 @@ def closure(layouts: Sequence[Layout], seeds: Sequence[Sequence[Span]], request:
     """The seeds, one list for each layout, with all that they depend on."""
     reading = reading_of(layouts)
     chains = Chains(reading.sentences, reading.concordance, reading.steps, request)
-    document, walk = reading.document, _Walk(reading, chains)
+    words = RequestWords(reading.sentences, reading.concordance, request)
+    document, walk = reading.document, _Walk(reading, chains, words)
     located = (each for text, spans in enumerate(seeds) for span in spans for each in document.located(text, span))
     # A test's report is complete in itself, and shares its wording with every other.
     ranks = {
@@ -39,16 +47,17 @@ def closure(layouts: Sequence[Layout], seeds: Sequence[Sequence[Span]], request:
         for span in located
     }
     walk.follow(Link(span, "evidence", rank=rank) for span, rank in ranks.items())
-    if Rank.EVIDENCE in ranks.values():
-        walk.follow(chains.starts())
+    if evidence := [span for span, rank in ranks.items() if rank == Rank.EVIDENCE]:
+        walk.follow(chain(chains.starts(), words.links(), reading.revisions.amendments()))
+        walk.follow(chain.from_iterable(map(reading.revisions.rest_of_talk, evidence)))
     walk.guess({purse: min(share * len(document.text), most) for purse, (share, most) in _ALLOWANCES.items()})
     labels = {document.page_label(span.begin) for span, _ in walk.found}
     return document.needed([*walk.found, *((label, "page label") for label in labels if label)])
 
 
 class _Walk:
-    def __init__(self, reading: Reading, chains: Chains) -> None:
-        self._reading, self._chains = reading, chains
+    def __init__(self, reading: Reading, chains: Chains, words: RequestWords) -> None:
+        self._reading, self._chains, self._words = reading, chains, words
         self._uses = Uses(reading.document, reading.code)
         self.found: list[tuple[Span, str]] = []
         self._kept = bytearray(len(reading.document.text))
@@ -91,7 +100,7 @@ class _Walk:
         for sentence in (each for each in sentences if self._is_prose(reading.sentences.span(each))):
             own = max(lead, self._chains.leads.get(sentence, lead))
             if self._rises(sentence, rank):
-                yield from self._forked(self._sentence_links(sentence, rank, own), own)
+                yield from self._forked(self._sentence_links(sentence, link, own), own)
             for found in self._chains.links(sentence, own):
                 yield found if self._is_prose(found.span) else found._replace(rank=Rank.SHOWN)
 
@@ -108,9 +117,14 @@ class _Walk:
             else:
                 yield Link(span, reason, strength, rank, purse, shared)
 
-    def _sentence_links(self, sentence: int, rank: Rank, lead: float) -> Iterator[Link]:
-        reading, span, is_evidence = self._reading, self._reading.sentences.span(sentence), rank == Rank.EVIDENCE
-        inseparable = chain(reading.prose.completions(sentence, is_evidence), reading.definitions.links(sentence))
+    def _sentence_links(self, sentence: int, kept: Link, lead: float) -> Iterator[Link]:
+        reading, span, rank = self._reading, self._reading.sentences.span(sentence), kept.rank
+        is_evidence, is_meant = rank == Rank.EVIDENCE, sentence in self._words or kept.span.end - span.end <= _OPENING
+        inseparable = chain(
+            reading.prose.completions(sentence, is_evidence, is_meant),
+            reading.definitions.links(sentence),
+            reading.mails.links(span.begin, is_evidence),
+        )
         yield from _from(inseparable, rank, SURE if rank > Rank.GUESSED else _LIMITS[rank])
         if rank > Rank.GUESSED or lead >= 0:
             yield from _from(reading.prose.named(sentence), rank, _LIMITS[rank])

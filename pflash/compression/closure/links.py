@@ -25,6 +25,7 @@ class Purse(IntEnum):
     DISTANT = 0  # sure in itself, but one of very many that the evidence leads to
     NAMES = 1
     STRUCTURE = 2
+    WORDS = 3  # of the request
 
 
 class Link(NamedTuple):

@@ -130,10 +130,11 @@ def _headed(request: str, reading: Reading) -> Found:
     """A heading of one short word must be written as a name, or beside a word such as "section"."""
     asked, folded = f" {' '.join(words_of(request.encode()))} ", request.casefold()
     names_division = any(kind_named(word) or word in ("heading", "under") for word in dict.fromkeys(asked.split()))
-    found: list[Division] = []
+    found, lines = list[Division](), request.split("\n")
     for division in reading.outline.divisions:
         title = division.title.strip(' .:-–—*#=_"')
-        if len(title) > 1 and title[:_TELLING_WORD].casefold() in folded:
+        is_the_request = title.endswith(("?", "？")) and title in lines  # amid the text, it looks like a heading
+        if len(title) > 1 and title[:_TELLING_WORD].casefold() in folded and not is_the_request:
             words = words_of(title.encode())
             is_telling = len(words) > 1 or len(title) >= _TELLING_WORD or (title in request[1:] and not title.islower())
             if words and f" {' '.join(words)} " in asked and (is_telling or names_division):

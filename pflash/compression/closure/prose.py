@@ -23,8 +23,10 @@ _TITLE = re.compile(  # as a link's anchor, in quotation marks or brackets, or a
     r"|(?:[Ss]ee|under|[Ss]iehe|[Vv]oir|[Vv]éase|[Сс]м\.)\s(?:(?:also|the|section)\s){0,3}(?=([^\Wa-z][\w\s-]{2,70}))"
 )
 _ANNOUNCES = re.compile(r"[:：]\W{0,4}$|\b(?:as follows|following|folgende\w*|siguientes|suivante?s)\b|如下|以下|次の")
+_ATTRIBUTION = re.compile(r"(?s).?[\"”»」]\n\n? *(?:[—–―]|-- )")  # from the end of a quotation
 _SHARE_OF_TEXT = 0.5  # a heading over more than this is the text's title
 _LONGEST_SECTION = 16_000  # characters. A longer one, such as a chapter, is not needed whole for being mentioned
+_SHORT_SECTION = 1500
 _LONGEST_BLOCK = 60  # lines
 _NEAREST_CITING = 12  # sentences on either side
 _MOST_NAMESAKES = 2  # of a title: itself, and its line in a table of contents
@@ -47,8 +49,8 @@ class Prose:
         is_row = document.openings() == ord("|")
         self._table_starts = np.append(0, np.flatnonzero(is_row[1:] & ~is_row[:-1]) + 1)
 
-    def completions(self, sentence: int, is_evidence: bool) -> Iterator[Link]:
-        """What it is not whole without."""
+    def completions(self, sentence: int, is_evidence: bool, is_meant: bool) -> Iterator[Link]:
+        """What it is not whole without. A heading that is not meant only happens to stand above the evidence."""
         span, text = self._sentences.span(sentence), self._sentences.text(sentence)
         line = self._document.line_at(span.begin)
         yield Link(span, "rest of the sentence", rank=Rank.SHOWN)
@@ -56,10 +58,13 @@ class Prose:
             yield from self._announced(span)
         if text.lstrip().startswith("|"):
             yield from self._table_head(line)
+        if sentence + 1 < len(self._sentences) and _ATTRIBUTION.match(self._document.text, max(0, span.end - 3)):
+            yield Link(self._sentences.span(sentence + 1), "speaker", rank=Rank.SHOWN)
         division = self._outline.at(line)
         if division and span.begin == self._document.starts[division.first]:
             part = self._document.part_around(span.begin)
-            if is_evidence and self._outline.span(division).size <= min(_SHARE_OF_TEXT * part.size, _LONGEST_SECTION):
+            longest = _LONGEST_SECTION if is_meant or not division.is_titled or _asks(text) else _SHORT_SECTION
+            if is_evidence and self._outline.span(division).size <= min(_SHARE_OF_TEXT * part.size, longest):
                 yield Link(self._outline.span(division), "under a kept head")
             elif division.is_titled and sentence + 1 < len(self._sentences):
                 yield Link(self._sentences.span(sentence + 1), "under a kept head", _NEIGHBOUR)

@@ -10,8 +10,10 @@ from pflash.compression.closure.code import Code
 from pflash.compression.closure.concordance import Concordance
 from pflash.compression.closure.definitions import Definitions
 from pflash.compression.closure.document import Document
+from pflash.compression.closure.mails import Mails
 from pflash.compression.closure.outline import Outline
 from pflash.compression.closure.prose import Prose
+from pflash.compression.closure.revisions import Revisions
 from pflash.compression.closure.sentences import Sentences
 from pflash.compression.views.layout import Layout
 
@@ -28,6 +30,8 @@ class Reading:
         self.steps = Steps(self.sentences, concordance)
         self.definitions = Definitions(document, self.outline, self.sentences, concordance)
         self.prose = Prose(document, self.outline, self.sentences, concordance.citing(), self.steps.amends)
+        self.mails = Mails(document)
+        self.revisions = Revisions(document, self.outline, self.sentences, concordance, self.steps.amends)
 
 
 def reading_of(layouts: Sequence[Layout]) -> Reading:

@@ -48,7 +48,8 @@ LABELS = Reading._fields[:-1]
 
 @dataclass(frozen=True)
 class Classifier:
-    blocks: int  # the encoder's last blocks keep a sentence's topic, and lose much of its form
+    early_blocks: int  # these still show a sentence's form, such as a plural
+    blocks: int  # the encoder's last blocks keep only its topic
     sure: float  # the least share of a request's probability that makes it a lookup
     familiar: float  # the least familiarity of a lookup
     witness: Floats
@@ -66,7 +67,7 @@ class Classifier:
         return found.shape == self.witness.shape and float(unit(found) @ unit(self.witness)) >= _LEAST_LIKENESS
 
     def read(self, sentences: Sequence[str], embed: Embed) -> list[Reading]:
-        return self.read_embedded(embed(sentences, self.blocks)) if sentences else []
+        return self.read_embedded(embedded(sentences, embed, self.early_blocks, self.blocks)) if sentences else []
 
     def read_embedded(self, vectors: Floats) -> list[Reading]:
         inputs = (vectors - self.mean) / self.scale
@@ -101,10 +102,11 @@ def read_classifier(path: Path) -> Classifier:
     asset.one_of("schema", JUDGE.schema)
     asset.one_of("labels", ",".join(LABELS))
     hidden, width = asset.tensor("hidden_weight", None, None, half_allowed=True).shape
-    shapes: dict[str, tuple[int | None, ...]] = {"witness": (width,), "mean": (width,), "scale": (width,)}
+    shapes: dict[str, tuple[int | None, ...]] = {"witness": (width // 2,), "mean": (width,), "scale": (width,)}
     shapes |= {"hidden_weight": (hidden, width), "hidden_bias": (hidden,), "lookups": (None, width)}
     shapes |= {"output_weight": (len(LABELS), hidden), "output_bias": (len(LABELS),), "spotter": (BUCKETS,)}
     return Classifier(
+        asset.get("early_blocks", int, "at least 1", lambda blocks: blocks >= 1),
         asset.get("blocks", int, "at least 1", lambda blocks: blocks >= 1),
         asset.get("sure", float, "from 0.5 to 1", lambda share: 0.5 <= share <= 1),
         asset.get("familiar", float, "from -1 to 1", lambda cosine: -1 <= cosine <= 1),
@@ -115,6 +117,10 @@ def read_classifier(path: Path) -> Classifier:
 @cache
 def bundled_classifier() -> Classifier:
     return read_classifier(BUNDLED)
+
+
+def embedded(sentences: Sequence[str], embed: Embed, *depths: int) -> Floats:
+    return np.hstack([embed(sentences, blocks) for blocks in depths])
 
 
 def unit(vectors: Floats) -> Floats:

@@ -22,6 +22,7 @@ _ADDRESSES = re.compile(
 _SPEAKER, _FEWEST_TURNS = re.compile(rb"[^:\n]{1,40}: "), 4  # a label that recurs makes a transcript
 _NEARBY = 4000  # bytes
 _PARAGRAPH = re.compile(rb"(?:[^\r\n]+(?:\r?\n)?)+(?:\r?\n)*")
+_DEFINITION = re.compile(rb"(?m)^(?:def|class|function|func|fn) \w+ ?[(:{]")
 _DOCSTRING = re.compile(rb'"""')
 _NO_ASIDE = re.compile(r"""[\s\d"'“«„「(\[<>#|*+=`~/@_-]|.*[=_{}]|\w+\.\d|[A-Z][A-Z ]{9}|(?:def|class|if|for) .*:$""")
 
@@ -32,11 +33,12 @@ def is_impersonal(paragraph: bytes) -> bool:
 
 
 def likely_typed(text: bytes, guessed: Span) -> Iterator[Span]:
-    """Those paragraphs of the user's supposed words that are neither a speaker's turn nor a long, impersonal one."""
+    """Those paragraphs of the user's supposed words that are not a speaker's turn, code, or long and impersonal."""
     for paragraph in _PARAGRAPH.finditer(text, *guessed):
         label, begin = _SPEAKER.match(paragraph[0]), paragraph.start()
         is_spoken = label and text.count(label[0], max(0, begin - _NEARBY), begin + _NEARBY) >= _FEWEST_TURNS
-        if not is_spoken and (len(paragraph[0]) <= _SHORT_LINE or not is_impersonal(paragraph[0])):
+        is_plain = len(paragraph[0]) <= _SHORT_LINE or not is_impersonal(paragraph[0])
+        if is_plain and not is_spoken and not _DEFINITION.search(paragraph[0]):
             yield Span(*paragraph.span())
 
 

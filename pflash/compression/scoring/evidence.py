@@ -26,7 +26,8 @@ _LATIN_WORD = re.compile(rb"[A-Za-z]\w{2,}")
 _SOURCES = 3  # the best segments, from which a second hop is followed
 _REACHES = (64, 256, 1024)  # tokens
 _AS_FULLY, _LEAST_WORDS = 0.7, 0.25  # shares of a question's words: of the best segment's, and of all
-_MOST_MENTIONS, _MENTIONS_SHARE = 24, 0.25  # segments, and their tokens; more, and the words are the text's own topic
+_MOST_MENTIONS = 24  # segments; more, and the words are the text's own topic
+_FEW_TOKENS = 128  # of mentions, which any text can afford
 _DOUBT = 0.25  # the relevance that is spread evenly, so that a question which matches nothing scores all alike
 _LENGTH_POWER = 0.6  # of two equally likely segments the shorter is the better buy
 
@@ -65,14 +66,17 @@ class Evidence:
             for word, term in zip(words_of(text), asked, strict=True)
         )
 
-    def mentions(self, direct: Columns) -> list[Span]:
+    def mentions(self, direct: Columns, most_share: float) -> list[Span]:
         """All that is said of X may answer "What is X?", however little of it looks like an answer."""
         shares = direct[:, MATCHED_STEMS] / 3
         found = np.flatnonzero(shares >= max(_AS_FULLY * shares.max(), _LEAST_WORDS))
-        is_a_subject = (
-            len(found) <= _MOST_MENTIONS and self.lengths[found].sum() <= _MENTIONS_SHARE * self.lengths.sum()
-        )
+        most_tokens = max(most_share * self.lengths.sum(), _FEW_TOKENS)
+        is_a_subject = len(found) <= _MOST_MENTIONS and self.lengths[found].sum() <= most_tokens
         return list(map(Span, self.begins[found].tolist(), self.ends[found].tolist())) if is_a_subject else []
+
+    def likeliest(self, relevance: Mass, count: int) -> list[tuple[Span, float]]:
+        order = np.argsort(-relevance, kind="stable")[:count].tolist()
+        return [(Span(int(self.begins[at]), int(self.ends[at])), float(relevance[at])) for at in order]
 
     def densities(self, relevance: Mass) -> Mass:
         worth = relevance * (self.lengths / self.lengths.mean()) ** _LENGTH_POWER

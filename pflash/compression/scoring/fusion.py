@@ -23,8 +23,13 @@ from pflash.prompt.prompt import Prompt, Span
 
 _MOST_EVIDENCE, _LEAST_EVIDENCE = 6, 0.2  # segments a question, and their probability
 _LEAST_SENTENCE = 0.25
+_SEGMENTS_UP, _LEAST_UP = 3, 0.08  # the same, of the runners-up
+_SENTENCES_UP = (0.1, 0.5), (8, 3)  # how many, by the share of the question's words that one segment has
+_FOR_A_CLAUSE = 3  # runners-up
+_SURE = 0.7  # of a segment
+_MENTIONS_SHARE, _MENTIONS_IF_SURE = 0.25, 0.08  # of the text
 # Meaning counts for most where the question's words are nowhere to be found.
-_RERANKER_WEIGHT = 0.7  # the rest is that of the head's ranker
+_RERANKER_WEIGHTS = (0, 0.3, 0.6), (0.7, 0.5, 0)  # by the share of them that is; the rest is the head's ranker's
 _SENTENCE_WEIGHT = 3.0  # beside segments of which none is likely
 
 
@@ -42,6 +47,7 @@ class _Opinion:
     sentences: Mass
     finding: Finding
     mentions: list[Span]
+    runners_up: list[Span]
     cosines: Floats  # by sentence
 
 
@@ -68,7 +74,7 @@ class Fusion:
         sentences = Sentences(self._prompt, evidence, reranking.pieces.spans) if reranking else None
         opinions = iter(self._opinions(reranking, sentences))
         by_segment, by_sentence, findings, found = [], [], [], dict[Span, float]()
-        mentions, cosines = set[Span](), []
+        mentions, runners_up, cosines = set[Span](), set[Span](), []
         for question in self._questions:
             weight = question.weight / likeliest
             shares = [weight, *(weight * part.weight for part in question.parts)]
@@ -79,6 +85,8 @@ class Fusion:
             if weight > ASIDE:
                 findings += [it.finding for share, it in own if share == weight]
                 mentions.update(span for share, it in own if share == weight for span in it.mentions)
+                for share, it in own:
+                    runners_up.update(it.runners_up[: None if share == weight else _FOR_A_CLAUSE])
             for share, opinion in own:
                 found |= {span: max(p, found.get(span, 0)) for span, p in self._best(opinion, share, sentences)}
 
@@ -95,6 +103,7 @@ class Fusion:
             wanted_share=wanted_share(findings, tokens),
             needed_part=needed_part(findings, tokens),
             mentions=tuple(sorted(mentions)),
+            runners_up=tuple(sorted(runners_up)),
         )
 
     def _opinions(self, reranking: Reranking | None, sentences: Sentences | None) -> list[_Opinion]:
@@ -104,28 +113,30 @@ class Fusion:
             words = direct[:, MATCHED_STEMS].max() / 3
             segments = self._ranked[at] if self._ranked else np.zeros(len(direct))
             surest, by_sentence, nearness, spread = segments.max(), np.zeros(0), -np.inf, 0.0
-            plain = np.zeros(0, np.float32)
+            plain, runners_up = np.zeros(0, np.float32), []
             if reranking and meaning and sentences:
                 cosines = meaning.cosines(reranking.vectors[at])
                 plain = cosines.plain
                 reranked = evidence.relevance(reranking.reranker.networks, at, meaning.beside(direct, cosines))
-                segments = segments + (_RERANKER_WEIGHT * (1 - words) if self._ranked else 1) * (reranked - segments)
+                weight = np.interp(words, *_RERANKER_WEIGHTS) if self._ranked else 1
+                segments = segments + weight * (reranked - segments)
                 by_sentence = sentences.probabilities(plain, question.attention, segments)
                 surest, spread = max(surest, reranked.max()), sentences.spread(by_sentence)
+                runners_up = sentences.likeliest(by_sentence, round(float(np.interp(words, *_SENTENCES_UP))))
                 nearness = reranking.reranker.nearness(float(plain.max()))
                 by_sentence *= _SENTENCE_WEIGHT * (1 - segments.max()) * (1 - words) ** 2
             has_name = evidence.has_rare_name(at, question.text)
             finding = Finding(float(surest), float(words), nearness, spread, has_name, asks(question.text))
-            opinions.append(_Opinion(segments, by_sentence, finding, evidence.mentions(direct), plain))
+            mentions = evidence.mentions(direct, _MENTIONS_IF_SURE if surest >= _SURE else _MENTIONS_SHARE)
+            runners_up += [span for span, chance in evidence.likeliest(segments, _SEGMENTS_UP) if chance >= _LEAST_UP]
+            opinions.append(_Opinion(segments, by_sentence, finding, mentions, runners_up, plain))
         return opinions
 
     def _best(self, opinion: _Opinion, weight: float, sentences: Sentences | None) -> list[tuple[Span, float]]:
         """The evidence for one question. Its likeliest segment counts however unlikely, unless it is an aside."""
-        evidence, chances = self._evidence, weight * opinion.segments
+        chances = weight * opinion.segments
         least = min(_LEAST_EVIDENCE, chances.max()) if weight > ASIDE else 2 * _LEAST_EVIDENCE
-        order = np.argsort(-chances, kind="stable")[:_MOST_EVIDENCE].tolist()
-        best = [(Span(int(evidence.begins[at]), int(evidence.ends[at])), chances[at]) for at in order]
-        best = [(span, chance) for span, chance in best if chance >= least]
+        best = [(span, chance) for span, chance in self._evidence.likeliest(chances, _MOST_EVIDENCE) if chance >= least]
         if sentences and weight > ASIDE:
             likely = np.flatnonzero(weight * opinion.sentences >= _LEAST_SENTENCE).tolist()
             best += [(sentences.span(at), weight * opinion.sentences[at]) for at in likely]

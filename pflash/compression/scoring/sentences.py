@@ -26,6 +26,10 @@ class Sentences:
     def span(self, index: int) -> Span:
         return Span(int(self._begins[index]), int(self._begins[index] + self._lengths[index]))
 
+    def likeliest(self, probabilities: Mass, count: int) -> list[Span]:
+        best = np.argpartition(-probabilities, min(count, len(probabilities)) - 1)[:count]
+        return [self.span(at) for at in best[np.argsort(-probabilities[best], kind="stable")].tolist()]
+
     def per_token(self, values: Floats, tokens: int) -> Floats:
         """Their mean outside the sentences."""
         edges = np.concatenate([[0], np.column_stack([self._begins, self._ends]).ravel(), [tokens]])

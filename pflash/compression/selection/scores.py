@@ -43,5 +43,6 @@ class Scores:
     wanted_share: float = 0  # of the material; the weaker the evidence, the more
     needed_part: float = 1  # of the keep ratio; the stronger the evidence, the less
     mentions: tuple[Span, ...] = ()  # tokens: the segments that have the question's words as fully as any
+    runners_up: tuple[Span, ...] = ()  # tokens: the next best sentences and segments, in case the evidence is wrong
     nearness: NDArray[np.float32] | None = None  # per token: the cosine between its sentence and the question
     is_confident: bool | None = None  # whether anything stands out; None from a scorer that cannot tell

@@ -59,6 +59,7 @@ class RecordedScores(pydantic.BaseModel):
     wanted_share: float = 0
     needed_part: float = 1
     mentions: list[tuple[int, int]] = []
+    runners_up: list[tuple[int, int]] = []
     nearness: str | None = None
     is_confident: bool | None = None
 
@@ -78,6 +79,7 @@ class RecordedScores(pydantic.BaseModel):
             wanted_share=scores.wanted_share,
             needed_part=scores.needed_part,
             mentions=list(scores.mentions),
+            runners_up=list(scores.runners_up),
             nearness=None if scores.nearness is None else _packed(scores.nearness, "<f4"),
             is_confident=scores.is_confident,
         )
@@ -101,6 +103,7 @@ class RecordedScores(pydantic.BaseModel):
             wanted_share=self.wanted_share,
             needed_part=self.needed_part,
             mentions=tuple(Span(*it) for it in self.mentions),
+            runners_up=tuple(Span(*it) for it in self.runners_up),
             nearness=_unpacked(self.nearness, "<f4") if self.nearness else None,
             is_confident=self.is_confident,
         )

@@ -23,7 +23,9 @@ def asked_for(
     found = named + [(message, Stretch(span, Priority.EVIDENCE, "evidence")) for message, span in evidence]
     for message, anchor in (named or found[:_ANCHORS])[:_MOST_ANCHORS]:
         for span, reason, is_asked in neighbours(request, scene.layout(message), anchor.span, bool(named)):
-            found.append((message, Stretch(span, anchor.priority if is_asked else Priority.DEPENDED_ON, reason)))
+            found.append(
+                (message, Stretch(span, anchor.priority if is_asked and named else Priority.DEPENDED_ON, reason))
+            )
     if is_closed:
         seeds = {message: list[Span]() for message in sorted({*messages, *(message for message, _ in found)})}
         for message, stretch in found:  # evidence in another message may still depend on these
@@ -32,7 +34,8 @@ def asked_for(
         for it in apart(scene, order, closure, [*map(scene.layout, order)], list(seeds.values()), request):
             found.append((order[it.text], Stretch(it.span, Priority.DEPENDED_ON, it.reason)))
     if evidence:
-        found += [(message, Stretch(span, Priority.DEPENDED_ON, "on the subject")) for message, span in scene.mentions]
+        for spans, reason in ((scene.runners_up, "runner-up"), (scene.mentions, "on the subject")):
+            found += [(message, Stretch(span, Priority.DEPENDED_ON, reason)) for message, span in spans]
     return [(message, stretch) for message, stretch in found if message in wanted]
 
 

@@ -7,14 +7,14 @@ from pflash.compression.views.layout import Layout
 from pflash.prompt.prompt import Span
 
 _LATER = re.compile(
-    r"\b(?:after(?:wards?)?|next|follow(?:s|ed|ing)?|below|continu\w+|goe?s? on|keep going|nach|danach|darauf"
-    r"|nächste\w*|folg\w+|weiter|après|suiv\w+|suite|suit|ensuite|después|tras|sigu\w+|dopo|depois|após|segu\w+"
+    r"\b(?:(?<!named )after(?:wards?)?|next|follow(?:s|ed|ing)?|below|continu\w+|goe?s? on|keep going|nach|danach"
+    r"|darauf|nächste\w*|folg\w+|weiter|après|suiv\w+|suite|suit|ensuite|después|tras|sigu\w+|dopo|depois|após|segu\w+"
     r"|daarna|volg\w+|после|дальше|далее|следу\w+|продолж\w+)\b|之后|后面|接下来|接着|下一|继续|次[のにはを]|続[きけ]|の後|다음",
     re.IGNORECASE,
 )
 _EARLIER = re.compile(
-    r"\b(?:before|previous|preced\w+|above|leads? up|vor|davor|vorher\w*|vorige\w*|avant|précéd\w+|antes|anterior"
-    r"|prima di|перед|предыдущ\w+|выше)\b|之前|前面|上一|の前|前の|이전",
+    r"\b(?:before|previous|preced\w+|above|leads? up|vor(?! welche)|davor|vorher\w*|vorige\w*|avant|précéd\w+"
+    r"|antes|anterior|prima di|перед|предыдущ\w+|выше)\b|之前|前面|上一|の前|前の|이전",
     re.IGNORECASE,
 )
 _LEAST_BYTES, _MOST_BYTES, _OTHER_SIDE_BYTES = 1200, 4000, 500

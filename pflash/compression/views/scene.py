@@ -237,6 +237,10 @@ class Scene:
     def mentions(self) -> list[tuple[int, Span]]:
         return self._in_messages(self.scores.mentions)
 
+    @lazy
+    def runners_up(self) -> list[tuple[int, Span]]:
+        return self._in_messages(self.scores.runners_up)
+
     def _in_messages(self, rows: Iterable[Span]) -> list[tuple[int, Span]]:
         """In bytes of the messages."""
         spans, found = self.prompt.rendering.spans, []

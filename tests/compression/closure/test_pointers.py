@@ -229,3 +229,8 @@ PAGED = (
 )
 def test_pages_lie_across_sections(asked, marks, form):
     assert rows_in(pointed(asked, FORMS[form](PAGED + "\n" * 200))) == marks
+
+
+def test_a_question_amid_the_text_is_not_its_own_heading():
+    text = "Birds\n\n" + "They sing.\n\n" * 20 + "Why did the sparrow leave?\n\nCats hunt.\n\nDogs\n\nThey bark.\n"
+    assert "Cats hunt" not in pointed("Why did the sparrow leave?", text)

@@ -199,8 +199,8 @@ def test_material_alone_is_no_lookup_whatever_it_asks(judged, text):
 
 
 def test_the_clients_query_settles_which_question_is_the_users(judged):
-    judgement = judged(FAQ, query="Where can I park?")
-    assert (judgement.need, judgement.request) == ("passages", "Where can I park?")
+    judgement = judged(FAQ, query="Where is the lift?")
+    assert (judgement.need, judgement.request) == ("passages", "Where is the lift?")
     assert judged(f"{JOB}\n\n{FAQ}", query="Where can I park?").need == "everything"
 
 

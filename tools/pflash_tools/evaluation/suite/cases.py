@@ -18,8 +18,10 @@ _FILES = {  # with the splits that the cases of a kind go to, in turn
     "tuning.jsonl": (TUNING, TUNING, HELD_OUT_CASES),
     "follow_ups.jsonl": (TUNING,),
     "harder.jsonl": (TUNING,),
+    "traps.jsonl": (TUNING,),
     "held_out.jsonl": (HELD_OUT_KINDS,),
     "fresh.jsonl": (FRESH,),
+    "second_traps.jsonl": (FRESH,),
 }
 _NEED = re.compile(r"([^:=]+)(?::(\d+)-(\d+)|=(.+))?")
 

@@ -17,11 +17,13 @@ _HEADING = re.compile(r"\[(\w+) (\w+)\]")
 _SLOT = re.compile(r"\{([a-z]+)\}")
 _ASKING = ("passages", "work", "everything")
 _FILLINGS = 3  # of a line with slots
-_FROM_EACH_SET = {"passages": 400, "everything": 200, "other": 600}
+_FROM_EACH_SET = {"passages": 800, "everything": 200, "other": 600}
 # Public sets say where an answer is, not what must be read to be sure of it. These words leave that in doubt.
 _DOUBTFUL = re.compile(
     r"\b(most|least|\w{3,}est|all|every|each|list|total|times|some|main|key|are the|were the)\b|^write", re.IGNORECASE
 )
+# "Where did he go?" has as many answers as the text cares to give, and an age is worked out from two dates.
+_OPEN = re.compile(r"^(who|what|where|how) (did|does|do|will)( \S+){2,4}$|\bhow old\b", re.IGNORECASE)
 _FACT = re.compile(r"(^|, (tell me )?)(when|who|where|(in )?(what|which) (year|city)|how (old|long))\b", re.IGNORECASE)
 _WHOLE = re.compile(
     r"\b(summar[iy]\w*|discuss\w*|said|think|rewrite|translate|classify|convert|list|extract all)\b", re.IGNORECASE
@@ -48,7 +50,7 @@ def public_examples(sets: Sequence[DataSet]) -> list[Example]:
     for data in sets:
         for question in data.questions:
             if label := _question_label(question):
-                found[label, data.name].append(question.question)
+                found[label, data.name].append(_as_typed(question.question))
             chance = random.Random(question.question)
             passage = chance.choice(question.passages)
             sentences = [text for text in split_sentences(passage.text) if not text.endswith("?")]
@@ -58,7 +60,7 @@ def public_examples(sets: Sequence[DataSet]) -> list[Example]:
             if record.context and len(split_sentences(record.request)) == 1:
                 if _WHOLE.search(record.request):
                     found["everything", data.name].append(record.request)
-                elif _FACT.search(record.request) and not _DOUBTFUL.search(record.request):
+                elif _FACT.search(record.request) and not _is_doubtful(record.request):
                     found["passages", data.name].append(record.request)
     # Python's library and manual are material that is full of imperatives.
     modules = random.Random(0).sample(standard_modules(), 40)
@@ -76,10 +78,19 @@ def _some(texts: list[str], count: int) -> list[str]:
     return random.Random(0).sample(distinct, min(count, len(distinct)))
 
 
+def _as_typed(question: str) -> str:
+    """Half of the search queries get a capital and a question mark."""
+    return f"{question.capitalize()}?" if question.islower() and question[-1] != "?" and len(question) % 2 else question
+
+
 def _question_label(question: Question) -> str | None:
     if len(question.gold) > 2:
         return "everything"
-    return None if _DOUBTFUL.search(question.question) else "passages"
+    return None if _is_doubtful(question.question) else "passages"
+
+
+def _is_doubtful(question: str) -> bool:
+    return bool(_DOUBTFUL.search(question) or _OPEN.search(question))
 
 
 def _language(path: Path) -> Iterator[Example]:

@@ -13,7 +13,7 @@ from pflash.compression.judging.spotter import BUCKETS, byte_runs
 from pflash_tools.training.fitting import fit, floats, tensor
 from pflash_tools.training.judge.examples import Example
 
-BLOCKS = 9
+EARLY_BLOCKS, BLOCKS = 4, 9
 _SURE = 0.7  # a job that is taken for a lookup costs an answer, and the reverse only time
 _HIDDEN, _BATCH, _PASSES, _CLUSTERS = 192, 256, 28, 256
 
@@ -24,6 +24,7 @@ def fit_classifier(examples: Sequence[Example], vectors: Floats, members: int, s
     inputs, labels = (vectors - mean) / spread, np.array([LABELS.index(example.label) for example in examples])
     layers = [_fit_network(tensor(inputs), torch.from_numpy(labels), seed, scale) for seed in range(members)]
     return Classifier(
+        early_blocks=EARLY_BLOCKS,
         blocks=BLOCKS,
         sure=_SURE,
         familiar=-1.0,

@@ -9,10 +9,10 @@ import numpy as np
 
 from pflash.compression.assets.asset_file import JUDGE, Floats
 from pflash.compression.assets.writing import write_asset
-from pflash.compression.judging.classifier import WITNESS, Classifier, Embed, Reading
+from pflash.compression.judging.classifier import WITNESS, Classifier, Embed, Reading, embedded
 from pflash.runtime.progress import progress
 from pflash_tools.training.judge.examples import Example
-from pflash_tools.training.judge.networks import BLOCKS, fit_classifier, fit_spotter
+from pflash_tools.training.judge.networks import BLOCKS, EARLY_BLOCKS, fit_classifier, fit_spotter
 
 HeldOut = list[tuple[Example, Reading]]
 
@@ -31,7 +31,8 @@ _SPLITS: dict[str, Callable[[Example], str | None]] = {
 def train_judge(examples: Sequence[Example], embed: Embed, path: Path, scale: float) -> str:
     """Returns the report."""
     starts = progress(range(0, len(examples), _BATCH), "embedding")
-    vectors = np.concatenate([embed([it.text for it in examples[at : at + _BATCH]], BLOCKS) for at in starts])
+    texts = [it.text for it in examples]
+    vectors = np.concatenate([embedded(texts[at : at + _BATCH], embed, EARLY_BLOCKS, BLOCKS) for at in starts])
     held_out = {name: list(_held_out(examples, vectors, group, scale)) for name, group in _SPLITS.items()}
     plain = [reading for example, reading in held_out["wording"] if _is_plain(example)]
     classifier = replace(

@@ -1,0 +1,74 @@
+"""Text that may overturn the evidence although it shares no word with it: amendments, and the rest of a talk."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+
+from pflash.compression.closure import cues
+from pflash.compression.closure.concordance import Concordance
+from pflash.compression.closure.document import Document
+from pflash.compression.closure.links import Link, Purse, Rank
+from pflash.compression.closure.outline import Outline
+from pflash.compression.closure.sentences import SPEAKER, Sentences
+from pflash.prompt.prompt import Span
+
+_LABEL_END = re.compile(r"[^:：\n]{0,40}[:：]")  # as in "UPDATE (3 May):"
+_BRACKETED = re.compile(r"[(\[（][^)\]）]*[)\]）]")
+_LABEL_WORDS, _TITLE_WORDS = 2, 9
+_LONGEST_PARAGRAPH, _TALK = 1500, 12_000  # characters
+_FEWEST_TURNS, _NEARBY = 4, 6000  # of one speaker, within so many characters
+_TIME = re.compile(r"^[\[(]?\d[\d/.,:T -]{3,24}(?:\s?[APap][Mm])?[\])]?(?: -)? *")  # with a date, in a chat's export
+_NO_SPEAKER = re.compile(  # the fields of records, and the levels of logs
+    r"(?i)\W*(?:[qa]|question|answer|title|content|text|source|url|doc\w*|passage|context|summary|name|description|id"
+    r"|date|author|subject|from|to|note|example|step|type|default|returns?|info|debug|warn\w*|error)\b"
+)
+
+
+class Revisions:
+    def __init__(
+        self, document: Document, outline: Outline, sentences: Sentences, concordance: Concordance, amends: list[bool]
+    ) -> None:
+        self._document, self._outline, self._sentences = document, outline, sentences
+        self._amending: list[int] = np.flatnonzero(amends).tolist()
+        titles, labels = concordance.having(cues.AMENDMENT), concordance.having(cues.UPDATE)
+        found = (self._amendment(it, bool(titles[it])) for it in np.flatnonzero(titles | labels).tolist())
+        self._amendments = list(filter(None, found))
+
+    def amendments(self) -> Iterator[Link]:
+        """They may change anything, so any evidence needs them. The latest come first."""
+        for span in self._amendments:
+            yield Link(span, "amendment", span.begin / len(self._document.text), Rank.SHOWN, Purse.DISTANT)
+
+    def rest_of_talk(self, evidence: Span) -> Iterator[Link]:
+        """What people say stands only until they say something else. Far on, a correction must sound like one."""
+        if not self._is_spoken(evidence.end - 1) and not self._is_spoken(evidence.begin):
+            return
+        sentences, end = self._sentences, self._document.part_around(evidence.begin).end
+        last = sentences.at(min(end, evidence.end + _TALK) - 1)
+        yield Link(Span(evidence.begin, sentences.span(last).end), "later in the talk", rank=Rank.SHOWN)
+        for sentence in self._amending[bisect_right(self._amending, last) :]:
+            if (span := sentences.span(sentence)).end <= end:
+                yield Link(span, "later in the talk", -span.begin / end, Rank.SHOWN, Purse.DISTANT)
+
+    def _amendment(self, sentence: int, may_be_title: bool) -> Span | None:
+        document, span, text = self._document, self._sentences.span(sentence), self._sentences.text(sentence)
+        division = self._outline.at(line := document.line_at(span.begin))
+        is_title = division is not None and division.first == line and division.is_titled
+        if division and is_title and may_be_title and len(text.split()) <= _TITLE_WORDS:
+            return self._outline.span(division)
+        label = _LABEL_END.match(text)
+        words = re.findall(r"[^\W\d]+", _BRACKETED.sub("", label[0])) if label else []
+        if 0 < len(words) <= _LABEL_WORDS and any(map(cues.REVISES.fullmatch, words)):
+            end = document.text.find("\n\n", span.end - 2, span.end + _LONGEST_PARAGRAPH)
+            return Span(span.begin, max(span.end, end))
+        return None
+
+    def _is_spoken(self, position: int) -> bool:
+        document = self._document
+        line = document.line_at(position)
+        if not (speaker := SPEAKER.match(_TIME.sub("", document.line(line) or document.line(line - 1)))):
+            return False
+        turns = document.text.count(speaker[0], max(0, position - _NEARBY), position + _NEARBY)
+        return turns >= _FEWEST_TURNS and not _NO_SPEAKER.match(speaker[0])
