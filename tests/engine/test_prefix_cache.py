@@ -1,7 +1,5 @@
 """Snapshots of the target, in memory and on disk."""
 
-import threading
-import time
 from contextlib import closing
 
 import numpy as np
@@ -19,6 +17,7 @@ from pflash.runtime.disk import Disk
 from support.decoding import CancelledAfter, engine_of, feed, worst_row_error
 from support.prompts import conversation, prompt_of, real_template, renderer
 from support.talks import document
+from support.waiting import wait_until
 
 SYSTEM = ("system", document(8, "rule"))
 FIRST = (*SYSTEM, "user", document(15))
@@ -119,13 +118,10 @@ def test_a_running_reply_goes_on_while_a_state_moves(engine_for, monkeypatch, tm
 
     def counted(sequence, *arguments, **options):
         is_state = sequence.block_bytes(arguments[0]) == state_bytes if disk else sequence.length > 100
-        is_state &= threading.current_thread().name != "decode"  # a CPU moves a whole prompt's at once
+        is_state &= engine._scheduler._running.priority != Priority.DECODE  # a CPU moves a whole prompt's at once
         if is_state and not (move == "back" and sequence.has_state_on_device):
             steps_at_slices.append(len(steps))
-            while len(steps) < 7000 and not any(
-                job.priority == Priority.DECODE for job in set(engine._scheduler._waiting)
-            ):
-                time.sleep(0.001)
+            wait_until(lambda: any(job.priority == Priority.DECODE for job in set(engine._scheduler._waiting)))
         return copy(sequence, *arguments, **options)
 
     monkeypatch.setattr(_native.Sequence, name, counted)

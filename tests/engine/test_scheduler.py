@@ -2,7 +2,6 @@
 
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -13,15 +12,9 @@ from pflash.engine import scheduler as module
 from pflash.engine.reservations import Reservation, Reservations
 from pflash.engine.scheduler import Priority, Scheduler
 from pflash.runtime.cancellation import Cancellation, CancelledError
+from support.waiting import wait_until
 
 DECODE, SHORT, LONG, IDLE = Priority
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 class Device:

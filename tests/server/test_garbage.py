@@ -4,7 +4,6 @@ import gc
 import json
 import socket
 import sys
-import time
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -14,6 +13,7 @@ import pytest
 from pflash import _native
 from support.scripted import scripted_server
 from support.talks import document
+from support.waiting import wait_until
 
 LARGE = 100_000  # bytes
 PADDING = {"user": "x" * 20 * LARGE}
@@ -62,13 +62,6 @@ def left_in_cycles():
         gc.garbage.clear()
         gc.enable()
         gc.unfreeze()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("name", REQUESTS)

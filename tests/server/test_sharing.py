@@ -2,7 +2,6 @@
 
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,13 +19,7 @@ from pflash.runtime.disk import Disk, Shelf
 from support.decoding import CancelledAfter, engine_of, random_tokens
 from support.scripted import scripted_server
 from support.talks import document
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+from support.waiting import wait_until
 
 
 @pytest.mark.parametrize(("compresses", "parallel"), [(True, 4), (False, 4), (False, 1)])
