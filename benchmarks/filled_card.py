@@ -33,8 +33,8 @@ _REPEATING = {"logit_bias": {"97": 100}, "model": "any:full"}  # one token over 
 
 
 class Filling:
-    def __init__(self, url: str, renderer: Renderer) -> None:
-        self._url, self._renderer, self._seeds = url, renderer, count()
+    def __init__(self, url: str, renderer: Renderer, reply_tokens: int) -> None:
+        self._url, self._renderer, self._seeds, self._reply_tokens = url, renderer, count(), reply_tokens
         self.plan = self.properties()["plan"]
 
     def properties(self) -> dict[str, Any]:
@@ -49,18 +49,18 @@ class Filling:
             await self._send("uncompressed", self._message(tokens := min(wanted, left * PAGE_TOKENS)), model="any:full")
             left, wanted = left - pages_for(tokens) - 1, min(most, _FILLER_TOKENS)
 
-    async def sessions(self, conversations: int, tokens: int) -> None:
+    async def sessions(self, conversations: int, tokens: int, follows_up: bool) -> None:
         messages = [self._message(tokens) for _ in range(conversations)]
         answers = [await self._send("a conversation", message) for message in messages]
-        for message, answer in zip(messages, answers, strict=True):
+        for message, answer in zip(messages, answers, strict=True) if follows_up else ():
             await self._send("a follow-up", message, answer.text, "And more briefly?")
 
-    async def places(self, reply_tokens: int) -> None:
+    async def places(self) -> None:
         """First short prompts that guess; then as many as can run, which takes one short prompt among long ones."""
         parallel = self.plan["choices"]["parallel"]
         for lengths, tokens in (
-            ([100] * parallel, 64),
-            ([SHORT_TOKENS + 50] * parallel + [100], reply_tokens),
+            ([100] * parallel, min(64, self._reply_tokens)),
+            ([SHORT_TOKENS + 50] * parallel + [100], self._reply_tokens),
         ):
             messages = [self._message(length) for length in lengths]
             replies = await asyncio.gather(
@@ -81,7 +81,8 @@ class Filling:
         return message_of_length(self._renderer, tokens, next(self._seeds))
 
     async def _send(self, name: str, *turns: str, **fields: Any) -> TimedReply:
-        reply = await ask(self._url, *turns, max_tokens=_REPLY_TOKENS, ignore_eos=True, **fields)
+        most = min(_REPLY_TOKENS, self._reply_tokens)
+        reply = await ask(self._url, *turns, max_tokens=most, ignore_eos=True, **fields)
         timings = reply.usage["timings"]
         report = timings.get("pflash", {})
         print(
@@ -95,12 +96,11 @@ class Filling:
 
 
 async def fill(filling: Filling, arguments: argparse.Namespace) -> None:
-    if not arguments.compressed_only:
+    if not arguments.brief:
         await filling.pool(arguments.whole_context)
     if "drafter" in filling.plan["peaks"]:
-        await filling.sessions(arguments.conversations, arguments.raw_tokens)
-    if not arguments.compressed_only:
-        await filling.places(arguments.reply_tokens)
+        await filling.sessions(arguments.conversations, arguments.raw_tokens, not arguments.brief)
+    await filling.places()
 
 
 @contextmanager
@@ -143,7 +143,7 @@ def main() -> None:
     parser.add_argument("--conversations", type=int, default=2)
     parser.add_argument("--reply-tokens", type=int, default=256, help="enough for all requests to overlap")
     parser.add_argument("--whole-context", action="store_true", help="quantised KV takes most workspace then")
-    parser.add_argument("--compressed-only", action="store_true")
+    parser.add_argument("--brief", action="store_true", help="no uncompressed prompts, and no follow-ups")
     parser.add_argument("--no-nvml", action="store_true", help="for the CPU and AMD cards")
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_intermixed_args()
@@ -152,7 +152,7 @@ def main() -> None:
     with ExitStack() as stack:
         readings = [] if arguments.no_nvml else stack.enter_context(nvml_readings())
         url = stack.enter_context(server_of(arguments.target, arguments.flags))
-        filling = Filling(url, Renderer(ChatTemplate.of(model), model.tokenizer))
+        filling = Filling(url, Renderer(ChatTemplate.of(model), model.tokenizer), arguments.reply_tokens)
         try:
             asyncio.run(fill(filling, arguments))
         finally:
