@@ -160,7 +160,11 @@ void Pass::run_through_mixer(int block) {
   require(!leaders_block_ || block < *leaders_block_, "a pass cannot overtake its leader");
   run_until(block);
   if (block == stage().end_block()) enter(stage_ + 1);
-  stage().run_mixer(block, batch_, residual_, *memory_, traces_.empty() ? nullptr : traces_.back().kept_rows);
+  const auto work = [&] {
+    stage().run_mixer(block, batch_, residual_, *memory_, traces_.empty() ? nullptr : traces_.back().kept_rows);
+  };
+  const bool is_replayed_alone = is_replayed_ && stage().waits_for_host() && stage().can_replay_mixer(block);
+  is_replayed_alone ? replay(block, work) : work();
   is_mixed_ = true;
 }
 
@@ -201,12 +205,12 @@ void Pass::compute_logits(Rows last_rows, Rows logits) {
   stage().compute_logits(last_rows, logits, logit_rows_ <= kFewLogitRows ? Phase::Decode : phase_);
 }
 
-// `work` is all that the present stage does.
-void Pass::replay(const std::function<void()>& work) {
-  if (stage().waits_for_host() || !memory_->windows.are_in_place()) return work();
+// `work` is all that the present stage does, or if that waits for the host, the mixer of the block.
+void Pass::replay(int block, const std::function<void()>& work) {
+  if (!memory_->windows.are_in_place()) return work();
   // How the rows are shared out among the feeds is read on the device.
   std::vector<uintptr_t> key{reinterpret_cast<uintptr_t>(memory_.get()), traces_.empty(), feeds_.size()};
-  key.push_back(rows_), key.push_back(batch_.longest_span());
+  key.push_back(block), key.push_back(rows_), key.push_back(batch_.longest_span());
   for (const auto& [first, count] : logit_runs()) key.push_back(first), key.push_back(count);
   stage().backend()->replay(key, work);
 }
@@ -216,8 +220,10 @@ DeviceLogits Pass::finish() {
   require(!leaders_block_ || *leaders_block_ == kFinished, "a pass cannot overtake its leader");
   decoder_->require_loaded();
   const bool is_step = rows_ - logit_rows_ < kFewUnreadRows;
-  const bool is_replayed = phase_ == Phase::Decode && is_step && *next_block_ < 0;
-  const auto run = [&](const std::function<void()>& work) { is_replayed ? replay(work) : work(); };
+  is_replayed_ = phase_ == Phase::Decode && is_step && *next_block_ < 0;
+  const auto run = [&](const std::function<void()>& work) {
+    is_replayed_ && !stage().waits_for_host() ? replay(0, work) : work();
+  };
   while (stage().end_block() < decoder_->block_count()) {
     if (*next_block_ < stage().end_block()) run([&] { run_until(stage().end_block()); });
     *next_block_ = stage().end_block();

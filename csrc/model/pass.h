@@ -55,7 +55,7 @@ class Pass {
   std::vector<std::pair<int, int>> logit_runs() const;
   void store_last_block();
   void compute_logits(Rows last_rows, Rows logits);
-  void replay(const std::function<void()>& work);
+  void replay(int block, const std::function<void()>& work);
 
   std::shared_ptr<Decoder> decoder_;
   std::vector<Feed> feeds_;
@@ -65,7 +65,8 @@ class Pass {
   // The block to run. -1 is the embedding, and past the last the pass has finished.
   std::shared_ptr<int> next_block_ = std::make_shared<int>(-1);
   std::shared_ptr<const int> leaders_block_;
-  bool is_mixed_ = false;  // the next block's first half has run
+  bool is_mixed_ = false;     // the next block's first half has run
+  bool is_replayed_ = false;  // from the back ends' recordings
 
   // On the present stage.
   std::shared_ptr<Stage::PassMemory> memory_;  // null once finished

@@ -55,6 +55,10 @@ class Stage {
   bool predicts() const { return predictor_ || draft_; }
   const RingShape& ring() const { return ring_; }
   bool waits_for_host() const { return place_.first_block < place_.hosted_end; }
+  // Whether all that a block's first half does is on the device.
+  bool can_replay_mixer(int index) const {
+    return blocks_[index - place_.first_block].hosted.size() <= 1 && !(layer_inputs_ && index == 0);
+  }
 
   // Its shares of a KV page, of a recurrent state, and of what a tentative pass keeps of each row: the projections of
   // all delta nets, side by side.

@@ -13,9 +13,13 @@ constexpr double kFloatTolerance = 1e-3, kQuantisedTolerance = 5e-3;
 // A block's peak is under four deviations, so rounding it moves a product by under 4 / 127 / sqrt(12) = 0.9% on
 // average, and by twice that in the worst row.
 constexpr double kFoldedTolerance = 2e-2;
+// AMX rounds both sides to BF16, by up to 2^-8 = 0.4% each, and a row's sums may partly cancel.
+constexpr double kTileTolerance = 1e-2;
 
 double tolerance_of(const Twins& twins, Type type, Phase phase) {
-  return is_folded(twins, type, phase) ? kFoldedTolerance : is_quantised(type) ? kQuantisedTolerance : kFloatTolerance;
+  if (!is_quantised(type)) return kFloatTolerance;
+  if (phase == Phase::Prefill && twins.fast.description().rfind("cpu (amx", 0) == 0) return kTileTolerance;
+  return is_folded(twins, type, phase) ? kFoldedTolerance : kQuantisedTolerance;
 }
 
 // What the step makes of it is exact in 8 bits.
@@ -160,7 +164,7 @@ void matmul_cases(Twins& twins) {
   }
   for (const Step step : {Step::None, Step::RmsNorm, Step::SwiGlu}) {  // several tiles, and an odd edge
     twins.compare(
-        "a long prefill of mixed types", 3 * 87, kQuantisedTolerance,
+        "a long prefill of mixed types", 3 * 87, tolerance_of(twins, Type::Q5_1, Phase::Prefill),
         product({Type::IQ4_NL, Type::F32, Type::Q5_1}, 87, 320, twins.is_short ? 450 : 2100, step, Phase::Prefill));
   }
   for (const Type type : {Type::Q4_K, Type::Q5_0}) {  // a CPU cuts rows and columns into blocks
@@ -182,15 +186,15 @@ void matmul_cases(Twins& twins) {
   for (const Phase phase : {Phase::Prefill, Phase::Decode}) {
     twins.compare("mixed types", 4 * 35, tolerance_of(twins, Type::Q4_K, phase),
                   product({Type::Q4_K, Type::Q4_K, Type::BF16, Type::Q6_K}, 35, 512, 7, Step::RmsNorm, phase));
-    twins.compare("mixed scales", 4 * 35, kQuantisedTolerance,
+    twins.compare("mixed scales", 4 * 35, tolerance_of(twins, Type::NVFP4, phase),
                   product(std::vector<Type>(4, Type::NVFP4), 35, 192, 7, Step::RmsNorm, phase));
     twins.compare("mixed types, many tokens", 3 * 35, tolerance_of(twins, Type::Q5_K, phase),
                   product({Type::Q5_K, Type::F32, Type::Q8_0}, 35, 512, 40, Step::None, phase));
     twins.compare("mixed types, many tokens, SwiGLU", 3 * 35, tolerance_of(twins, Type::Q5_K, phase),
                   product({Type::Q5_K, Type::F32, Type::Q8_0}, 35, 512, 40, Step::SwiGlu, phase));
-    twins.compare("many tokens and outputs", 300, kQuantisedTolerance,
+    twins.compare("many tokens and outputs", 300, tolerance_of(twins, Type::Q8_0, phase),
                   product({Type::Q8_0}, 300, 160, 290, Step::None, phase));
-    twins.compare("an odd number of groups", 40, kQuantisedTolerance,
+    twins.compare("an odd number of groups", 40, tolerance_of(twins, Type::Q8_0, phase),
                   product({Type::Q8_0}, 40, 96, 3, Step::SwiGlu, phase));
   }
 }

@@ -146,6 +146,8 @@ def test_blocks_on_the_host_take_no_device_memory_between_passes(synthetic, kind
         assert_array_equal(got, wanted)
     parts = "ffn_" if model.shape.experts else "(ffn|attn|ssm)_"
     hosted_names = rf"blk\.[0-{model.shape.blocks - 2}]\.{parts}"
+    direct, replayed = (all_logits(hosted, tokens[:8], decoded=6) for _ in range(2))  # a card records the fourth step
+    assert_array_equal(replayed, direct)
     on_host = sum(tensor.data.nbytes for name, tensor in model.tensors.items() if re.match(hosted_names, name))
     assert whole.backend.used_bytes - part.backend.used_bytes > 0.9 * on_host
 
