@@ -28,7 +28,7 @@ _ALLOWANCES = {
     Purse.STRUCTURE: (0.03, 1500),
     Purse.WORDS: (0.04, 1500),
 }
-_OPENING = 200  # characters. Evidence that has no more after a heading was chosen for the heading's sake
+_OPENING = 200  # characters. Evidence that has no more beside a heading was chosen for the heading's sake
 _DISTANT = -3.0  # the lead below which what text depends on has to be paid for
 _HALVING, _DEAREST = 1.0, 2.0  # the strength that halves a character's price, and the highest price
 _LIMITS = {Rank.GUESSED: 0.0, Rank.ASIDE: 1.5, Rank.NEEDED: SURE, Rank.EVIDENCE: SURE}  # of what such text leads to
@@ -119,7 +119,7 @@ class _Walk:
 
     def _sentence_links(self, sentence: int, kept: Link, lead: float) -> Iterator[Link]:
         reading, span, rank = self._reading, self._reading.sentences.span(sentence), kept.rank
-        is_evidence, is_meant = rank == Rank.EVIDENCE, sentence in self._words or kept.span.end - span.end <= _OPENING
+        is_evidence, is_meant = rank == Rank.EVIDENCE, sentence in self._words or kept.span.size - span.size <= _OPENING
         inseparable = chain(
             reading.prose.completions(sentence, is_evidence, is_meant),
             reading.definitions.links(sentence),

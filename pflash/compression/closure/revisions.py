@@ -17,7 +17,7 @@ from pflash.prompt.prompt import Span
 _LABEL_END = re.compile(r"[^:：\n]{0,40}[:：]")  # as in "UPDATE (3 May):"
 _BRACKETED = re.compile(r"[(\[（][^)\]）]*[)\]）]")
 _LABEL_WORDS, _TITLE_WORDS = 2, 9
-_LONGEST_PARAGRAPH, _TALK = 1500, 12_000  # characters
+_LONGEST_PARAGRAPH, _SAID_BEFORE, _SAID_AFTER = 1500, 3000, 12_000  # characters
 _FEWEST_TURNS, _NEARBY = 4, 6000  # of one speaker, within so many characters
 _TIME = re.compile(r"^[\[(]?\d[\d/.,:T -]{3,24}(?:\s?[APap][Mm])?[\])]?(?: -)? *")  # with a date, in a chat's export
 _NO_SPEAKER = re.compile(  # the fields of records, and the levels of logs
@@ -42,15 +42,16 @@ class Revisions:
             yield Link(span, "amendment", span.begin / len(self._document.text), Rank.SHOWN, Purse.DISTANT)
 
     def rest_of_talk(self, evidence: Span) -> Iterator[Link]:
-        """What people say stands only until they say something else. Far on, a correction must sound like one."""
+        """A turn leans on those before it, and stands until the next. Far on, a correction must sound like one."""
         if not self._is_spoken(evidence.end - 1) and not self._is_spoken(evidence.begin):
             return
-        sentences, end = self._sentences, self._document.part_around(evidence.begin).end
-        last = sentences.at(min(end, evidence.end + _TALK) - 1)
-        yield Link(Span(evidence.begin, sentences.span(last).end), "later in the talk", rank=Rank.SHOWN)
+        sentences, (begin, end) = self._sentences, self._document.part_around(evidence.begin)
+        first = sentences.at(max(begin, evidence.begin - _SAID_BEFORE))
+        last = sentences.at(min(end, evidence.end + _SAID_AFTER) - 1)
+        yield Link(Span(sentences.span(first).begin, sentences.span(last).end), "same talk", rank=Rank.SHOWN)
         for sentence in self._amending[bisect_right(self._amending, last) :]:
             if (span := sentences.span(sentence)).end <= end:
-                yield Link(span, "later in the talk", -span.begin / end, Rank.SHOWN, Purse.DISTANT)
+                yield Link(span, "same talk", -span.begin / end, Rank.SHOWN, Purse.DISTANT)
 
     def _amendment(self, sentence: int, may_be_title: bool) -> Span | None:
         document, span, text = self._document, self._sentences.span(sentence), self._sentences.text(sentence)

@@ -11,6 +11,7 @@ _PROBABILITY_SCALE, _WORDS_SCALE = 0.7, 0.9
 _LEAST_STRENGTH, _NAME_STRENGTH = 0.35, 0.45
 _STRENGTHS = (_LEAST_STRENGTH, 0.37, 0.43, 0.5)
 _WIDEST, _WIDER, _WIDE = 0.75, 0.6, 0.45  # the shares at the first three; the last adds nothing to the keep ratio
+_OF_THE_SPREAD = 0.8  # it counts every sentence with a marker of its own, though many are neighbours
 _USUAL_TOKENS, _LENGTH_POWER = 8000, 0.2  # a smaller share of a longer text holds as many guesses
 # Between each of these pairs, a finding turns from doubtful to clear.
 _CLEAR_STRENGTHS, _CLEAR_PROBABILITIES, _CLEAR_SPREADS = (0.5, 0.62), (0.3, 0.6), (0.25, 0.08)
@@ -52,7 +53,9 @@ def wanted_share(findings: Sequence[Finding], tokens: int) -> float:
     """The weakest decides. It may be a courtesy such as "Can you help?", so alone it never makes the prompt whole."""
     wide = _WIDE * _shrinking(tokens)
     return max(
-        max(float(np.interp(it.strength, _STRENGTHS, (_WIDEST, _WIDER, wide, 0))), min(it.spread, wide))
+        max(
+            float(np.interp(it.strength, _STRENGTHS, (_WIDEST, _WIDER, wide, 0))), min(_OF_THE_SPREAD * it.spread, wide)
+        )
         for it in _deciding(findings)
     )
 

@@ -57,7 +57,7 @@ def talk(first, second):
     idle = f"{first}: lovely weather today\n{second}: it is indeed\n"
     return "".join(
         [
-            f"{idle}{second}: good morning\n{idle * 20}{first}: we leave on Monday\n",
+            f"{idle}{second}: good morning\n{idle * 100}{first}: we leave on Monday\n",
             f"{idle * 20}{second}: Tuesday suits me\n",
             f"{idle * 400}{second}: sorry, make that Friday\n{idle * 20}{first}: goodbye\n",
         ]
