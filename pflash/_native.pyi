@@ -334,7 +334,9 @@ def walk_budget(
 
 RESAMPLE_BITS: int
 
-def resample(old: NDArray[np.uint8], firsts: ArrayLike, weights: ArrayLike, new: NDArray[np.uint8]) -> None: ...
+def resample(
+    old: NDArray[np.uint8], firsts: ArrayLike, weights: ArrayLike, new: NDArray[np.uint8], threads: int
+) -> None: ...
 
 _Numbers = NDArray[np.int64]
 

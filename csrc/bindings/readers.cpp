@@ -49,7 +49,8 @@ void bind_tower(py::module_& module) {
   module.attr("RESAMPLE_BITS") = kResampleBits;
   module.def(
       "resample",
-      [](const Array<uint8_t>& in, const Array<int>& firsts, const Array<int>& weights, Array<uint8_t>& out) {
+      [](const Array<uint8_t>& in, const Array<int>& firsts, const Array<int>& weights, Array<uint8_t>& out,
+         int threads) {
         require(in.ndim() == 3 && out.ndim() == 3 && weights.ndim() == 2 && weights.shape(0) == firsts.size() &&
                     out.shape(0) == in.shape(0) && out.shape(1) == firsts.size() && out.shape(2) == in.shape(2),
                 "the pictures and the taps do not match");
@@ -57,9 +58,9 @@ void bind_tower(py::module_& module) {
                         static_cast<size_t>(weights.shape(1))};
         uint8_t* result = out.mutable_data();
         const py::gil_scoped_release released;
-        resample(in.data(), in.shape(0), in.shape(1), in.shape(2), taps, result);
+        resample(in.data(), in.shape(0), in.shape(1), in.shape(2), taps, result, threads);
       },
-      "old"_a, "firsts"_a, "weights"_a, "new"_a.noconvert());
+      "old"_a, "firsts"_a, "weights"_a, "new"_a.noconvert(), "threads"_a);
 }
 
 void bind_scoring(py::module_& module) {

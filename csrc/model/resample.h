@@ -16,6 +16,7 @@ struct Taps {
 };
 
 // From [outer][old place][inner] to [outer][new place][inner].
-void resample(const uint8_t* in, size_t outer, size_t old_places, size_t inner, const Taps& taps, uint8_t* out);
+void resample(const uint8_t* in, size_t outer, size_t old_places, size_t inner, const Taps& taps, uint8_t* out,
+              int threads);
 
 }  // namespace pflash

@@ -42,6 +42,12 @@ uint32_t hash_of(std::string_view text) {
 
 }  // namespace
 
+StringNumbers::StringNumbers(size_t expected) {
+  size_t size = 64;
+  while (size <= 2 * expected) size *= 2;
+  slots_.resize(size), ends_.reserve(expected + 1);
+}
+
 int StringNumbers::number(std::string_view text) {
   const uint32_t hash = hash_of(text);
   const size_t mask = slots_.size() - 1;

@@ -10,6 +10,9 @@ namespace pflash {
 
 class StringNumbers {
  public:
+  // It grows beyond `expected`, but that takes time.
+  explicit StringNumbers(size_t expected = 0);
+
   int number(std::string_view text);
   int count() const { return static_cast<int>(ends_.size()) - 1; }
   size_t memory() const { return data_.size() + sizeof(size_t) * ends_.size() + sizeof(Slot) * slots_.size(); }
@@ -24,7 +27,7 @@ class StringNumbers {
 
   std::string data_;  // the strings, end to end
   std::vector<size_t> ends_{0};
-  std::vector<Slot> slots_ = std::vector<Slot>(64);  // a power of two, and at most half full
+  std::vector<Slot> slots_;  // a power of two, and at most half full
 };
 
 }  // namespace pflash

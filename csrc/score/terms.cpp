@@ -97,7 +97,7 @@ Numbering number_ranges(std::string_view data, size_t element_bytes, const Range
   const size_t count = ranges.begins.size();
   require(ranges.ends.size() == count, "every range needs a begin and an end");
   const int64_t elements = data.size() / element_bytes;
-  StringNumbers numbers;
+  StringNumbers numbers(count);
   Numbering numbering{Numbers(count), {}};
   for (size_t index = 0; index < count; ++index) {
     const int64_t begin = ranges.begins[index], end = ranges.ends[index];

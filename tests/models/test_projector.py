@@ -1,6 +1,5 @@
 """Projector files, good and bad, and what they make of an image before the tower."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -74,11 +73,11 @@ def test_resizing_in_strips_changes_no_pixel(monkeypatch, resampling):
     seeded = np.random.default_rng(0)
     image = Image.fromarray(seeded.choice(np.array([0, 1, 90, 200, 255], np.uint8), (300, 400, 3)))
     sizes = [(400, 288), (512, 300), (400, 300), (200, 150), (800, 900), *seeded.integers(128, 600, (8, 2)).tolist()]
-    with ThreadPoolExecutor(3) as pool:
-        monkeypatch.setattr("pflash.models.vision.resizing._workers", lambda: (3, pool))
-        for size in map(tuple, sizes):
-            wanted = image.resize((size[0], 300), resampling).resize(size, resampling)
-            assert_array_equal(resized(image, size, resampling), wanted)
+    monkeypatch.setattr("pflash.models.vision.resizing._threads", lambda: 3)
+    for number, size in enumerate(map(tuple, sizes)):
+        monkeypatch.setattr("pflash.models.vision.resizing._STRIP_PIXELS", (50_000, 200_000)[number % 2])
+        wanted = image.resize((size[0], 300), resampling).resize(size, resampling)
+        assert_array_equal(resized(image, size, resampling), wanted)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

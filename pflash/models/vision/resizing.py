@@ -1,7 +1,6 @@
 """Resizes a picture's width and then its height, each to the very pixels that Pillow gives, but on several threads."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from itertools import pairwise
 
@@ -16,8 +15,8 @@ from pflash.runtime.devices import physical_cores
 Bytes = NDArray[np.uint8]
 _Reals = NDArray[np.float64]
 
-_MOST_THREADS, _LEAST_STRIP_SIDE = 12, 64
-_STRIP_PIXELS = 1 << 21  # or so; they are copied under Python's lock
+_MOST_THREADS, _LEAST_SIDE = 8, 128
+_STRIP_PIXELS = 1 << 22  # they are copied under Python's lock
 _THINNEST = 16  # a much thinner image is cheaper to resize in the other order
 # Each filter's reach, and its weight at a distance within that.
 _FILTERS: dict[Resampling, tuple[int, Callable[[_Reals], _Reals]]] = {
@@ -28,32 +27,24 @@ _FILTERS: dict[Resampling, tuple[int, Callable[[_Reals], _Reals]]] = {
 
 
 @cache
-def _workers() -> tuple[int, ThreadPoolExecutor]:
-    """They are kept, so that no image waits for cores to be counted or threads to start."""
-    count = min(physical_cores(), _MOST_THREADS)
-    return count, ThreadPoolExecutor(count, "resizing")
+def _threads() -> int:
+    return min(physical_cores(), _MOST_THREADS)
 
 
 def resized(image: Image, size: Size, resampling: Resampling) -> Bytes:
-    """[line][pixel][colour]. Each thread takes a strip of the new lines."""
-    most_strips = min(*image.size, *size) // _LEAST_STRIP_SIDE
-    if most_strips < 2 or image.height > _THINNEST * image.width or size == image.size:
+    """[line][pixel][colour]. A large image goes in strips, so that it is never copied whole."""
+    if min(*image.size, *size) < _LEAST_SIDE or image.height > _THINNEST * image.width or size == image.size:
         return np.asarray(image if size == image.size else image.resize(size, resampling))
-    image.load()
-    threads, pool = _workers()
-    strips = min(most_strips, max(threads, image.width * image.height // _STRIP_PIXELS))
     (width, height), result = size, np.empty((size[1], size[0], 3), np.uint8)
     across, (firsts, weights) = _taps(image.width, width, resampling), _taps(image.height, height, resampling)
-
-    def fill(rows: slice) -> None:
-        top, bottom = int(firsts[rows.start]), int(firsts[rows.stop - 1]) + weights.shape[1]
-        lines = np.asarray(image.crop((0, top, image.width, bottom)))
+    strips = 1 + image.width * image.height // _STRIP_PIXELS
+    for begin, end in pairwise(height * at // strips for at in range(strips + 1)):
+        top, bottom = int(firsts[begin]), int(firsts[end - 1]) + weights.shape[1]
+        lines = np.asarray(image.crop((0, top, image.width, bottom)) if bottom - top < image.height else image)
         if width != image.width:
-            _native.resample(lines, *across, lines := np.empty((len(lines), width, 3), np.uint8))
-        down = firsts[rows] - top, weights[rows]
-        _native.resample(lines.reshape(1, -1, 3 * width), *down, result[rows].reshape(1, -1, 3 * width))
-
-    list(pool.map(fill, (slice(*pair) for pair in pairwise(height * at // strips for at in range(strips + 1)))))
+            _native.resample(lines, *across, lines := np.empty((len(lines), width, 3), np.uint8), _threads())
+        old, new = (each.reshape(1, -1, 3 * width) for each in (lines, result[begin:end]))
+        _native.resample(old, firsts[begin:end] - top, weights[begin:end], new, _threads())
     return result
 
 
