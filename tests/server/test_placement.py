@@ -173,9 +173,20 @@ def test_a_trial_chooses_the_products_once(monkeypatch, tmp_path, wish, seconds,
     assert tested == [False, True][: 1 + (products == "int8")]
 
 
+def test_a_card_that_gets_integers_wrong_keeps_f16_unless_they_were_asked_for(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(_native, "self_test", lambda *arguments: (1, ["integers, type 2"] * arguments[-1]))
+    monkeypatch.setattr(self_test, "_chooses_integers", lambda *_: True)
+    device = open_device("cpu", 1)
+    assert self_test.prove(device, resolve_settings({"cache_dir": str(tmp_path)}), False) == "f16"
+    assert "stay with F16" in caplog.text
+    with pytest.raises(ModelError, match="integers, type 2"):
+        self_test.prove(device, resolve_settings({"int8_prefill": "on", "cache_dir": str(tmp_path)}), False)
+
+
 @pytest.mark.gpu
-def test_integer_products_change_a_long_prefill_a_little(synthetic, gpu):
-    device, tokens = open_device(_native.GPU_BACKEND, kernels="common"), random_tokens(600)
+@pytest.mark.parametrize("kernels", ["common", "portable"])
+def test_integer_products_change_a_long_prefill_a_little(synthetic, gpu, kernels):
+    device, tokens = open_device(_native.GPU_BACKEND, kernels=kernels), random_tokens(600)
     decoder = load(synthetic("tiny-qwen35", "q4_k"), device)
     in_halves = all_logits(decoder, tokens)
     device.backend.prefer_integers(True)

@@ -72,6 +72,14 @@ def test_flags_reach_the_model_before_them(kl, model):
     assert (imread("plot.png")[..., :3] * 255).round().astype(int).reshape(-1, 3).tolist().count([0, 114, 178]) > 1000
 
 
+@pytest.mark.parametrize(("scored", "is_long"), [(448, False), (449, True)])
+def test_a_cpu_emulates_the_integer_prefill_for_the_scored_tokens(kl, synthetic, scored, is_long):
+    Path("text.txt").write_text(SAMPLES["prose"] * 20, encoding="utf-8")
+    windows = "--text", "text.txt", "--windows", 2, "--window-tokens", 2 * scored
+    (row,) = kl(synthetic("tiny-llama", "q8_0"), "--int8-prefill on", *windows, "--json")
+    assert (row["kl"] > 0) == is_long and row["kl"] < 0.01
+
+
 def test_a_flag_without_a_value_is_a_setting(kl, model, monkeypatch, capsys):
     words = ["pflash", "kl", str(model.gguf), "--fp8-weights", "--cache-type-k f16", *WINDOWS, "--json"]
     monkeypatch.setattr("sys.argv", words)

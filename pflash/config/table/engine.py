@@ -117,7 +117,7 @@ class EngineSettings:
         "--int8-prefill",
         choice("auto", "on", "off"),
         "auto",
-        "Multiply in 8-bit integers in an NVIDIA card's long prefills. auto does if a trial finds that faster.",
+        "Multiply in 8-bit integers in a card's long prefills. auto does if a trial finds that faster.",
     )
     fp8_prefill: bool = entry("--fp8-prefill", ON_OFF, "off", "Multiply in 8-bit floats during the target's prefill.")
     fp8_weights: bool = entry("--fp8-weights", BOOLEAN, "0", "Store the target's 16-bit matrices as 8-bit floats.")

@@ -60,6 +60,13 @@ class Predictions:
         return cls(metadata.get("source", path.name), metadata.get("spelling", ""), tokens.astype(np.int32), *ranked)
 
 
+def log_softmax(logits: NDArray[np.float32]) -> Logprobs:
+    """In place."""
+    logits -= logits.max(-1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(-1, np.float64, keepdims=True))
+    return logits
+
+
 def likeliest_first(ids: Ids, logprobs: Logprobs) -> tuple[Ids, Logprobs]:
     order = np.argsort(-logprobs, axis=-1, kind="stable")
     return np.take_along_axis(ids, order, -1), np.take_along_axis(logprobs, order, -1)

@@ -21,7 +21,7 @@ from pflash.models.hub import locate_model
 from pflash.models.loading import load_decoder
 from pflash.models.model_file import ModelFile
 from pflash.runtime.devices import open_device
-from pflash_tools.kl.predictions import Ids, Logprobs, Predictions, likeliest_first
+from pflash_tools.kl.predictions import Ids, Logprobs, Predictions, likeliest_first, log_softmax
 from pflash_tools.progress import progress
 
 # The server's flags that reach the arithmetic.
@@ -35,7 +35,7 @@ FLAGS = (
     "gpu_kernels",
 )
 
-_ROWS = 256  # of logits at a time
+_ROWS = 512  # of logits at a time: enough for a long prefill's kernels
 _TIMED_STEPS = 8  # of decode, in each window
 
 
@@ -124,8 +124,7 @@ class Setting:
                 logits = _native.Pass(decoder, [_native.Feed(sequence, fed, len(fed))], phase).finish()
                 if not np.isfinite(logits).all():
                     raise ModelError(f"{self.label} gives logits that are not finite")
-                logits -= logits.max(-1, keepdims=True)
-                yield (logits - np.log(np.exp(logits).sum(-1, np.float64, keepdims=True))).astype(np.float32)
+                yield log_softmax(logits)
 
     def _time_decode(self, decoder: _native.Decoder, sequence: _native.Sequence, tokens: Ids) -> None:
         for token in tokens:
