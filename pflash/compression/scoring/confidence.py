@@ -11,6 +11,7 @@ _PROBABILITY_SCALE, _WORDS_SCALE = 0.7, 0.9
 _LEAST_STRENGTH, _NAME_STRENGTH = 0.35, 0.45
 _STRENGTHS = (_LEAST_STRENGTH, 0.37, 0.43, 0.5)
 _WIDEST, _WIDER, _WIDE = 0.75, 0.6, 0.45  # the shares at the first three; the last adds nothing to the keep ratio
+_VAGUE_SIGNS, _IF_VAGUE = (0.25, 0.15, 1.0), 0.66  # below this probability, words and nearness; and the share then
 _OF_THE_SPREAD = 0.8  # it counts every sentence with a marker of its own, though many are neighbours
 _USUAL_TOKENS, _LENGTH_POWER = 8000, 0.2  # a smaller share of a longer text holds as many guesses
 # Between each of these pairs, a finding turns from doubtful to clear.
@@ -35,6 +36,12 @@ class Finding(NamedTuple):
         return max(_PROBABILITY_SCALE * self.probability, by_words, by_meaning)
 
     @property
+    def is_vague(self) -> bool:
+        """Only meaning speaks for it, and not loudly, as when the question is in another language than the text."""
+        signs = (self.probability, self.words, self.nearness)
+        return not self.has_name and all(value < limit for value, limit in zip(signs, _VAGUE_SIGNS, strict=True))
+
+    @property
     def clarity(self) -> float:
         """From 0 to 1. One sign makes a finding strong, but it takes all to make it clear."""
         signs = (
@@ -54,7 +61,9 @@ def wanted_share(findings: Sequence[Finding], tokens: int) -> float:
     wide = _WIDE * _shrinking(tokens)
     return max(
         max(
-            float(np.interp(it.strength, _STRENGTHS, (_WIDEST, _WIDER, wide, 0))), min(_OF_THE_SPREAD * it.spread, wide)
+            float(np.interp(it.strength, _STRENGTHS, (_WIDEST, _WIDER, wide, 0))),
+            min(_OF_THE_SPREAD * it.spread, wide),
+            _IF_VAGUE * _shrinking(tokens) * it.is_vague,
         )
         for it in _deciding(findings)
     )

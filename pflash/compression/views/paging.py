@@ -22,7 +22,6 @@ from pflash.prompt.pins import Mask
 _UNAFFORDABLE = 1 << 40
 _GUESSES = 0.3  # of the share that the scorer wants
 _DOUBTED = (0.8, 0.96), (1.75, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio
-_MAY_BE_OPEN = 0.8  # below this confidence, a question without a clear answer probably has many
 _LIKELY = 2  # times the median score
 _FINE_TOKENS = 36
 _FOR_PASSAGES = 0.4  # of a ceiling, beside the stretches on a topic
@@ -78,8 +77,6 @@ def adapted_ratio(scene: Scene, ratio: float, messages: Sequence[int]) -> float:
         settings.safeguards and settings.uses_unified_view and "adaptive_budget" not in settings.user_set
     )
     if may_have_evidence and scene.scores.is_confident is not None:
-        if scene.judgement.confidence < _MAY_BE_OPEN and scene.scores.needed_part == 1:
-            return 1
         doubt = float(np.interp(scene.judgement.confidence, *_DOUBTED))
         return min(1, max(ratio * max(scene.scores.needed_part, doubt), scene.scores.wanted_share))
     if not settings.adaptive_budget:

@@ -21,6 +21,13 @@ def test_weaker_evidence_wants_more_and_a_longer_text_a_smaller_share():
     assert wanted_share(diffuse, 6000) == 0.45 and 0.25 < wanted_share(diffuse, 64000) < 0.3
 
 
+def test_evidence_that_rests_on_a_middling_nearness_alone_wants_most_of_the_text():
+    vague = NOTHING._replace(nearness=0.9)
+    assert is_confident([vague]) and wanted_share([vague], 6000) > 0.6
+    for sign in ({"probability": 0.3}, {"words": 0.2}, {"nearness": 1.1}, {"has_name": True}):
+        assert wanted_share([vague._replace(**sign)], 6000) < 0.2
+
+
 def test_a_clear_answer_needs_less_of_the_keep_ratio_and_a_doubtful_one_all():
     assert needed_part([clear := FOUND._replace(spread=0)], 6000) == 0.75 and 0.4 < needed_part([clear], 64000) < 0.55
     for doubtful in (FOUND._replace(spread=0.3), FOUND._replace(probability=0.6), NOTHING._replace(nearness=2)):

@@ -357,9 +357,3 @@ def test_a_lookup_that_the_judge_doubts_gets_a_wider_budget():
     talk = safeguarded_talk()
     talk.judge = lambda chat: replace(scripted_judgement(chat), confidence=0.8)
     assert FACT in talk.ask(LOOKUP) and 0.5 < len(talk.latest.served.prompt) / talk.latest.raw_tokens < 0.65
-
-
-def test_a_doubted_lookup_without_a_clear_answer_is_served_whole():
-    talk = safeguarded_talk()
-    talk.judge = lambda chat: replace(scripted_judgement(chat), confidence=0.72)
-    assert FACT in talk.ask(LOOKUP) and len(talk.latest.served.prompt) == talk.latest.raw_tokens

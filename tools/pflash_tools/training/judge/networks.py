@@ -14,7 +14,7 @@ from pflash_tools.training.fitting import fit, floats, tensor
 from pflash_tools.training.judge.examples import Example
 
 EARLY_BLOCKS, BLOCKS = 4, 9
-_SURE = 0.7  # a job that is taken for a lookup costs an answer, and the reverse only time
+_SURE = 0.8  # a job that is taken for a lookup costs an answer, and the reverse only time
 _HIDDEN, _BATCH, _PASSES, _CLUSTERS = 192, 256, 28, 256
 
 
