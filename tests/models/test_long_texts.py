@@ -124,6 +124,23 @@ def test_the_library_gets_a_word_once_until_too_many_others_have_come(monkeypatc
         assert tokenizer.encode(words * 2000)[0].tolist() == wanted and sum(watched.lengths) == new
 
 
+def test_words_that_another_request_has_begun_or_given_up_are_still_encoded(monkeypatch):
+    tokenizer = Tokenizer(tokenizer_of("qwen35").vocabulary)
+    first, second, run = text_of("words", 6000), text_of("words", 6001), tokenizer._words._encode
+    wanted = [tokenizer._encoder.bpe.encode(text).ids for text in (first, second)]
+    monkeypatch.setattr(tokenizer._words, "_encode", None)
+    with pytest.raises(TypeError):
+        tokenizer.encode(first)
+
+    def overtaken(texts):
+        tokenizer._words._encode = run
+        assert tokenizer.encode(second)[0].tolist() == wanted[1]
+        return run(texts)
+
+    tokenizer._words._encode = overtaken
+    assert tokenizer.encode(first)[0].tolist() == wanted[0] and tokenizer._words._encode is run
+
+
 @pytest.mark.parametrize("unit", ["12,345,6.7\n", "7", "語", " "])
 def test_far_too_much_is_refused_by_samples_and_before_rendering(monkeypatch, unit):
     watched, text = Watched(renderer().tokenizer, monkeypatch), unit * (3_000_000 // len(unit))
