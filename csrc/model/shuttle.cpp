@@ -54,13 +54,15 @@ void Shuttle::pin(const BlockPart& hosted) {
 // It begins with a download, which waits for the upload before it. Only then is the pinned memory written again.
 void Shuttle::apply_on_host(const BlockPart& hosted, const Parts& next, Rows in, Rows out, Phase phase) {
   const Rows input = in_.shaped_like(*device_, in);
+  // The device is still at its mixer, and the host has the rows from before that.
+  if (phase == Phase::Decode && expected_ == &hosted) hosted.expect(input);
+  expected_ = next.empty() ? nullptr : next[0];
   in_.download(*device_, in);
   Mirror& mirror = in.data == out.data ? in_ : out_;
   const Rows output = mirror.shaped_like(*device_, out);
   if (&mirror == &out_ && hosted.write() == Write::Add) out_.download(*device_, out);
   hosted.apply(input, output, phase, hidden_);
   mirror.upload(*device_, out);
-  if (!next.empty() && phase == Phase::Decode) next[0]->expect(output);  // the host's memory is idle during a mixer
 }
 
 void Shuttle::apply(const BlockPart& hosted, const Parts& next, Rows in, Rows out, Phase phase, Scratch& on_device) {

@@ -37,6 +37,7 @@ class Shuttle {
   std::shared_ptr<Backend> device_;
   std::vector<Buffer> pins_;
   std::map<const BlockPart*, std::unique_ptr<BlockPart>> sent_ahead_;
+  const BlockPart* expected_ = nullptr;  // after the last that ran on the host
   Mirror in_, out_;
   Scratch hidden_;  // on the host
 };
