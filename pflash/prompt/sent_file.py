@@ -10,7 +10,7 @@ from pflash.errors import RequestError
 
 _IMAGE_OPENINGS = {"iVBORw0KGg": "png", "/9j/": "jpeg", "_9j_": "jpeg", "UklGR": "webp", "R0lGOD": "gif"}
 _DATA_URL = re.compile(r"(?:\s{0,8}data:([^,;]{0,100})[^,]{0,300},)*\s*", re.IGNORECASE)
-_PIECE_CHARACTERS = 1 << 20  # base64 is never copied whole, nor is Python's lock held for all of it
+_PIECE_CHARACTERS = 1 << 17  # base64 is never copied whole, and a short request waits for one piece many times
 _URL_SAFE, _FILLERS = bytes.maketrans(b"-_", b"+/"), b" \t\r\n="
 
 
