@@ -76,12 +76,25 @@ PFLASH_INLINE const QuantGroup* groups_of(const MatmulTask& task, int token) {
   return task.quantised + size_t{1} * token * (task.weights.columns / kGroup);
 }
 
+template <int Count>
 PFLASH_INLINE void find_tokens(const MatmulTask& task, GroupRange range, int first,
-                               const QuantGroup* (&inputs)[kIntegerTokens]) {
-  PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
+                               const QuantGroup* (&inputs)[Count]) {
+  PFLASH_UNROLL for (int t = 0; t < Count; ++t) {
     inputs[t] = groups_of(task, std::min(first + t, task.in.count - 1)) + range.first;
   }
 }
+
+// Each panel of a block fetches two of the next tile's tokens into the L2 cache.
+struct NextTokens {
+  const QuantGroup* rows[2];
+
+  PFLASH_INLINE NextTokens(const MatmulTask& task, GroupRange range, int token, int output) {
+    find_tokens(task, range, token + kIntegerTokens + 2 * output / kIntegerPanel % kIntegerTokens, rows);
+  }
+  PFLASH_INLINE void fetch(int group) const {
+    PFLASH_UNROLL for (const QuantGroup* row : rows) __builtin_prefetch(row + group, 0, 2);
+  }
+};
 
 template <class Format>
 __attribute__((noinline)) void pack_panel(const Tensor& weights, int first_row, GroupRange range, PanelGroup* panel) {
@@ -125,9 +138,11 @@ void integer_tile(const MatmulTask& task, GroupRange range, const PanelGroup* pa
   constexpr int kParts = SplitScale ? 2 : 1, kQuads = kGroup / 4 / kParts;
   const QuantGroup* inputs[kIntegerTokens];
   find_tokens(task, range, token, inputs);
+  const NextTokens next(task, range, token, output);
   Floats sums[kIntegerTokens][kIntegerVectors] = {};
   for (int index = 0; index < range.count; ++index) {
     const PanelGroup& weights = panel[index];
+    next.fetch(index);
     PFLASH_UNROLL for (int part = 0; part < kParts; ++part) {
       Ints dots[kIntegerTokens][kIntegerVectors];
       PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {

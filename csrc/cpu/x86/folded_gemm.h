@@ -52,10 +52,7 @@ PFLASH_INLINE void fold_block(const PanelGroup* groups, int v, FoldedBlock& out)
 inline void folded_tile(const MatmulTask& task, GroupRange range, const FoldedBlock* panel, int token, int output) {
   const QuantGroup* inputs[kIntegerTokens];
   find_tokens(task, range, token, inputs);
-  // Between them, the panels of a block fetch the next tile's tokens.
-  const int share = token + kIntegerTokens + 2 * output / kIntegerPanel % kIntegerTokens;
-  const QuantGroup* next[2];
-  for (int t = 0; t < 2; ++t) next[t] = groups_of(task, std::min(share + t, task.in.count - 1)) + range.first;
+  const NextTokens next(task, range, token, output);
   Floats totals[kIntegerTokens][kIntegerVectors];
   PFLASH_UNROLL for (auto& row : totals) row[0] = row[1] = Floats{};
   for (int first = 0; first < range.count; first += 8, ++panel) {
@@ -65,7 +62,7 @@ inline void folded_tile(const MatmulTask& task, GroupRange range, const FoldedBl
       PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
         dots[t][0] = dots[t][1] = splat(inputs[t][first + group].bias);
       }
-      PFLASH_UNROLL for (const QuantGroup* row : next) __builtin_prefetch(row + first + group, 0, 2);
+      next.fetch(first + group);
       add_quads<kGroup / 4>(panel->quads[group], inputs, first + group, 0, dots);
       PFLASH_UNROLL for (int t = 0; t < kIntegerTokens; ++t) {
         const Floats scale = splat(inputs[t][first + group].scale);
