@@ -1,5 +1,5 @@
 // Prefill's quantised products on AMX. Scaling the sums of each group would take longer than the products, so both
-// sides are scaled beforehand and rounded to BF16, which moves them a quarter as far as activations move in 8 bits.
+// sides are scaled beforehand and rounded to BF16, which moves them less than half as far as 8-bit activations do.
 #pragma once
 
 #include "cpu/x86/tile_unit.h"
