@@ -11,8 +11,8 @@ constexpr int kRows = 77;
 // F16, of 2e-4 each. Quantised weights have more of them, and an offset that cancels much of their sums.
 constexpr double kFloatTolerance = 1e-3, kQuantisedTolerance = 5e-3;
 // A block's peak is under four deviations, so rounding it moves a product by under 4 / 127 / sqrt(12) = 0.9% on
-// average, and by twice that in the worst row.
-constexpr double kFoldedTolerance = 2e-2;
+// average. Where a matrix's offsets cancel much of a row's sums, that can be three times as much.
+constexpr double kFoldedTolerance = 3e-2;
 // AMX rounds both sides to BF16, by up to 2^-8 = 0.4% each, and a row's sums may partly cancel.
 constexpr double kTileTolerance = 1e-2;
 
