@@ -75,7 +75,8 @@ class Evidence:
         return list(map(Span, self.begins[found].tolist(), self.ends[found].tolist())) if is_a_subject else []
 
     def likeliest(self, relevance: Mass, count: int) -> list[tuple[Span, float]]:
-        order = np.argsort(-relevance, kind="stable")[:count].tolist()
+        """A blank line can draw much attention, and answers nothing."""
+        order = np.argsort(np.where(self._words.lengths > 0, -relevance, 1), kind="stable")[:count].tolist()
         return [(Span(int(self.begins[at]), int(self.ends[at])), float(relevance[at])) for at in order]
 
     def densities(self, relevance: Mass) -> Mass:

@@ -134,9 +134,9 @@ class Fusion:
 
     def _best(self, opinion: _Opinion, weight: float, sentences: Sentences | None) -> list[tuple[Span, float]]:
         """The evidence for one question. Its likeliest segment counts however unlikely, unless it is an aside."""
-        chances = weight * opinion.segments
-        least = min(_LEAST_EVIDENCE, chances.max()) if weight > ASIDE else 2 * _LEAST_EVIDENCE
-        best = [(span, chance) for span, chance in self._evidence.likeliest(chances, _MOST_EVIDENCE) if chance >= least]
+        best = self._evidence.likeliest(weight * opinion.segments, _MOST_EVIDENCE)
+        least = min(_LEAST_EVIDENCE, best[0][1]) if weight > ASIDE else 2 * _LEAST_EVIDENCE
+        best = [(span, chance) for span, chance in best if chance >= least]
         if sentences and weight > ASIDE:
             likely = np.flatnonzero(weight * opinion.sentences >= _LEAST_SENTENCE).tolist()
             best += [(sentences.span(at), weight * opinion.sentences[at]) for at in likely]

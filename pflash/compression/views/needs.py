@@ -3,6 +3,7 @@
 Text is left out only on evidence that the request can do without it. A first question and a follow-up both ask here.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from pflash.compression.views.scene import Scene
 from pflash.prompt.prompt import Span
 
 _LITTLE_SHARE = 0.1  # like LITTLE_BYTES
+_LONE_WORD = re.compile(r"\s*(?!really|pardon)([\w-]{6,})\s*[?？]+\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,11 @@ def needs(scene: Scene, messages: Sequence[int], share: float = 1, is_follow_up:
 
 
 def named_outright(scene: Scene, messages: Sequence[int]) -> Needs:
-    """Only the places and the quotations that the request names, which count even in small talk."""
+    """Only the places and the quotations that the request names, which count even in small talk. A lone word
+    that is asked, such as "Stopcock?", counts as quoted."""
+    request = f'"{word[1]}"' if (word := _LONE_WORD.fullmatch(scene.judgement.request)) else scene.judgement.request
     found = {it: [Stretch(Span(0, len(scene.chat.messages[it].data)), Priority.UNWANTED, "")] for it in messages}
-    for message, stretch in pointers(scene, sorted(messages), scene.judgement.request):
+    for message, stretch in pointers(scene, sorted(messages), request):
         if is_a_place(stretch) or stretch.reason == "quoted":
             found[message].append(stretch)
     return Needs(found, False)

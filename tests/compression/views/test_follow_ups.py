@@ -60,6 +60,13 @@ def test_small_talk_recalls_nothing_and_needs_no_drafter():
     assert (talk.ask("Thanks!"), talk.scorer.calls, talk.only_appended) == ("Thanks!", 1, True)
 
 
+def test_a_lone_word_that_is_asked_recalls_its_place_although_it_passes_for_small_talk():
+    talk = safeguarded_talk()
+    assert "stopcock" not in talk.ask(FIRST.replace("last ferry", "stopcock"))
+    talk.judge = lambda chat: scripted_judgement(chat, "nothing")
+    assert "The stopcock leaves" in talk.ask("Stopcock??")
+
+
 @pytest.mark.parametrize(
     ("question", "need"),
     [("Please read the rest.", "everything"), ("Fix the typos.", "work"), ("When is the last boat?", "passages")],
