@@ -49,17 +49,23 @@ __global__ void __launch_bounds__(kWarps* kWarp) convolve_kernel(Nets nets, Rows
   if (channel >= channels || first >= span.rows) return await_inputs();
   float* history = span.recurrent + layer.state_offset + channel;
   for (int i = 0; i < kRemembered && first == 0; ++i) prefetch(history + i * channels);
+  const auto input_at = [&](int row) {
+    return projected.row<half>(span.first_row + min(row, span.rows - 1)) + channel;
+  };
   const auto load_input = [&](int row, float (&out)[kPerLane]) {
     if (row < 0) return load_values(history + (kRemembered + row) * channels, out);
-    load_values(projected.row<half>(span.first_row + min(row, span.rows - 1)) + channel, out);
+    load_values(input_at(row), out);
   };
 
   float weights[kDeltaTaps][kPerLane], inputs[kRemembered + Strip][kPerLane];
+  Packed<half, kPerLane> fetched[Strip];  // as halves until their turn, which leaves registers for more blocks
 #pragma unroll
   for (int tap = 0; tap < kDeltaTaps; ++tap) load_values(layer.convolution + tap * channels + channel, weights[tap]);
   await_inputs();
 #pragma unroll
-  for (int i = 0; i < kRemembered + Strip; ++i) load_input(first + i - kRemembered, inputs[i]);
+  for (int i = 0; i < Strip; ++i) fetched[i] = *reinterpret_cast<const Packed<half, kPerLane>*>(input_at(first + i));
+#pragma unroll
+  for (int i = 0; i < kRemembered; ++i) load_input(first + i - kRemembered, inputs[i]);
   if (first == 0 && !span.is_tentative) {
     float last[kRemembered][kPerLane];
 #pragma unroll
@@ -71,7 +77,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) convolve_kernel(Nets nets, Rows
   const bool is_value = channel >= layer.shape.value_at(0);
 #pragma unroll
   for (int token = 0; token < Strip; ++token) {
-    if (first + token >= span.rows) continue;
+    if (first + token >= span.rows) break;
+    load_values(fetched[token].values, inputs[kRemembered + token]);
     float out[kPerLane] = {};
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
