@@ -57,9 +57,9 @@ struct Ring {
     barriers[index].filled.await(lap);
     return memory + index * slot_bytes;
   }
+  // Every reading thread arrives. One for each warp is no faster, and compute-sanitizer takes it for a race.
   __device__ void give_back() {
-    sync_warp();
-    if (lane_index() == 0) barriers[index].drained.arrive();
+    barriers[index].drained.arrive();
     advance();
   }
   __device__ void advance() {

@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else if (threadIdx.x % kWarpgroup < kSlots<HeadSize>) {
     barriers[lane_index()].filled.init(1);
-    barriers[lane_index()].drained.init(kReaders * kWarpgroup / kWarp);
+    barriers[lane_index()].drained.init(kReaders * kWarpgroup);
   }
   finish_copies();
   publish_shared();

@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(Set::kTokens > 16 ? kMostThreads : 512, 1)
     fill_pair_table<Format>(shared_address(table), threadIdx.x - 2 * kCopiers, blockDim.x - 2 * kCopiers);
   } else if (threadIdx.x % kApart == 0) {
     barriers[threadIdx.x / kApart].filled.init(kCopiers);
-    barriers[threadIdx.x / kApart].drained.init(task.tile_rows / kWarpRows);
+    barriers[threadIdx.x / kApart].drained.init(blockDim.x - 2 * kCopiers);
   }
   __syncthreads();
 
