@@ -96,10 +96,9 @@ class Filling:
 
 
 async def fill(filling: Filling, arguments: argparse.Namespace) -> None:
-    if not arguments.brief:
-        await filling.pool(arguments.whole_context)
+    await filling.pool(arguments.whole_context)
     if "drafter" in filling.plan["peaks"]:
-        await filling.sessions(arguments.conversations, arguments.raw_tokens, not arguments.brief)
+        await filling.sessions(arguments.conversations, arguments.raw_tokens, not arguments.no_follow_ups)
     await filling.places()
 
 
@@ -143,7 +142,7 @@ def main() -> None:
     parser.add_argument("--conversations", type=int, default=2)
     parser.add_argument("--reply-tokens", type=int, default=256, help="enough for all requests to overlap")
     parser.add_argument("--whole-context", action="store_true", help="quantised KV takes most workspace then")
-    parser.add_argument("--brief", action="store_true", help="no uncompressed prompts, and no follow-ups")
+    parser.add_argument("--no-follow-ups", action="store_true")
     parser.add_argument("--no-nvml", action="store_true", help="for the CPU and AMD cards")
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_intermixed_args()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import traceback
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,10 @@ class Workers:
     """Each piece of work starts at once, on a thread of its own. --max-queue bounds their number."""
 
     def __init__(self, name: str, afterwards: Callable[[], None] = lambda: None) -> None:
-        self._threads, self._afterwards = ThreadPoolExecutor(sys.maxsize, name), afterwards
+        self._name, self._afterwards = name, afterwards
+        # One thread each. From Python 3.12 on, a larger pool loses count of its idle threads, and keeps adding more.
+        self._threads: list[ThreadPoolExecutor] = []
+        self._idle: list[ThreadPoolExecutor] = []
 
     async def result(self, work: Callable[[Cancellation], T]) -> T:
         (result,) = [result async for result in self.results(lambda cancellation: [work(cancellation)])]
@@ -43,7 +45,11 @@ class Workers:
             loop.call_soon_threadsafe(queue.put_nowait, outcome)
             self._afterwards()
 
-        loop.run_in_executor(self._threads, run)
+        if not self._idle:
+            self._threads.append(ThreadPoolExecutor(1, self._name))
+            self._idle.append(self._threads[-1])
+        thread = self._idle.pop()
+        thread.submit(run).add_done_callback(lambda _: self._idle.append(thread))
         try:
             while (result := await queue.get()) is not None:
                 if isinstance(result, Exception):
@@ -53,4 +59,5 @@ class Workers:
             cancellation.set()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        for thread in self._threads:
+            await asyncio.to_thread(thread.shutdown, cancel_futures=True)
