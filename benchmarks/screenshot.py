@@ -7,6 +7,7 @@ import base64
 import io
 import json
 import random
+import string
 import sys
 import time
 from pathlib import Path
@@ -53,7 +54,9 @@ async def measure(arguments: list[str]) -> None:
             for seed in range(_ROUNDS):
                 parts = [{"type": "image_url", "image_url": {"url": screenshot(seed, kind)}}]
                 with_image, usage = await first_token(session, server.url, parts)
-                with_text, plain = await first_token(session, server.url, "7" * (usage["prompt_tokens"] - frame))
+                # Varied, as a card at its power limit multiplies rows that are all alike faster than an image's.
+                digits = random.Random(seed).choices(string.digits, k=usage["prompt_tokens"] - frame)
+                with_text, plain = await first_token(session, server.url, "".join(digits))
                 if plain["prompt_tokens"] != usage["prompt_tokens"]:
                     sys.exit("this tokenizer does not give each digit a token")
                 early = [it["timings"]["ttft_ms"] - it["timings"]["prefill_ms"] for it in (usage, plain)]
