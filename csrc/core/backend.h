@@ -80,8 +80,8 @@ class Backend {
   virtual std::string description() const = 0;
   virtual TensorType activation_type() const = 0;
   virtual bool multiplies_fp8() const { return true; }
-  // Asks for a long prefill to multiply quantised weights as 8-bit integers. Returns whether it has that choice.
-  virtual bool prefer_integers(bool) { return false; }
+  // Asks for a long prefill to multiply quantised weights as 8-bit integers.
+  virtual void prefer_integers(bool) {}
   // In a dry run, which needs no data.
   virtual bool only_counts() const { return false; }
   virtual std::optional<CardMemory> card_memory() const { return std::nullopt; }

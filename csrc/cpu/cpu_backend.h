@@ -17,10 +17,7 @@ class CpuBackend final : public Backend {
 
   std::string description() const override;
   TensorType activation_type() const override { return Memory::kActivationType; }
-  bool prefer_integers(bool prefers) override {
-    prefers_integers_ = prefers;
-    return true;
-  }
+  void prefer_integers(bool prefers) override { prefers_integers_ = prefers; }
 
   void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }

@@ -59,10 +59,7 @@ class GpuBackend final : public Backend {
   std::string description() const override { return device_.description(); }
   TensorType activation_type() const override { return Memory::kActivationType; }
   bool multiplies_fp8() const override { return fp8_product_ != nullptr; }
-  bool prefer_integers(bool prefers) override {
-    prefers_integers_ = prefers;
-    return true;
-  }
+  void prefer_integers(bool prefers) override { prefers_integers_ = prefers; }
   std::optional<CardMemory> card_memory() const override { return device_.memory(); }
 
   Buffer allocate_on_host(size_t bytes, bool pinned) override {

@@ -159,7 +159,6 @@ def test_a_trial_chooses_the_products_once(monkeypatch, tmp_path, wish, seconds,
 
         def prefer_integers(self, prefers):
             self.prefers = prefers
-            return True
 
         def time_long_product(self):
             return next(rounds) if self.prefers else 1
