@@ -48,7 +48,9 @@ def closure(layouts: Sequence[Layout], seeds: Sequence[Sequence[Span]], request:
     }
     walk.follow(Link(span, "evidence", rank=rank) for span, rank in ranks.items())
     if evidence := [span for span, rank in ranks.items() if rank == Rank.EVIDENCE]:
-        walk.follow(chain(chains.starts(), words.links(), reading.revisions.amendments()))
+        walk.follow(
+            chain(chains.starts(), words.links(), reading.revisions.amendments(), reading.mails.threads(evidence))
+        )
         walk.follow(chain.from_iterable(map(reading.revisions.rest_of_talk, evidence)))
     walk.guess({purse: min(share * len(document.text), most) for purse, (share, most) in _ALLOWANCES.items()})
     labels = {document.page_label(span.begin) for span, _ in walk.found}
@@ -123,7 +125,7 @@ class _Walk:
         inseparable = chain(
             reading.prose.completions(sentence, is_evidence, is_meant),
             reading.definitions.links(sentence),
-            reading.mails.links(span.begin, is_evidence),
+            reading.mails.headers(span),
         )
         yield from _from(inseparable, rank, SURE if rank > Rank.GUESSED else _LIMITS[rank])
         if rank > Rank.GUESSED or lead >= 0:

@@ -1,9 +1,9 @@
 """E-mails. Only its header says who wrote one and when, and any reply may overturn it without repeating a word."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pflash.compression.closure.document import Document
@@ -40,12 +40,17 @@ class Mails:
             self._mails.append(Mail(header, Span(header.begin, end), subject))
             self._threads[subject].append(self._mails[-1].whole)
 
-    def links(self, position: int, is_evidence: bool) -> Iterator[Link]:
-        index = bisect_right(self._mails, position, key=lambda mail: mail.header.begin) - 1
-        if index >= 0 and position < (mail := self._mails[index]).whole.end:
-            yield Link(mail.header, "mail header", rank=Rank.SHOWN)
-            if is_evidence and len(thread := self._threads[mail.subject]) > 1:
-                yield from (Link(other, "same thread", rank=Rank.SHOWN) for other in thread)
+    def headers(self, kept: Span) -> Iterator[Link]:
+        return (Link(mail.header, "mail header", rank=Rank.SHOWN) for mail in self._overlapping(kept))
+
+    def threads(self, evidence: Iterable[Span]) -> Iterator[Link]:
+        for subject in dict.fromkeys(mail.subject for span in evidence for mail in self._overlapping(span)):
+            if len(thread := self._threads[subject]) > 1:
+                yield from (Link(whole, "same thread", rank=Rank.SHOWN) for whole in thread)
+
+    def _overlapping(self, span: Span) -> list[Mail]:
+        first = bisect_right(self._mails, span.begin, key=lambda mail: mail.whole.end)
+        return self._mails[first : bisect_left(self._mails, span.end, key=lambda mail: mail.whole.begin)]
 
 
 def _headers(document: Document) -> Iterator[Span]:
