@@ -44,7 +44,7 @@ def test_tokens_and_offsets(seeing, preset, template_name):
         parts = user_says(*(it or {"type": "image"} for it in order))["content"]
         wanted = renderer.as_written(template.render_parts(parts).replace(projector.marker, expansion)).tokens
         sent = read_history([user_says(*(it or image_part(noise(0, 64, 48)) for it in order))], None, {})
-        prompt = renderer.prompt(with_files_read(Request("", sent), reader, Cancellation()).chat)
+        prompt = renderer.prompt(with_files_read(Request("", sent), reader, False, Cancellation()).chat)
         assert np.where(prompt.tokens < 0, projector.placeholder, prompt.tokens).tolist() == wanted.tolist()
 
         assert (np.diff(prompt.offsets) >= 0).all() and prompt.offsets[-1] == len(prompt.rendering.text)

@@ -125,6 +125,7 @@ def test_the_first_launch_on_a_card_tests_it(synthetic, monkeypatch, tmp_path):
     opened, verdicts = [], [(3, ["decode, type 2"]), (4, []), (4, []), (5, [])]
     with_fp8 = []
     monkeypatch.setattr(_native, "GPU_BACKEND", "cuda")
+    monkeypatch.setattr(self_test, "_chooses_integers", lambda *_: False)  # the trial has a card's size
     monkeypatch.setattr(
         _native, "open_gpu", lambda index, kernels: opened.append(kernels == "portable") or open_device("cpu").backend
     )

@@ -48,6 +48,7 @@ class OwnServer:
         for message, reply, from_outside in zip(messages, replies, seen, strict=True):
             own = _own_figures(reply) | peak
             sample = own | {key: value for key, value in from_outside.items() if key not in own}
+            sample["longest_gap_s"] = reply.usage["timings"]["longest_gap_ms"] / 1000  # text can be held back
             samples.append(sample | await self._measure_warm(message, reply.text) if self._also_warm else sample)
         return samples
 
@@ -153,5 +154,4 @@ def _own_figures(reply: TimedReply) -> Sample:
         "prefill_s": timings["prefill_ms"] / 1000,
         "ttft_s": reply.first_token_seconds,
         "decode_tok_s": timings["decode_tokens_per_sec"],
-        "longest_gap_s": timings["longest_gap_ms"] / 1000,  # a client sees nothing of a token whose text is held back
     }
