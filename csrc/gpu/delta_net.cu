@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) convolve_kernel(Nets nets, Rows
   const bool is_value = channel >= layer.shape.value_at(0);
 #pragma unroll
   for (int token = 0; token < Strip; ++token) {
-    if (first + token >= span.rows) break;
+    if (first + token >= span.rows) continue;
     load_values(fetched[token].values, inputs[kRemembered + token]);
     float out[kPerLane] = {};
 #pragma unroll
