@@ -81,9 +81,7 @@ class Batcher:
             return []
         feeds = [stream.feed() for stream in streams] + [ending.feed() for ending in endings]
         running = _native.Pass(self._decoder, feeds, _native.Phase.DECODE)
-        for stream in streams:
-            stream.publish()  # their readers get to work while the device does, and so do their grammars
-        logits = running.finish_on_device()
+        logits = self._launch(running, streams)
         starts = list(accumulate((1 + len(stream.guesses) for stream in streams), initial=0))
         orders = _orders(logits, rows := dict(zip(streams, starts, strict=False)))
         foreseen = _foresee(logits, {s: rows[s] for s in orders}) if self._stepping.runs_ahead else {}
@@ -93,6 +91,7 @@ class Batcher:
             del logits  # the next pass takes its memory
             logits, began = self._run_ahead(streams, drawing, began), time.perf_counter()
             orders = _orders(logits, rows)
+        _publish(streams)
         while orders:
             drawn = _draw(logits, {rows[s]: orders[s] for s in orders if not (s.is_plain and rows[s] in foreseen)})
             tokens = {s: drawn[rows[s]] if rows[s] in drawn else foreseen[rows[s]] for s in orders}
@@ -119,16 +118,28 @@ class Batcher:
         """Queues the next step behind the draw, so that the device never waits. A reply that ends wastes its row."""
         following = _native.Pass(self._decoder, [stream.feed_ahead() for stream in streams], _native.Phase.DECODE)
         following.take_tokens(drawing)
-        logits, tokens = following.finish_on_device(), drawing.tokens()
+        logits, tokens = self._launch(following, streams), drawing.tokens()
         seconds = time.perf_counter() - began
         self._step_seconds = min(seconds, 2 * self._step_seconds + _LEAST_STEP_SECONDS)  # one slow step is no guide
         for stream, token in zip(streams, tokens, strict=True):
             if len(streams) == 1:
                 stream.note_cost(seconds)
             stream.take(token)
-        for stream in streams:
-            stream.publish()
         return logits
+
+    def _launch(self, step: _native.Pass, streams: list[Stream]) -> _native.DeviceLogits:
+        """The replies' readers get to work while the device does. A GPU gets its work first, or it would idle while
+        they all take their turns with Python's lock."""
+        if not self._stepping.runs_ahead:
+            _publish(streams)
+        logits = step.finish_on_device()
+        _publish(streams)
+        return logits
+
+
+def _publish(streams: list[Stream]) -> None:
+    for stream in streams:
+        stream.publish()
 
 
 def _orders(logits: _native.DeviceLogits, rows: _Rows) -> dict[Stream, _native.DrawOrder]:

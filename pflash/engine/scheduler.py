@@ -13,7 +13,7 @@ from pflash.engine.limits import SHORT_TOKENS
 from pflash.runtime.cancellation import Cancellation, CancelledError
 
 SLICE_SECONDS = 0.03  # that a job may run before it gives way to a decode step
-_GATHERING_SECONDS = 0.005  # that a decode step lets short jobs go first, since they may bring it their prompts
+_GATHERING_SECONDS = SLICE_SECONDS  # that a decode step lets short jobs go first, since they may bring it their prompts
 _SHORT_SHARE = 4  # when both wait, short jobs get this many times the device's time that long ones do
 
 

@@ -3,15 +3,37 @@
 import asyncio
 import logging
 import traceback
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pflash.runtime.cancellation import Cancellation, CancelledError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class _Outbox:
+    """Takes items from any thread to the queues of one loop. Waking the loop for each token of each reply would make
+    every thread wait for Python's lock twice as often."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self._is_due = loop, False
+        self._items = deque[tuple[asyncio.Queue[Any], object]]()
+
+    def send(self, queue: asyncio.Queue[T], item: T) -> None:
+        self._items.append((queue, item))
+        if not self._is_due:
+            self._is_due = True
+            self.loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_due = False
+        for _ in range(len(self._items)):
+            queue, item = self._items.popleft()
+            queue.put_nowait(item)
 
 
 class Workers:
@@ -22,6 +44,7 @@ class Workers:
         # One thread each. From Python 3.12 on, a larger pool loses count of its idle threads, and keeps adding more.
         self._threads: list[ThreadPoolExecutor] = []
         self._idle: list[ThreadPoolExecutor] = []
+        self._outbox: _Outbox | None = None
 
     async def result(self, work: Callable[[Cancellation], T]) -> T:
         (result,) = [result async for result in self.results(lambda cancellation: [work(cancellation)])]
@@ -31,18 +54,19 @@ class Workers:
         """Closing the generator cancels the work."""
         loop, cancellation = asyncio.get_running_loop(), Cancellation()
         queue: asyncio.Queue[T | Exception | None] = asyncio.Queue()
+        outbox = self._outbox = self._outbox if self._outbox and self._outbox.loop is loop else _Outbox(loop)
 
         def run() -> None:
             outcome = None
             try:
                 for result in work(cancellation):
-                    loop.call_soon_threadsafe(queue.put_nowait, result)
+                    outbox.send(queue, result)
             except CancelledError:
                 log.info("a client left, and its request was stopped")
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they hold the request's device memory
                 outcome = error
-            loop.call_soon_threadsafe(queue.put_nowait, outcome)
+            outbox.send(queue, outcome)
             self._afterwards()
 
         if not self._idle:

@@ -78,9 +78,9 @@ def test_a_decode_step_waits_for_one_slice(device):
     assert device.run(("a", LONG, 6, 9000, lambda step: step == 0 and device.add("d", DECODE, 1))) == "aaadaaa"
 
 
-def test_short_jobs_that_take_no_time_all_go_before_a_decode_step(device):
-    jobs = [("d", DECODE, 1), ("a", LONG, 1, 9000), ("x", SHORT, 0), ("y", SHORT, 0), *[("s", SHORT, 1)] * 2]
-    assert device.run(*jobs) == "sdsa"
+def test_short_jobs_go_before_a_decode_step_for_one_slice(device):
+    jobs = [("d", DECODE, 1), ("a", LONG, 1, 9000), ("x", SHORT, 0), ("y", SHORT, 0), *[("s", SHORT, 1)] * 4]
+    assert device.run(*jobs) == "sssdsa"
 
 
 def test_short_jobs_leave_a_long_one_a_fifth_of_the_time(device):

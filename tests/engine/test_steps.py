@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from pflash import _native
 from pflash.config.resolve import resolve_settings
 from pflash.engine import batcher
 from pflash.engine.reservations import Reservations
 from pflash.engine.sampling import Sampling
 from pflash.engine.speculation.pace import Pace
+from pflash.engine.stream import Stream
 from pflash.models.model_file import ModelFile
 from pflash.planning.stepping import Kernels
 from pflash.runtime.cancellation import Cancellation
@@ -106,6 +108,16 @@ def test_a_step_starts_before_the_last_token_is_taken(stepping_engine, passes, s
     (tokens, started), (wanted, in_turn) = reply(True), reply(False)
     assert tokens == wanted and [token % 3 for token in tokens] == [0, 1, 2, 0, 1, 2, 0, 1][:stops_at]
     assert (started, in_turn) == ([0, 2, 3, 4, 5, 6, 7, 7][:stops_at], list(range(8))[:stops_at])
+
+
+def test_a_gpu_gets_its_next_step_before_the_readers_are_woken(stepping_engine, monkeypatch):
+    engine, events, publish, finish = stepping_engine(), [], Stream.publish, _native.Pass.finish_on_device
+    engine._batcher._stepping = replace(engine._batcher._stepping, runs_ahead=True)
+    prefilled = prefill(engine, random_tokens(9), 5)
+    monkeypatch.setattr(Stream, "publish", lambda it: events.extend("w" * len(it._picked)) or publish(it))
+    monkeypatch.setattr(_native.Pass, "finish_on_device", lambda it: events.append("S") or finish(it))
+    assert len(list(engine.decode(prefilled, SAMPLED, 5, Cancellation()))) == 5
+    assert "".join(events) == "SSSwSwwww"
 
 
 def test_right_guesses_are_drawn_at_once_unless_they_turn_out_to_have_a_mask(stepping_engine, monkeypatch):
