@@ -227,8 +227,9 @@ class Table:
 
 
 async def check_serving(table: Table, _: str) -> None:
-    """Whole requests, with a model so small that the server's own work shows."""
-    cases: dict[str, tuple[Make, int]] = {"messages": (turns, 100), "file reads": (reads, 50)}
+    """Whole requests, with a model so small that the server's own work shows. Even the smaller of each pair
+    is over the context, so that both are compressed."""
+    cases: dict[str, tuple[Make, int]] = {"messages": (turns, 200), "file reads": (reads, 50)}
     cases |= {f"bytes of {kind}": (partial(message_of, kind), 10_000) for kind in KINDS}
     with tempfile.TemporaryDirectory() as folder:
         shape, tiny = preset("llama", (1, 1, 64, 64), blocks=2, width=64, ffn_width=64), f"{folder}/tiny.gguf"

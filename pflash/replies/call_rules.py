@@ -12,6 +12,7 @@ import llguidance
 from pflash.prompt.chat import as_json
 from pflash.prompt.dialect import CallFormat
 from pflash.replies.alternatives import Alternative, Walk, unenforceable
+from pflash.replies.closed_objects import lists_every_key
 from pflash.replies.formats.xml_calls import END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER
 from pflash.replies.schemas import Schema
 
@@ -153,7 +154,7 @@ class Rules:
             return [self._terminal(either(map(as_json, shape.listed)))]
         kinds, options = set(shape.types or ()), []
         if shape.members and shape.allows("object") and not self._needs_the_library(shape):
-            options.append(self._object(root, shape, in_xml=False, is_open=True))
+            options.append(self._object(root, shape, in_xml=False, is_open=not lists_every_key(*shape.parts)))
             kinds.discard("object")
         items = shape.stated("items")
         if (

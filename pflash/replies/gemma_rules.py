@@ -7,6 +7,7 @@ from typing import Any
 from pflash.prompt.chat import as_json
 from pflash.replies.alternatives import Alternative
 from pflash.replies.call_rules import Rules, either, quoted, search
+from pflash.replies.closed_objects import lists_every_key
 from pflash.replies.schemas import Schema, as_list
 
 _ANY_KIND = {"object", "array", "string", "number", "boolean", "null"}
@@ -55,7 +56,7 @@ class _GemmaRules(Rules):
             return [*others, self._string(self._terminal(either(texts)))] if texts else others
         kinds, options = shape.types or ({"object"} if shape.members else _ANY_KIND), []
         if "object" in kinds:
-            options.append(self._object(root, shape, in_xml=False, is_open=True))
+            options.append(self._object(root, shape, in_xml=False, is_open=not lists_every_key(*shape.parts)))
         if "array" in kinds:
             options.append(self._sequence(root, shape))
         if "string" in kinds:

@@ -13,6 +13,7 @@ from pflash.prompt.dialect import Dialect
 from pflash.prompt.tags import CALL_LABEL, STRING_MARK
 from pflash.replies import gbnf
 from pflash.replies.call_rules import call_rules, json_rule, quoted
+from pflash.replies.closed_objects import with_objects_closed
 from pflash.replies.constraint import Constraint, Matchers
 from pflash.replies.gemma_rules import gemma_rules
 from pflash.replies.schemas import Schema as Schema
@@ -92,7 +93,7 @@ class Grammars:
             rules += ["call: opening body closing", *self._call_rules(tools)]
         if shape.calls != "required" and schema is not None:
             options.append("reply")
-            rules.append(f"reply: {json_rule(schema, lenient=False)}")
+            rules.append(f"reply: {json_rule(with_objects_closed(schema), lenient=False)}")
         elif shape.calls != "required":
             options.append("PROSE")
             rules.append(rf"PROSE: /[^{{<\n](?s:.*)/ & ~/(?s:.*){re.escape(self._tags.opening)}(?s:.*)/")

@@ -7,29 +7,31 @@ import platform
 from pathlib import Path
 
 from pflash import _native
+from pflash.config.allocator import is_chosen
 
 _MEMINFO = Path("/proc/meminfo")
 _KEPT_FOR_THE_HOST = 2 << 30  # for the server's own process and the snapshots that it spills
-# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. Without them, each of compression's arrays faults its pages in anew.
-_MALLOC_OPTIONS = {-1: 64 << 20, -2: 16 << 20, -3: 32 << 20}
-_M_ARENA_MAX = -8
+_MALLOC_PARAMETERS = {"trim_threshold": -1, "top_pad": -2, "mmap_threshold": -3, "arena_max": -8}  # for mallopt
 
 
 def tune_memory() -> None:
     """For a process that only serves, once its models are loaded."""
     gc.freeze()  # or each full collection walks the vocabularies, while every request waits
     gc.set_threshold(50_000)  # a long prompt makes that many objects, and collecting took a tenth of its compression
-    _set_malloc_options(_MALLOC_OPTIONS)
+    # Without these, each of compression's arrays faults its pages in anew.
+    _tune_malloc(trim_threshold=64 << 20, top_pad=16 << 20, mmap_threshold=32 << 20)
 
 
 def limit_arenas() -> None:
     """Before any threads start. glibc would have eight arenas for each core, and each keeps what was freed in it."""
-    _set_malloc_options({_M_ARENA_MAX: 8})
+    _tune_malloc(arena_max=8)
 
 
-def _set_malloc_options(options: dict[int, int]) -> None:
-    for option, value in options.items() if platform.libc_ver()[0] == "glibc" else ():
-        ctypes.CDLL(None).mallopt(option, value)
+def _tune_malloc(**values: int) -> None:
+    """They work together, so all are left alone if the user has chosen one."""
+    if platform.libc_ver()[0] == "glibc" and not any(map(is_chosen, values)):
+        for name, value in values.items():
+            ctypes.CDLL(None).mallopt(_MALLOC_PARAMETERS[name], value)
 
 
 def available_bytes(backend: _native.Backend) -> int:

@@ -108,6 +108,7 @@ def _posts(service: Service) -> dict[str, Handler]:
     return {
         **{protocol.path: partial(generate, service, protocol) for protocol in _PROTOCOLS},
         "/v1/messages/count_tokens": partial(count_tokens, service, messages.Messages),
+        "/v1/responses/input_tokens": partial(count_tokens, service, Responses),
         "/tokenize": partial(wording.tokenize, service),
         "/detokenize": partial(wording.detokenize, service),
         "/apply-template": partial(wording.apply_template, service),

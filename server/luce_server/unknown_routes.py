@@ -14,7 +14,9 @@ _INSTEAD = {
     r"/api/(pull|push|create|copy|delete|blobs.*)|/models/(un)?load": (
         "the model is named when the server starts, and GET /api/tags lists it"
     ),
-    r"(/v1)?/responses/.+": "a reply is kept only so that previous_response_id can go on from it",
+    r"(/v1)?/(files|uploads).*": "no file is stored, so send its data in the message",
+    r"(/v1)?/responses/compact": "send the whole conversation, which --pflash on shortens if it does not fit",
+    r"(/v1)?/responses/resp.+": "a reply is kept only so that previous_response_id can go on from it",
 }
 
 

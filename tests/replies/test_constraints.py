@@ -29,6 +29,7 @@ PLACE = {
     "oneOf": [object_of("lat", lat=INTEGER), {"$ref": "#/$defs/zip"}],
     "$defs": {"zip": object_of("zip", zip=STRING)},
 }
+SILENT = {"type": "object", "properties": {"n": INTEGER}}  # on other keys, as Pydantic's schemas are
 
 
 def allows(form, schema, arguments):
@@ -82,6 +83,8 @@ def test_a_forced_call_repeats_no_parameter_and_may_leave_a_string_empty():
         (object_of("a", a=STRING | {"pattern": r"^(?!\.)\w+$"}), {"a": "looks around"}, {}),
         (object_of(a=INTEGER, more={"$ref": "#"}), {"more": {"more": {}, "a": 1}}, {"more": {"b": 1}}),
         ({"properties": {"a": INTEGER}, "additionalProperties": STRING}, {"b": "1", "a": 1}, {"a": "x"}),
+        (object_of("a", a=SILENT), {"a": {"n": 1}}, {"a": {"n": 1, "m": 2}}),
+        (object_of("a", a=SILENT | {"additionalProperties": True}), {"a": {"n": 1, "m": 2}}, {"a": {"n": "x"}}),
         (chain(1000), {"a": 1}, {"a": "x"}),
         (object_of(**{f"p{n}": INTEGER for n in range(2000)}), {"p1999": 1, "p0": 2, "p70": 3}, {"q": 1}),
         (
@@ -93,6 +96,25 @@ def test_a_forced_call_repeats_no_parameter_and_may_leave_a_string_empty():
 )
 def test_a_forced_call_can_fill_any_schema_and_no_other(form, schema, good, bad):
     assert allows(form, schema, good) and not allows(form, schema, bad)
+
+
+@pytest.mark.parametrize(
+    ("schema", "takes_another_key"),
+    [
+        (SILENT, False),
+        ({"anyOf": [{"$ref": "#/$defs/it"}, {"type": "null"}]}, False),
+        (SILENT | {"additionalProperties": True}, True),
+        (SILENT | {"required": ["n", "m"]}, True),
+        (SILENT | {"required": ["n"], "minProperties": 2}, True),
+        ({"type": "object"}, True),
+        ({"allOf": [SILENT, {"properties": {"m": INTEGER}}]}, True),
+        ({"$ref": "#/$defs/it", "required": ["m"]}, True),
+    ],
+)
+def test_json_output_has_unlisted_keys_only_where_its_schema_asks(schema, takes_another_key):
+    root = {"type": "array", "items": schema, "$defs": {"it": SILENT}}
+    assert matches("schema", root, '[{"n": 1, "m": 2}]') == takes_another_key
+    assert takes_another_key or matches("schema", root, '[{"n": 1}]')
 
 
 @pytest.mark.parametrize("form", FORMS)

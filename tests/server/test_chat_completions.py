@@ -89,9 +89,9 @@ def test_a_prompt_over_the_context(server, stream):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (b"{not json", "Invalid JSON"),
-        (b"\xff\xfe", "Invalid JSON"),
-        (b"[" * 100000, "Invalid JSON"),
+        (b"{not json", "not valid JSON in UTF-8: key must be a string at line 1 column 2"),
+        (b"\xff\xfe", "not valid JSON in UTF-8"),
+        (b"[" * 100000, "more than 200 levels"),
         ([], "should be an object"),
         ({}, "messages: Field required"),
         ({"messages": []}, "at least one message"),
@@ -104,6 +104,7 @@ def test_a_prompt_over_the_context(server, stream):
         ({"messages": HELLO, "temperature": -1}, "temperature"),
         ({"messages": HELLO, "top_p": 2}, "top_p"),
         ({"messages": HELLO, "max_tokens": "many"}, "max_tokens"),
+        ({"messages": HELLO, "max_tokens": 2.5}, "max_tokens"),
         ({"messages": HELLO, "stop": [1]}, "stop.0"),
         ({"messages": HELLO, "n": 2}, "n is not supported"),
     ],
@@ -113,6 +114,11 @@ def test_a_malformed_request_is_told_why(server, body, message):
     status, reply = server.send("/v1/chat/completions", body)
     assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
     assert message in reply["error"]["message"]
+
+
+def test_a_whole_number_may_be_written_as_a_float(server):
+    body = {"messages": HELLO, "max_tokens": 3.0, "options": {"top_k": 40.0}, "ignore_eos": True}
+    assert server.send("/v1/chat/completions", body)[1]["usage"]["completion_tokens"] == 3
 
 
 def test_a_client_that_leaves_frees_the_server(synthetic):

@@ -195,6 +195,7 @@ def test_openais_client_needs_no_v1(server):
     [
         ("/v1/v1/chat/completions", 404, "the nearest is POST /v1/chat/completions"),
         ("/api/tag", 404, "the nearest is GET /api/tags"),
+        ("/v1/files", 404, "send its data in the message"),
         ("/slots", 404, "GET /status/json"),
         ("/tokenize", 405, "takes POST, not GET"),
     ],

@@ -25,6 +25,13 @@ def test_it_gives_the_prompt_of_the_whole_conversation(scripted):
     assert server.prompts[-1] == server.prompts[-2] and "Only once." not in server.prompts[-1]
 
 
+def test_a_count_includes_the_stored_turns(scripted):
+    server = scripted().says("Hi.")
+    previous = create(server, "Hello").id
+    counted = server.client.responses.input_tokens.count(model="any", input="More", previous_response_id=previous)
+    assert counted.input_tokens == create(server, "More", previous_response_id=previous).usage.input_tokens
+
+
 @pytest.mark.setting("stored_turns_mib")
 def test_what_was_not_kept_is_not_found(scripted):
     for server, fields in ((scripted(), {"store": False}), (scripted(stored_turns_mib=0), {})):

@@ -79,7 +79,8 @@ def parsed(data: bytearray) -> dict[str, Any]:
     try:
         body = parse_in_blocks(data)
     except ValueError as error:
-        raise RequestError(f"Invalid JSON, or more than 200 levels of it: {error}") from None
+        cause = str(error).replace("recursion limit exceeded", "it has more than 200 levels")
+        raise RequestError(f"the request body is not valid JSON in UTF-8: {cause}") from None
     if not isinstance(body, dict):
         raise RequestError("the request body should be an object")
     return body

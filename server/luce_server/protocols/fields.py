@@ -241,13 +241,18 @@ def flattened(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def validated(model: type[T], body: dict[str, Any]) -> T:
-    body = flattened(body)
+    body = {key: _whole_if_possible(value) for key, value in flattened(body).items()}
     refuse_too_many(messages := body.get("messages", body.get("input")))  # before each of them is checked
     refuse_too_many_parts([body, *messages] if isinstance(messages, list) else [body])
     try:
         return model.model_validate(body)
     except pydantic.ValidationError as error:
         raise RequestError(describe_problems(error, "request body")) from None
+
+
+def _whole_if_possible(value: Any) -> Any:
+    """Some clients write every number as a float, such as a `top_k` of 40.0, which Ollama takes."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def function_tool(

@@ -54,6 +54,7 @@ class Protocol(ABC):
     id_prefix: ClassVar[str]
     framing: ClassVar[Framing]
     recalling_field: ClassVar[str | None] = None  # by which a body names a stored turn
+    count_label: ClassVar[Json] = {}  # what stands beside a count of tokens
     request: Request
 
     def __init__(self, request_id: str, service: Service, headers: Mapping[str, str]) -> None:

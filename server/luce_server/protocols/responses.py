@@ -1,7 +1,7 @@
 """OpenAI's Responses."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from luce_server.exchange import Accepted, Finished, Logprob
 from luce_server.failures import OVERFLOW, Failure
@@ -23,6 +23,7 @@ _TEXT_EVENTS = {
 class Responses(Protocol):
     path, id_prefix, framing = "/v1/responses", "resp_", NAMED_EVENTS
     recalling_field = "previous_response_id"
+    count_label: ClassVar[Json] = {"object": "response.input_tokens"}
 
     def read(self, body: Any) -> None:
         body = flattened(body)

@@ -42,7 +42,7 @@ async def count_tokens(service: Service, kind: type[Protocol], http: web.Request
     with admitted(service, kind.id_prefix, http) as activity:
         count = len(await service.prompt_of((await read_request(service, kind, http, activity)).request))
         activity.status, activity.tokens = 200, {"prompt": count}
-        return web.json_response({"input_tokens": count})
+        return web.json_response({**kind.count_label, "input_tokens": count})
 
 
 async def pass_on(service: Service, route: Route, http: web.Request) -> web.StreamResponse:
