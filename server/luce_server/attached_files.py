@@ -1,5 +1,6 @@
 """Puts the text of a request's PDFs and text files where they were attached, and its images if the model reads them."""
 
+import codecs
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from pflash.prompt.images import Image, free_marks
 from pflash.prompt.sent_file import SentFile
 from pflash.runtime.cancellation import Cancellation
 
+_ADVICE = "save it as UTF-8 text, and send that in base64"
 _MOST_SECONDS = 60  # after which no further file of a request is begun
 _Part = dict[str, Any]
 
@@ -38,7 +40,7 @@ def with_files_read(
             raise RequestError(f"the files could not be read within the limit of {_MOST_SECONDS} seconds; send fewer")
         name = given[-200:] if isinstance(given := file.get("filename"), str) and given.strip() else "attachment"
         try:
-            return text_part(framed_file(name, file_text(name, _data_of(name, file), cancellation)))
+            return text_part(framed_file(name, _text_of(name, file, cancellation)))
         except RequestError as error:
             if is_shown and not is_forwarded:
                 raise
@@ -122,12 +124,16 @@ def _url_in(part: _Part) -> object:
     return fields.get("url") if isinstance(fields := part.get("image_url"), dict) else fields
 
 
-def _data_of(name: str, file: _Part) -> bytes:
+def _text_of(name: str, file: _Part, cancellation: Cancellation) -> str:
     if not isinstance(given := file.get("file_data"), str) or given.startswith(("http://", "https://")):
         raise RequestError(
             f"{name} is named by an id or a URL, but files are neither stored nor fetched; send its data"
         )
     try:
-        return SentFile.of(given).data()
+        data = (sent := SentFile.of(given)).data()
+        codecs.lookup(sent.charset or "utf-8")
+    except LookupError:
+        raise RequestError(f"{name} has the unknown charset {sent.charset}; {_ADVICE}") from None
     except RequestError as error:
         raise RequestError(f"{name} {error}") from None
+    return file_text(name, data, cancellation, sent.charset, _ADVICE)

@@ -3,6 +3,7 @@ import textwrap
 
 import pytest
 
+from pflash.errors import RequestError
 from pflash.prompt import sent_file
 from pflash.prompt.sent_file import SentFile
 from support.pictures import noise, saved
@@ -25,3 +26,11 @@ def test_every_spelling_of_base64_gives_the_same_file(head, spelling, monkeypatc
     sent = SentFile.of(head + SPELLINGS[spelling])
     assert (sent.data(), sent.image_type) == (DATA, "image/jpeg")
     assert b"".join(sent.pieces()).decode() == SPELLINGS["unpadded"] != PLAIN
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"), [("YQ==YmNkZQ==", "not base64 throughout"), ("data:text/plain,YWJj", ";base64")]
+)
+def test_what_only_looks_like_base64_is_not_misread(given, cause):
+    with pytest.raises(RequestError, match=cause):
+        SentFile.of(given).data()

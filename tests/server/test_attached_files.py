@@ -61,12 +61,23 @@ def test_a_file_is_compressed_like_its_text(scripted):
     assert server.prompts[-1] == prompt and usage.timings["effective_prompt_tokens"] < usage.prompt_tokens / 2
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding", "said"),
+    [("café 5 €", "cp1252", "Windows-1252"), ("你好世界", "utf-16-le", '"UTF-16LE"'), ("café", "utf-16", "utf-8")],
+)
+def test_a_text_file_is_read_in_the_character_set_that_its_url_names(scripted, text, encoding, said):
+    server = scripted()
+    server.ask(asking(file_part(packed(text.encode(encoding), f"text/plain;charset={said}"), "a.txt")))
+    assert f">\n{text}\n</document>" in server.prompts[-1]
+
+
 def test_a_file_that_cannot_be_read_stops_only_the_turn_that_brings_it(scripted, url):
     server = scripted()
     for part, message in (
         (file_part(packed(pdf_of(None)), "scan.pdf"), "scan.pdf has no text layer"),
         (file_part(packed(b"PK\x03\x04"), "a.docx"), "a.docx is not plain text or a PDF"),
         (file_part("data:application/pdf;base64,é"), "not base64"),
+        (file_part(packed(b"a", "text/plain;charset=windows-95")), "unknown charset windows-95"),
         ({"type": "file", "file": {"file_id": "file-1"}}, "neither stored nor fetched"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):
