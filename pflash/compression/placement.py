@@ -66,7 +66,8 @@ class PlacedScorer:
 
     def score(self, task: Task, cancellation: Cancellation) -> Scores:
         asked, tokens = time.perf_counter(), len(task.prompt)
-        with self._scheduler.job(Priority.of(tokens), tokens, cancellation) as job, job.holding(self._scorer):
+        after = int(task.keep_ratio * tokens)
+        with self._scheduler.job(Priority.of(tokens), tokens, cancellation, after) as job, job.holding(self._scorer):
             if self._to_park:
                 scores, seconds = self._score_parked(self._to_park, task, cancellation)
             else:

@@ -43,6 +43,7 @@ class Prefiller:
             rows = logit_rows if start + chunk >= len(tokens) else 0
             return _native.Feed(sequence, tokens[start : start + chunk], rows, inserts=list(inserts))
 
+        left = job.tokens_left
         job.pause()
         with job.holding(self) if len(tokens) > SHORT_TOKENS else nullcontext():
             self._decoder.unpark()
@@ -50,13 +51,13 @@ class Prefiller:
                 logits = self._pass(feed(0), None).finish()
             else:
                 logits = self._read_in_steps(job, list(map(feed, range(0, len(tokens), chunk))), len(tokens))
-        job.tokens_left = max(0, job.tokens_left - len(tokens))
+        job.tokens_left = max(0, left - len(tokens))
         return logits
 
     def _read_in_steps(self, job: Job, chunks: list[_native.Feed], tokens: int) -> NDArray[float32]:
         steps = len(self._reached) + (len(chunks) - 1) * self._stage_steps
         passes: list[_native.Pass] = []
-        finished = 0
+        finished, left = 0, job.tokens_left
         for step in count():
             # The oldest goes first, so that it has left a stage's memory before the next one asks for it.
             for index in range(finished, min(len(chunks), step // self._stage_steps + 1)):
@@ -71,7 +72,8 @@ class Prefiller:
             if finished == len(chunks):
                 break
             self._decoder.synchronize()
-            job.pause(tokens * (step + 1) // steps)
+            job.tokens_left = max(0, left - tokens * (step + 1) // steps)
+            job.pause()
             self._decoder.unpark()
         return logits
 

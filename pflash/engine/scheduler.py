@@ -29,21 +29,22 @@ class Priority(IntEnum):
 
 
 class Job:
-    """Among jobs of one priority, the one with the fewest tokens left goes first. A job ages by the tokens of each
-    later one that finishes before it, so none waits for ever."""
+    """Among jobs of one priority, the one whose request has the fewest tokens left goes first. A job ages by the
+    tokens of each later one that finishes before it, so none waits for ever."""
 
     def __init__(self, scheduler: "Scheduler", priority: Priority, tokens: int, cancellation: Cancellation) -> None:
         self.priority, self.tokens, self.cancellation = priority, tokens, cancellation
         self.tokens_left, self.age = tokens, 0
+        self.tokens_after = 0  # that its request will probably have to prefill once it has ended
         self.waits_since = 0.0
         self.wanted: object = None  # what it waits to hold
         self.turn = threading.Event()
         self.scheduler = scheduler
 
-    def pause(self, of_this_pass: int = 0) -> None:
-        """Marks a point at which others may have the device first. `of_this_pass` is the tokens' worth that is done."""
+    def pause(self) -> None:
+        """Marks a point at which others may have the device first."""
         if self.tokens:
-            self.cancellation.progress = (max(0, self.tokens - self.tokens_left + of_this_pass), self.tokens)
+            self.cancellation.progress = (max(0, self.tokens - self.tokens_left), self.tokens)
         self.scheduler.offer(self)
 
     def pause_or_stop(self) -> None:
@@ -98,11 +99,16 @@ class Scheduler:
 
     @contextmanager
     def job(
-        self, priority: Priority = Priority.SHORT, tokens: int = 0, cancellation: Cancellation | None = None
+        self,
+        priority: Priority = Priority.SHORT,
+        tokens: int = 0,
+        cancellation: Cancellation | None = None,
+        tokens_after: int = 0,
     ) -> Iterator[Job]:
         """Inside, the job has the device, except where it pauses or steps aside. One that is cancelled gets its
         turn soon, in order to notice."""
         job = Job(self, priority, tokens, cancellation or Cancellation())
+        job.tokens_after = tokens_after
         with self._guard:
             self._open.append(job)
         try:
@@ -183,7 +189,7 @@ class Scheduler:
                 level = Priority.SHORT - 0.5
             elif job.priority > Priority.SHORT and len(self._waiting) > 1 and job.cancellation.is_set():
                 level = Priority.SHORT + 0.5
-            return level, job.tokens_left - job.age
+            return level, job.tokens_left + job.tokens_after - job.age
 
         return min((job for job in self._open if job in self._waiting and may_run(job)), key=rank, default=None)
 

@@ -47,5 +47,5 @@ class SideJob(Generic[T]):
     def _run(self) -> T:
         with self._main.scheduler.job(self._main.priority, cancellation=self._stop) as job:
             self._job = job
-            job.tokens_left = self._tokens_left
+            job.tokens_left, job.tokens_after, job.age = self._tokens_left, self._main.tokens_after, self._main.age
             return self._work(job)

@@ -79,7 +79,7 @@ def test_a_stream_goes_on_between_the_blocks_of_a_long_prefill(synthetic, fastes
     )
     next(stream), next(stream)
 
-    def pause_for_the_waiting_stream(job, *progress):
+    def pause_for_the_waiting_stream(job):
         while not engine._scheduler._waiting:
             pass
         counts.append(len(tokens))

@@ -56,7 +56,7 @@ def interrupted(monkeypatch, work):
                 left.pop()()
 
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "pause", lambda job, *progress: meet(job) or pause(job))
+        patch.setattr(Job, "pause", lambda job: meet(job) or pause(job))
         patch.setattr(Job, "aside", lambda job: meet(job) or aside(job))
         yield
     assert not left

@@ -23,12 +23,12 @@ class Device:
     def __init__(self, pool):
         self.scheduler, self.order, self.now, self._pool, self._jobs = Scheduler(), "", 0, pool, []
 
-    def add(self, name, priority, steps, tokens=0, during=None, holds=None, cancellation=None):
+    def add(self, name, priority, steps, tokens=0, during=None, holds=None, cancellation=None, after=0):
         """Returns once the job waits. `during` is called after each step, with its number."""
         opened = len(self.scheduler._waiting)
 
         def run():
-            with self.scheduler.job(priority, tokens, cancellation) as job, ExitStack() as stack:
+            with self.scheduler.job(priority, tokens, cancellation, after) as job, ExitStack() as stack:
                 if holds:
                     stack.enter_context(job.holding(holds))
                 for step in range(steps):
@@ -63,6 +63,14 @@ def device(monkeypatch):
 def test_long_jobs_run_to_their_end_and_the_least_work_goes_first(device):
     jobs = [("a", LONG, 5, 20000), ("b", LONG, 5, 5000), ("c", LONG, 5, 5000), ("i", IDLE, 2), ("s", SHORT, 2, 30)]
     assert device.run(*jobs) == "ssbbbbbcccccaaaaaii"
+
+
+def test_the_end_of_a_scoring_waits_for_a_prefill_like_the_one_that_it_leads_to(device):
+    def arrive(step):
+        if step == 8:
+            device.add("p", LONG, 3, 18000)
+
+    assert device.run(("s", LONG, 10, 65000, arrive, None, None, 18000)) == "s" * 9 + "ppps"
 
 
 def test_a_short_job_waits_for_one_step_of_four_long_ones(device):

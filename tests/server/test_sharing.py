@@ -28,7 +28,7 @@ def test_a_greeting_is_answered_inside_the_first_pass_of_four_long_prompts(
 ):
     pauses, answered, pause = [], threading.Event(), Job.pause
 
-    def held_at_the_second(job, *progress):
+    def held_at_the_second(job):
         """It keeps offering the device, and does no more work."""
         pauses.append(job.priority)
         if job.priority == Priority.LONG and pauses.count(Priority.LONG) >= 2:
