@@ -18,6 +18,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // _native.PAGE_TOKENS)
 
 
+def most_snapshots(slots: int) -> int:
+    """What is read ahead has slots of its own, as many again."""
+    return 2 * slots
+
+
 @dataclass(frozen=True)
 class Stepping:
     """What a decode step may take on besides a row for each request."""

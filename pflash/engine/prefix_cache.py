@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from pflash import _native
-from pflash.engine.limits import SLICE_BYTES, pages_for
+from pflash.engine.limits import SLICE_BYTES, most_snapshots, pages_for
 from pflash.engine.saved_snapshots import SavedSnapshots
 from pflash.engine.scheduler import Job
 from pflash.engine.snapshot import Snapshot
@@ -172,7 +172,7 @@ class PrefixCache:
 
     def lacks_room(self, spare: int = 0) -> bool:
         """On the device, for the states that are expected and that many more."""
-        holds_all = self._device_states >= 2 * self._slots
+        holds_all = self._device_states >= most_snapshots(self._slots)
         return not holds_all and len(self._on_device()) > max(0, self._device_states - sum(self._expected) - spare)
 
     def spill_states(self, job: Job, spare: int = 0) -> None:

@@ -8,7 +8,7 @@ from itertools import permutations
 
 from pflash import _native
 from pflash.config.settings import Settings
-from pflash.engine.limits import pages_for
+from pflash.engine.limits import most_snapshots, pages_for
 from pflash.errors import SettingsError
 from pflash.models.model_file import ModelFile
 from pflash.models.placement import HOST, Placement, shared_out, stage_roles
@@ -202,7 +202,7 @@ class _Planner:
         def kv(default: str) -> tuple[str, str]:
             return settings.key_type or default, settings.value_type or default
 
-        chunk, slots = settings.chunk or default_chunk(self._is_gpu), 2 * settings.cache_slots  # with those read ahead
+        chunk, slots = settings.chunk or default_chunk(self._is_gpu), most_snapshots(settings.cache_slots)
         best = Choices(kv("f16"), chunk, settings.parallel or 4, self._speculator, min(9, slots), True, True, False)
         if self._target:
             best = replace(best, kernels=Kernels.of(self._target, self._home, settings))
@@ -306,7 +306,7 @@ class _Planner:
     def _with_more_states(self, choices: Choices, context: int, state: int) -> Choices:
         """A state that stays on the card never has to be moved."""
         fits, asked = self._within_share(choices, context, _STATES_SHARE), self._settings.cache_mib
-        most = min(self._settings.cache_slots, asked * MIB // state if asked else _MOST_CACHED_STATES)
+        most = min(most_snapshots(self._settings.cache_slots), asked * MIB // state if asked else _MOST_CACHED_STATES)
         count = _largest(most, lambda count: fits(replace(choices, cached_states=count), 0), step=1)
         return replace(choices, cached_states=max(count, choices.cached_states))
 

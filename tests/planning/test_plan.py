@@ -62,7 +62,7 @@ def test_a_smaller_card_gets_leaner_values(plan_for):
 
 
 def test_a_roomy_card_keeps_a_state_for_every_snapshot(plan_for):
-    assert [plan_for(size).choices.cached_states for size in (80, 24)] == [32, 3]
+    assert [plan_for(size).choices.cached_states for size in (80, 24)] == [64, 3]
     assert plan_for(80, cache_slots=2).engine_limits.cached_states == 4  # what is read ahead has two slots more
 
 
