@@ -5,25 +5,24 @@ python benchmarks/catch_up.py TARGET.gguf --prefill-drafter DRAFTER.gguf [--toke
 
 import argparse
 import asyncio
-import gc
+import math
 import statistics
 import sys
 import time
-from dataclasses import replace
 from itertools import count
 
 from luce_server.app import listening
-from luce_server.assembly import open_service
 from luce_server.service import Service
 from pflash.config.command_line import add_server_flags, given_flags
 from pflash.config.resolve import resolve_settings
+from pflash_tools.bench_lookups import open_lookup_service
 from pflash_tools.bench_text import message_of_length
 from pflash_tools.client import TimedReply, ask
 
 _SHORT_TOKENS, _PROBE_SECONDS = 128, 0.37  # a period that is no multiple of a pass's, so that probes meet every block
 _NOISE, _NOISE_SECONDS = 1.03, 0.01  # by which two runs of the same work may differ
 _FOLLOW_UP = "Thank you. Could you say that more briefly?"
-_DEFAULTS = {"port": "0", "enabled": "on", "catch_up": "on", "safeguards": "0"}  # random weights judge nothing
+_DEFAULTS = {"port": "0", "enabled": "on", "catch_up": "on"}
 
 
 class Trial:
@@ -34,31 +33,34 @@ class Trial:
 
     async def run(self) -> list[tuple[str, float, float]]:
         """Each figure's name, value and limit, in seconds."""
-        await self._first_turn(self._message(self._tokens))  # sizes the drafter's memory
-        self._service.catch_up = None
-        alone = statistics.median([await self._short() for _ in range(7)])
-        before = await self._first_turn(self._message(self._tokens))
-        whole = await self._first_turn(self._message(self._tokens), pflash=False)
-        print(f"uncompressed prefill {(prefill := whole.usage['timings']['prefill_ms'] / 1000):.3f} s")
-        self._service.catch_up = self._catch_up
-
+        await self._first_turn(self._message(self._tokens // 6))  # maps the weights in, and loads kernels
+        self._service.forget()
+        alone = [await self._short() for _ in range(7)]
         first = await self._first_turn(message := self._message(self._tokens))
-        caught_up = await self._idle()
+        began, delays = time.perf_counter(), []
+        usual = statistics.median(it.first_token_seconds for it in alone)
+        while not await self._is_idle_within(_PROBE_SECONDS):
+            delays.append((await self._short()).first_token_seconds - usual)
+        caught_up = time.perf_counter() - began - len(delays) * min(map(_prefill_seconds, alone))
+        if not delays:
+            sys.exit("catching up ended before a short request could meet it: raise --tokens")
+        print(f"{len(delays)} short requests: {usual:.3f} s alone, median delay {statistics.median(delays):.3f} s")
         followed = await self._follow_up(message, first.text, _FOLLOW_UP, way="caught_up")
 
         # The client begins the reply itself, which takes less time than generating it and leaves the same to read.
         begun = self._message(self._reply_tokens)
         turns = (message, first.text, "Now say it at length.")
         long = await ask(self._url, *turns, begun, max_tokens=1, continue_final_message=True)
-        await self._idle()
+        await self._is_idle_within(math.inf)
         after_long = await self._follow_up(*turns, begun + long.text, _FOLLOW_UP, way="whole")
 
-        await self._first_turn(self._message(self._tokens))
-        delays = []
-        while self._is_busy():
-            delays.append(await self._short() - alone)
-            await asyncio.sleep(_PROBE_SECONDS)
-        print(f"{len(delays)} short requests: {alone:.3f} s alone, median delay {statistics.median(delays):.3f} s")
+        # The yardsticks come last, so that they are the ones that find their memory allocated.
+        self._service.forget()
+        self._service.catch_up = None
+        before = await self._first_turn(message)
+        prefill = _prefill_seconds(await self._first_turn(message, pflash=False))
+        print(f"with catching up off: first token {before.first_token_seconds:.3f} s, uncompressed {prefill:.3f} s")
+        self._service.catch_up = self._catch_up
         return [
             ("first token, against catch-up off", first.first_token_seconds, _noisy(before.first_token_seconds)),
             ("caught up, against 1.15x that prefill", caught_up, 1.15 * prefill),
@@ -79,8 +81,8 @@ class Trial:
         self._service.forget()
         return await ask(self._url, message, key=None, max_tokens=2, ignore_eos=True, **fields)
 
-    async def _short(self) -> float:
-        return (await ask(self._url, self._message(_SHORT_TOKENS), max_tokens=1)).first_token_seconds
+    async def _short(self) -> TimedReply:
+        return await ask(self._url, self._message(_SHORT_TOKENS), max_tokens=1)
 
     async def _follow_up(self, *turns: str, way: str) -> float:
         reply = await ask(self._url, *turns, max_tokens=1)
@@ -99,11 +101,15 @@ class Trial:
             sys.exit("the memory plan has no room for the whole conversation")
         return bool(pending)
 
-    async def _idle(self) -> float:
-        began = time.perf_counter()
-        while self._is_busy():
+    async def _is_idle_within(self, seconds: float) -> bool:
+        end = time.perf_counter() + seconds
+        while self._is_busy() and time.perf_counter() < end:
             await asyncio.sleep(0.01)
-        return time.perf_counter() - began
+        return not self._is_busy()
+
+
+def _prefill_seconds(reply: TimedReply) -> float:
+    return float(reply.usage["timings"]["prefill_ms"] / 1000)
 
 
 def _noisy(seconds: float) -> float:
@@ -111,7 +117,6 @@ def _noisy(seconds: float) -> float:
 
 
 async def measure(service: Service, tokens: int, reply_tokens: int) -> bool:
-    gc.freeze()  # as the server does
     async with listening(service) as url:
         figures = await Trial(service, url, tokens, reply_tokens).run()
     for name, seconds, limit in figures:
@@ -126,12 +131,8 @@ def main() -> int:
     parser.add_argument("--reply-tokens", type=int, default=4000)
     add_server_flags(parser, "TARGET")
     arguments = parser.parse_args()
-    settings = resolve_settings(_DEFAULTS | given_flags(arguments))
-    never_wider = settings.user_set | {"fallback_spread", "adaptive_budget"}
-    settings = replace(settings, fallback_spread=None, adaptive_budget=False, user_set=never_wider)
-    return int(
-        not asyncio.run(measure(open_service(arguments.target, settings), arguments.tokens, arguments.reply_tokens))
-    )
+    service = open_lookup_service(arguments.target, resolve_settings(_DEFAULTS | given_flags(arguments)))
+    return int(not asyncio.run(measure(service, arguments.tokens, arguments.reply_tokens)))
 
 
 if __name__ == "__main__":

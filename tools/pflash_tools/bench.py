@@ -5,22 +5,19 @@ import asyncio
 import json
 import statistics
 from contextlib import suppress
-from dataclasses import replace
 from itertools import product
 
 from rich.console import Console
 from rich.table import Table
 
 from luce_server.app import listening
-from luce_server.assembly import open_service
 from pflash.config.command_line import add_server_flags, given_flags
 from pflash.config.resolve import parse_value, resolve_settings
 from pflash.config.settings import TABLE
 from pflash.engine.sampling import Sampling
 from pflash.errors import PflashError, SettingsError
 from pflash.prompt.chat import parse_json
-from pflash.runtime.memory import tune_memory
-from pflash_tools.bench_lookups import lookup_pipeline
+from pflash_tools.bench_lookups import open_lookup_service
 from pflash_tools.bench_targets import OtherServer, OwnServer, Sample
 from pflash_tools.options import count
 
@@ -87,10 +84,7 @@ async def _measure_model(arguments: argparse.Namespace) -> tuple[str, list[Row]]
     )
     if settings.disk_folder:
         raise PflashError("bench times cold caches, so it does not take --kv-cache-dir")
-    never_wider = settings.user_set | {"fallback_spread", "adaptive_budget"}
-    settings = replace(settings, fallback_spread=None, adaptive_budget=False, user_set=never_wider)
-    service = open_service(arguments.target, settings, lookup_pipeline)
-    tune_memory()
+    service = open_lookup_service(arguments.target, settings)
     async with listening(service) as url:
         return await _measure_cases(OwnServer(service, url, arguments.warm, arguments.sampling), arguments)
 

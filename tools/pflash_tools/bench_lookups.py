@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from luce_server.assembly import open_service
+from luce_server.service import Service
 from pflash.compression.assets.asset_file import Floats
 from pflash.compression.judging.classifier import WITNESS, Embed, bundled_classifier
 from pflash.compression.judging.judge import judge
@@ -15,12 +17,23 @@ from pflash.compression.meter import Scoring
 from pflash.compression.pipeline import Pipeline
 from pflash.compression.scoring.inquiry import Task
 from pflash.compression.selection.scores import Scores
+from pflash.config.settings import Settings
 from pflash.prompt.chat import Chat
 from pflash.prompt.prompt import Span
 from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
+from pflash.runtime.memory import tune_memory
 
 _PASSAGES, _PASSAGE_TOKENS = 6, 48
+
+
+def open_lookup_service(model: str, settings: Settings) -> Service:
+    """Every request gets just the keep ratio."""
+    never_wider = settings.user_set | {"fallback_spread", "adaptive_budget"}
+    settings = replace(settings, fallback_spread=None, adaptive_budget=False, user_set=never_wider)
+    service = open_service(model, settings, lookup_pipeline)
+    tune_memory()
+    return service
 
 
 def lookup_pipeline(renderer: Renderer, scorer: Scoring | None, *rest: Any) -> Pipeline:
