@@ -3,6 +3,7 @@
 import re
 import string
 from dataclasses import dataclass
+from functools import partial
 
 import tokenizers
 from gguf import TokenType
@@ -22,6 +23,8 @@ _ORDINARY = re.compile(
     r"|body|img|span|bbox|ul|li|div|iframe|footer)>"
 )
 _AFTER_NUMBER, _AFTER_DIGIT = r"(?<=[0-9])[\n -/:-~]", r"(?<=[0-9])[\n -~]"
+# The library's cache of words is kept by each thread, and takes 4 MB in every one. Long texts have `KnownWords`.
+_BPE = partial(tokenizers.models.BPE, cache_capacity=0)
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ def _of_characters(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
     wholes_by_text = {text.replace(" ", SPACE): plain[text] for text in wholes}
     spelled = plain | wholes_by_text | unknown
     merges = scored_merges(vocabulary) if vocabulary.pre == SENTENCEPIECE else _listed_merges(vocabulary, spelled)
-    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(spelled, merges, byte_fallback=True, **options))
+    bpe = tokenizers.Tokenizer(_BPE(spelled, merges, byte_fallback=True, **options))
     bpe.normalizer = tokenizers.normalizers.Replace(" ", SPACE)
     bpe.add_tokens([tokenizers.AddedToken(text, normalized=True) for text in wholes_by_text])
     byte_counts = [len(plain_bytes(vocabulary, token)) for token in range(len(vocabulary.tokens))]
@@ -101,7 +104,7 @@ def _of_characters(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
 def _byte_level(vocabulary: Vocabulary, plain: dict[str, int]) -> Bpe:
     rules = PRE_TOKENIZERS[vocabulary.pre]
     merges = _listed_merges(vocabulary, plain)
-    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(plain, merges, ignore_merges=rules.whole_words_first))
+    bpe = tokenizers.Tokenizer(_BPE(plain, merges, ignore_merges=rules.whole_words_first))
     steps: list[pre_tokenizers.PreTokenizer] = (
         [pre_tokenizers.Digits(individual_digits=True)] if rules.single_digits else []
     )

@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from unicodedata import is_normalized
@@ -36,7 +37,7 @@ _BLANK_TO_LINE_END = re.compile(r"[^\S\r\n]*[\r\n]")
 _BATCH_CHARACTERS = 8 * _PIECE_CHARACTERS * min(16, os.cpu_count() or 1)
 _ALWAYS_COUNTED = 1 << 18  # characters or tokens, so that most prompts that are too long are told their length
 _SAMPLE_COUNTS, _SAMPLE_CHARACTERS = (16, 128), 500
-_REMEMBERED_TOKENS = 1 << 21
+_REMEMBERED_BYTES, _ENTRY_BYTES = 16 << 20, 600
 _Encoded = tuple[Tokens, NDArray[np.int64]]  # with each token's length in bytes
 _Piece = str | _Encoded
 
@@ -67,6 +68,12 @@ def shared_length(first: Tokens, second: Tokens) -> int:
     return int(differs.argmax()) if differs.any() else count
 
 
+def _held_bytes(encoded: _Encoded) -> int:
+    """With its text."""
+    tokens, lengths = encoded
+    return tokens.nbytes + lengths.nbytes + int(lengths.sum()) + _ENTRY_BYTES
+
+
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -85,9 +92,12 @@ class Tokenizer:
         self._encoder = build_bpe(vocabulary, plain)
         self._byte_counts = np.array(self._encoder.byte_counts, np.int64)
         self._words = KnownWords(self._encoder, self._run_library, self._source_lengths)
-        # Every turn of a conversation brings the earlier ones again.
-        self._recent = LRUCache[str, _Encoded](_REMEMBERED_TOKENS, lambda it: len(it[0]) + int(it[1].sum()) // 16 + 32)
         self._recent_lock, self._all_cores = threading.Lock(), threading.Lock()
+        self.remember_at_most(_REMEMBERED_BYTES)
+
+    def remember_at_most(self, size: int) -> None:
+        """Bytes of recent texts and their tokens. Every turn of a conversation brings the earlier ones again."""
+        self._recent = LRUCache[str, _Encoded](size, _held_bytes)
 
     def encode(self, text: str, bounds: Bounds = UNBOUNDED) -> tuple[Tokens, Offsets]:
         """The tokens that spell exactly this text, as they would in the middle of a prompt or a reply."""
@@ -206,7 +216,8 @@ class Tokenizer:
         found = self._run(new)
         for piece, tokens, lengths in zip(new, found, self._source_lengths(new, found), strict=True):
             encoded[piece] = tokens, lengths
-            with self._recent_lock:  # copies, or the cache would hold on to those of the whole batch
+            # Copies, or the cache would hold on to those of the whole batch. It refuses what is larger than itself.
+            with self._recent_lock, suppress(ValueError):
                 self._recent[piece] = tokens.copy(), lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
         return encoded
 

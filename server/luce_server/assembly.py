@@ -66,7 +66,10 @@ def open_service(model: str | None, settings: Settings, make_pipeline: Callable[
         target = LocalTarget(launch, renderer, engine, devices["target"])
     to_park = engine if plan.choices.parks else None
     scorer = PlacedScorer(residency, schedulers["drafter"], to_park) if residency else None
-    pipeline = make_pipeline(renderer, scorer, ViewStore(shelf), target.restorable, trace, settings.catches_up, sides)
+    store = ViewStore(shelf, text_bytes := settings.text_cache_mib << 20)
+    for tokenizer in [renderer.tokenizer, *([scorer.tokenizer] if scorer else [])]:
+        tokenizer.remember_at_most(text_bytes // 16)
+    pipeline = make_pipeline(renderer, scorer, store, target.restorable, trace, settings.catches_up, sides)
     catch_up = None
     if engine and settings.catches_up:
         backlog = Shelf(disk, "backlog", launch.model.file.identity) if disk else None

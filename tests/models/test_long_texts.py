@@ -1,8 +1,10 @@
 """Long texts, most of them without the end of a word, against the library encoding them whole."""
 
 import base64
+import ctypes
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -122,6 +124,21 @@ def test_the_library_gets_a_word_once_until_too_many_others_have_come(monkeypatc
         watched.lengths.clear()
         tokenizer._recent.clear()
         assert tokenizer.encode(words * 2000)[0].tolist() == wanted and sum(watched.lengths) == new
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="only glibc says what it has handed out")
+def test_a_thread_keeps_nothing_of_the_words_that_it_has_encoded():
+    class Usage(ctypes.Structure):
+        _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+    usage, bpe, draw = ctypes.CDLL(None).mallinfo2, tokenizer_of("qwen35")._encoder.bpe, random.Random(0)
+    usage.restype = Usage
+    texts = [" ".join("".join(draw.choices("abcde", k=9)) for _ in range(100)) for _ in range(50)]
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(bpe.encode, "a").result()
+        before = usage().in_use
+        assert thread.submit(lambda: all(map(bpe.encode, texts))).result()
+        assert usage().in_use - before < 300_000
 
 
 def test_words_that_another_request_has_begun_or_given_up_are_still_encoded(monkeypatch):

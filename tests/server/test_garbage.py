@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from pflash import _native
+from pflash.compression.views.view import View
+from pflash.prompt.chat import parse_chat
 from support.scripted import scripted_server
 from support.talks import document
 from support.waiting import wait_until
@@ -80,3 +82,14 @@ def test_a_request_leaves_nothing_large_to_the_collector(server, name):
                 reply.read()
         wait_until(lambda: not monitor.live and not server.service.target.engine._promises._allowed_lengths)
     assert not found
+
+
+@pytest.mark.setting("text_cache_mib")
+def test_views_and_recent_texts_stay_within_their_memory(synthetic):
+    with scripted_server(synthetic("tiny-llama", "q8_0"), True, text_cache_mib=1) as server:
+        store, tokenizer = server.service._pipeline._store, server.service.renderer.tokenizer
+        for number in range(500):
+            tokenizer.encode(text := f"Question {number}?")
+            store.add(chat := parse_chat([{"role": "user", "content": text}]), ["", text], View(), None)
+        assert store.nearest([text], chat) and not store.nearest(["Question 0?"]) and store.size_bytes > 10**6
+        assert text in tokenizer._recent and "Question 300?" not in tokenizer._recent

@@ -55,6 +55,12 @@ class ServingSettings:
         "256",
         "Memory for the turns that previous_response_id can name; 0 keeps none.",
     )
+    text_cache_mib: int = entry(
+        "--text-cache-mib",
+        integer(1),
+        "256",
+        "Memory for the views of conversations. Each tokenizer gets a sixteenth as much, for recent texts.",
+    )
     inspect: bool = entry(
         "--inspect", BOOLEAN, "0", "Show the text of the latest requests, and what was kept, under /status."
     )
