@@ -46,6 +46,7 @@ add_library(pflash_engine STATIC
   csrc/gpu/memory.cpp
   csrc/model/logits.cpp
   csrc/score/budget_walk.cpp
+  csrc/self_test/block_cases.cpp
   csrc/self_test/drafting_cases.cpp
   csrc/self_test/encoding_cases.cpp
   csrc/self_test/expert_cases.cpp

@@ -52,6 +52,12 @@ Buffer Backend::allocate(size_t bytes, Use use) {
   });
 }
 
+void Backend::add_network(const Matrix& gate_then_up, const Matrix& down, const Operand& in, Rows scratch,
+                          Rows residual, Phase phase) {
+  matmul(gate_then_up, in, scratch, Write::Replace, phase);
+  matmul(down, Operand::swiglu(scratch), residual, Write::Add, phase);
+}
+
 Buffer Backend::allocate_on_host(size_t bytes, bool /*pinned*/) {
   return Buffer(new uint8_t[bytes], std::default_delete<uint8_t[]>());
 }

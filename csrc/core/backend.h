@@ -121,6 +121,9 @@ class Backend {
 
   virtual void embed(const Matrix& table, const Batch& batch, Rows out) = 0;
   virtual void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) = 0;
+  // Adds down x SwiGLU(gate_then_up x in). `scratch` has room for the first product.
+  virtual void add_network(const Matrix& gate_then_up, const Matrix& down, const Operand& in, Rows scratch,
+                           Rows residual, Phase phase);
   // Adds what the experts make of `in`, which is a residual with its norm.
   virtual void add_experts(const ExpertLayer& layer, const Operand& in, Rows residual, Phase phase) = 0;
   // Attention may overwrite `projected`. With no rows in `out`, it only stores the keys and values.

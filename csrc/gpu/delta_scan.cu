@@ -7,49 +7,13 @@
 //
 // `solve` and `mix` do not involve S, so one kernel finds them for all chunks at once. The second walks the chunks in
 // order and works on the transposes, which keeps some rows of S^T in the registers of each wave from start to end.
+#include "gpu/delta_chunks.cuh"
 #include "gpu/delta_gates.cuh"
-#include "gpu/tiles.cuh"
 
 namespace pflash::gpu {
 namespace {
 
-constexpr int kChunk = kTileRows, kTokenFragments = kChunk / kFragment, kKeyFragments = kDeltaHead / kFragment;
 constexpr int kThreads = kTileThreads;
-constexpr int kBlockValues = kTileRows;  // rows of S^T per block
-using HeadTile = SharedTile<kDeltaHead>;
-using SquareTile = SharedTile<kChunk>;
-
-struct Decays {
-  float from_start[kChunk], to_end[kChunk];
-};
-
-struct alignas(16) ChunkFactors {
-  half solve[kChunk][kChunk], mix[kChunk][kChunk];
-  Decays decays;
-};
-static_assert(kChunk == kScanChunk && sizeof(ChunkFactors) == kChunkFactorBytes);
-
-// Token i of a chunk is batch row `origin + i`. Only tokens in [first, end) belong to the span; the others act as
-// zeros.
-struct ChunkRows {
-  int origin, first, end;
-
-  __device__ ChunkRows(const Span& span, int chunk) {
-    const int offset = chunk * kChunk - span.position % kChunk;
-    origin = span.first_row + offset;
-    first = max(0, -offset);
-    end = min(kChunk, span.rows - offset);
-  }
-  __device__ half* start(Rows rows, int column) const {
-    return static_cast<half*>(rows.data) + ptrdiff_t{origin} * rows.stride + column;
-  }
-  template <class Tile>
-  __device__ void fill(const Tile& tile, Rows rows, int column) const {
-    tile.template fill<kThreads>(start(rows, column), rows.stride, first, end);
-  }
-};
-
-int chunk_count(const Span& span) { return ceil_div(span.position % kChunk + span.rows, kChunk); }
 
 struct FactorMemory {
   uint8_t keys[HeadTile::kBytes], queries[HeadTile::kBytes];
@@ -166,20 +130,13 @@ __device__ void apply_lower(Accumulator (&in)[kTokenFragments], SquareTile lower
   }
 }
 
-__device__ void scale_tokens(Accumulator (&values)[kTokenFragments], const float* factors) {
-#pragma unroll
-  for (int i = 0; i < kTokenFragments * 8; ++i)
-    values[i / 8][i % 8] *= factors[i / 8 * kFragment + Accumulator::column(i % 8)];
-}
-
 // Grid: value heads x sets of values.
 __global__ void __launch_bounds__(kThreads) scan_kernel(DeltaLayer layer, Span span, int chunks, bool roomy,
                                                         Rows convolved, const ChunkFactors* all_factors, Rows out) {
   extern __shared__ uint4 shared[];
   auto& memory = *reinterpret_cast<ScanMemory*>(shared);
   const DeltaShape shape = layer.shape;
-  const int head = blockIdx.x, wave_value = wave_index() * kWaveRows,
-            first_value = blockIdx.y * kBlockValues + wave_value;
+  const int head = blockIdx.x;
   const SquareTile values{shared_address(memory.values)}, solve{shared_address(memory.solve)};
   const auto fetch = [&](int index) {
     const ChunkRows chunk(span, index);
@@ -197,32 +154,19 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(DeltaLayer layer, Span s
   };
   fetch(0);
 
-  float* home = span.recurrent + layer.state_offset + shape.matrix_at(head) + first_value * kDeltaHead;
-  const auto stored = [&](int i) -> float& {
-    return home[Accumulator::row(i % 8) * kDeltaHead + i / 8 * kFragment + Accumulator::column(i % 8)];
-  };
-  Accumulator state[kKeyFragments];
-#pragma unroll
-  for (int i = 0; i < kKeyFragments * 8; ++i) state[i / 8][i % 8] = stored(i);
-
+  ScanState state(layer, span);
   for (int index = 0; index < chunks; ++index) {
     ScanStage& stage = memory.stages[index & roomy];
     const HeadTile keys{shared_address(stage.keys)}, queries{shared_address(stage.queries)};
     const Decays& decays = stage.decays;
     OperandA rounded_state[kKeyFragments];
 #pragma unroll
-    for (int k = 0; k < kKeyFragments; ++k) rounded_state[k] = state[k].operand();
+    for (int k = 0; k < kKeyFragments; ++k) rounded_state[k] = state.sums[k].operand();
     await_copies();
 
     Accumulator errors[kTokenFragments] = {}, updates[kTokenFragments] = {}, outs[kTokenFragments] = {};
     read_state(rounded_state, keys, errors);
-    scale_tokens(errors, decays.from_start);
-#pragma unroll
-    for (int t = 0; t < kTokenFragments; ++t) {
-      Accumulator wanted = values.transposed(t * kFragment, wave_value);
-#pragma unroll
-      for (int e = 0; e < Accumulator::kElements; ++e) errors[t][e] = wanted[e] - errors[t][e];
-    }
+    find_errors(errors, values, decays);
     apply_lower(errors, solve, updates);
     __syncthreads();
     if (roomy && index + 1 < chunks) fetch(index + 1);
@@ -230,46 +174,39 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(DeltaLayer layer, Span s
     read_state(rounded_state, queries, outs);
     scale_tokens(outs, decays.from_start);
     apply_lower(updates, SquareTile{shared_address(stage.mix)}, outs);
-    const ChunkRows chunk(span, index);
-#pragma unroll
-    for (int t = 0; t < kTokenFragments; ++t) {
-      const int token = t * kFragment;
-      outs[t].store_transposed(chunk.start(out, head * kDeltaHead + first_value) + token * out.stride, out.stride,
-                               chunk.first - token, chunk.end - token);
-    }
+    store_outputs(outs, ChunkRows(span, index), out);
 
     scale_tokens(updates, decays.to_end);
-    const float chunk_decay = decays.from_start[kChunk - 1];
-#pragma unroll
-    for (int i = 0; i < kKeyFragments * 8; ++i) state[i / 8][i % 8] *= chunk_decay;
+    state.decay(decays);
 #pragma unroll
     for (int t = 0; t < kTokenFragments; ++t) {
       const OperandA rounded = updates[t].operand();
 #pragma unroll
       for (int k = 0; k < kKeyFragments; ++k)
-        state[k].add_product(rounded, keys.b_transposed(t * kFragment, k * kFragment));
+        state.sums[k].add_product(rounded, keys.b_transposed(t * kFragment, k * kFragment));
     }
     if (!roomy && index + 1 < chunks) {
       __syncthreads();
       fetch(index + 1);
     }
   }
-#pragma unroll
-  for (int i = 0; i < kKeyFragments * 8; ++i) stored(i) = state[i / 8][i % 8];
+  state.store();
 }
 
 }  // namespace
 
-void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
-                size_t shared_bytes, Stream stream) {
-  auto* factors = static_cast<ChunkFactors*>(workspace);
-  const int chunks = chunk_count(span), heads = layer.shape.value_heads;
+void factor_chunks(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* factors,
+                   Stream stream) {
+  launch(factor_kernel, dim3(layer.shape.value_heads, chunk_count(span)), kThreads, sizeof(FactorMemory), stream, layer,
+         span, projected, convolved, static_cast<ChunkFactors*>(factors));
+}
+
+void walk_chunks(const DeltaLayer& layer, const Span& span, Rows convolved, void* factors, Rows out,
+                 size_t shared_bytes, Stream stream) {
   const bool roomy = sizeof(ScanMemory) <= shared_bytes;
-  launch(factor_kernel, dim3(heads, chunks), kThreads, sizeof(FactorMemory), stream, layer, span, projected, convolved,
-         factors);
-  launch(scan_kernel, dim3(heads, kDeltaHead / kBlockValues), kThreads,
-         sizeof(ScanMemory) - (roomy ? 0 : sizeof(ScanStage)), stream, layer, span, chunks, roomy, convolved, factors,
-         out);
+  launch(scan_kernel, dim3(layer.shape.value_heads, kDeltaHead / kBlockValues), kThreads,
+         sizeof(ScanMemory) - (roomy ? 0 : sizeof(ScanStage)), stream, layer, span, chunk_count(span), roomy, convolved,
+         static_cast<const ChunkFactors*>(factors), out);
 }
 
 }  // namespace pflash::gpu

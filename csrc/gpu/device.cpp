@@ -43,25 +43,28 @@ Device::Device(int index) : index_(index), description_(PFLASH_GPU ":" + std::to
 #endif
   is_integrated_ = properties.integrated;
   multiprocessors_ = properties.multiProcessorCount;
-  check(PFLASH_API(SetDevice)(index), "be selected");
+  select();
   check(PFLASH_API(StreamCreateWithFlags)(stream_.out(), PFLASH_API(StreamNonBlocking)), "create a stream");
   check(PFLASH_API(EventCreateWithFlags)(mark_.out(), PFLASH_API(EventDisableTiming)), "create an event");
 }
 
-Stream Device::stream() const {
-  check(PFLASH_API(SetDevice)(index_), "be selected");
+void Device::select() const { check(PFLASH_API(SetDevice)(index_), "be selected"); }
+
+Stream Device::stream() {
+  select();
+  if (put_off_) std::exchange(put_off_, nullptr)(stream_);
   return stream_;
 }
 
 CardMemory Device::memory() const {
-  stream();
+  select();
   size_t free, total;
   check(PFLASH_API(MemGetInfo)(&free, &total), "report its free memory");
   return {free, total, is_integrated_};
 }
 
 uint8_t* Device::acquire(size_t bytes, bool pinned_on_host) {
-  stream();
+  select();
   void* data = nullptr;
 #ifdef PFLASH_HIP
   const Status status = pinned_on_host ? hipHostMalloc(&data, bytes) : hipMalloc(&data, bytes);
@@ -84,7 +87,7 @@ void Device::release(uint8_t* data, bool pinned_on_host) noexcept {
 }
 
 bool Device::pin(uint8_t* data, size_t bytes) {
-  stream();
+  select();
   return !failed(PFLASH_API(HostRegister)(data, bytes, PFLASH_API(HostRegisterDefault)));
 }
 
@@ -115,8 +118,12 @@ std::function<void()> Device::record([[maybe_unused]] const std::function<void()
   Owned<cudaGraph_t, cudaGraphDestroy> graph;
   check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "start recording");
   try {
+    is_recording_ = true;
     work();
+    stream();
+    is_recording_ = false;
   } catch (...) {
+    is_recording_ = false, call_off();
     failed(cudaStreamEndCapture(stream_, graph.out()));
     throw;
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
 
 #include "core/backend.h"
 #include "gpu/runtime.h"
@@ -21,8 +22,8 @@ class Device {
   size_t shared_bytes() const { return shared_bytes_; }  // that one block can have
   int multiprocessors() const { return multiprocessors_; }
   CardMemory memory() const;
-  // Also makes this card the calling thread's current one.
-  Stream stream() const;
+  // Also makes this card the calling thread's current one, and launches what was put off.
+  Stream stream();
 
   // Null if there is not enough.
   uint8_t* acquire(size_t bytes, bool pinned_on_host);
@@ -41,11 +42,19 @@ class Device {
   // Records the launches of `work` without running them. Calling the result runs them. With HIP the result is empty:
   // its graphs are not used until they have been tried on a card.
   std::function<void()> record(const std::function<void()>& work);
+  bool is_recording() const { return is_recording_; }
+  // Keeps a launch back until the stream is next asked for. Only while recording, when no memory can be freed.
+  void put_off(std::function<void(Stream)> launch) { put_off_ = std::move(launch); }
+  // Returns whether there was one.
+  bool call_off() { return std::exchange(put_off_, nullptr) != nullptr; }
 
  private:
+  void select() const;
+
   int index_, multiprocessors_;
   std::string description_;
-  bool is_hopper_ = false, has_fp8_ = false, is_integrated_;
+  bool is_hopper_ = false, has_fp8_ = false, is_integrated_, is_recording_ = false;
+  std::function<void(Stream)> put_off_;
   size_t shared_bytes_;
   Owned<Stream, PFLASH_API(StreamDestroy)> stream_;
   Owned<PFLASH_API(Event_t), PFLASH_API(EventDestroy)> mark_;

@@ -10,18 +10,13 @@
 #include "gpu/device.h"
 #include "gpu/experts.h"
 #include "gpu/memory.h"
-#include "gpu/slabs.h"
+#include "gpu/products.h"
 #include "gpu/uploader.h"
-
-#ifndef PFLASH_HIP
-#include "gpu/cuda/fp8_product.h"
-#endif
 
 namespace pflash::gpu {
 namespace {
 
 constexpr size_t kMaxRecordings = 128, kCallsBeforeRecording = 3, kLandingBytes = 64 << 10;
-[[maybe_unused]] constexpr size_t kGeForceSharedBytes = 99 << 10;  // the least of any NVIDIA card that we run on
 
 DeviceBank on_device(const ExpertBank& bank) {
   const auto rows = [](const ExpertRows& it) { return DeviceExpertRows{runs_of(*it.matrix)[0], it.first, it.stride}; };
@@ -37,29 +32,26 @@ class GpuBackend final : public Backend {
  public:
   GpuBackend(int index, KernelChoice choice)
       : device_(index),
-        is_portable_(choice == KernelChoice::Portable),
-        shared_bytes_(is_portable_ ? kLeastSharedBytes : device_.shared_bytes()),
-        memory_(*this, uses_library(PFLASH_GPU, is_portable_)) {
+        shared_bytes_(choice == KernelChoice::Portable ? kLeastSharedBytes : device_.shared_bytes()),
+        memory_(*this, uses_library(PFLASH_GPU, choice == KernelChoice::Portable)),
+        products_(*this, device_, memory_, choice) {
     attend_prefill_ = [this](const AttentionLayer& layer, const SpanSet& set, uint8_t* const* pages, Rows in, Rows out,
                              Stream stream) { attend_prefill(layer, set, pages, in, out, shared_bytes_, stream); };
+    walk_chunks_ = [this](const DeltaLayer& layer, const Span& span, Rows in, void* factors, Rows out, Stream stream) {
+      walk_chunks(layer, span, in, factors, out, shared_bytes_, stream);
+    };
 #ifndef PFLASH_HIP
-    const bool uses_hopper = choice == KernelChoice::Fastest && device_.is_hopper();
-    const size_t room = choice == KernelChoice::Fastest ? shared_bytes_ : kGeForceSharedBytes;
-    card_ = {device_.multiprocessors(), static_cast<int>(room), uses_hopper};
-    if (uses_hopper) attend_prefill_ = attend_prefill_on_hopper;
-    if (uses_hopper) attend_both_ways_ = attend_both_ways_on_hopper;
-    if (!is_portable_) {
-      const auto blas = std::make_shared<Blas>(memory_);
-      gemm_ = [blas](auto... arguments) { blas->gemm(arguments...); };
-      if (device_.has_fp8()) fp8_product_ = Fp8Product(*this, blas, uses_hopper);
-    }
+    if (choice != KernelChoice::Fastest || !device_.is_hopper()) return;
+    attend_prefill_ = attend_prefill_on_hopper;
+    attend_both_ways_ = attend_both_ways_on_hopper;
+    walk_chunks_ = walk_chunks_on_hopper;
 #endif
   }
 
   std::string description() const override { return device_.description(); }
   TensorType activation_type() const override { return Memory::kActivationType; }
-  bool multiplies_fp8() const override { return fp8_product_ != nullptr; }
-  void prefer_integers(bool prefers) override { prefers_integers_ = prefers; }
+  bool multiplies_fp8() const override { return products_.multiplies_fp8(); }
+  void prefer_integers(bool prefers) override { products_.prefer_integers(prefers); }
   std::optional<CardMemory> card_memory() const override { return device_.memory(); }
 
   Buffer allocate_on_host(size_t bytes, bool pinned) override {
@@ -136,22 +128,15 @@ class GpuBackend final : public Backend {
   }
 
   void matmul(const Matrix& weights, const Operand& in, Rows out, Write write, Phase phase) override {
-    const Memory::Product memory = memory_.product(weights, in, phase);
-    if (weights.is_in_fp8(phase)) return fp8_product_(weights, in, memory, out, write, device_.stream());
-    const std::vector<DeviceTensor>& runs = runs_of(weights);
-    const QuantRows quantised{memory.codes, reinterpret_cast<float2*>(memory.group_scales)};
-#ifndef PFLASH_HIP
-    if (memory.partials && (!memory.slab || (card_.has_warpgroups && !prefers_integers_)))
-      return multiply_quantised(runs, in, memory, out, write, phase);
-#endif
-    if (memory.integers && prefers_integers_) return multiply_integers(weights, in, memory, out, write);
-    if (memory.staged.data || quantised.codes) stage(in, memory.staged, {}, quantised, phase, device_.stream());
-    const Rows halves = memory.staged.data ? memory.staged : in.rows;
+    products_.multiply(weights, in, out, write, phase);
+  }
 
-    if (phase == Phase::Prefill) return multiply_expanded(weights, halves, memory, out, write);
-    for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
-      gemv(run, halves, quantised, columns_of(out, at, rows), write, device_.stream());
-    });
+  void add_network(const Matrix& gate_then_up, const Matrix& down, const Operand& in, Rows scratch, Rows residual,
+                   Phase phase) override {
+    const Rows gated = columns_of(scratch, 0, down.columns());
+    if (!products_.multiply_and_gate(gate_then_up, in, gated, phase))
+      return Backend::add_network(gate_then_up, down, in, scratch, residual, phase);
+    matmul(down, Operand::plain(gated), residual, Write::Add, phase);
   }
 
   void add_experts(const ExpertLayer& layer, const Operand& in, Rows residual, Phase phase) override {
@@ -161,7 +146,7 @@ class GpuBackend final : public Backend {
                           residual,
                           layer.scales};
     const auto stage_with = [&](const float* norm) {
-      stage(Operand::normed(in.rows, norm, in.epsilon), task.memory.staged, {}, {}, phase, device_.stream());
+      products_.stage_halves(Operand::normed(in.rows, norm, in.epsilon), task.memory.staged, phase);
     };
     stage_with(layer.router_norm ? layer.router_norm : in.weight);
     matmul(*layer.router, Operand::plain(task.memory.staged), task.memory.ratings, Write::Replace, phase);
@@ -192,12 +177,18 @@ class GpuBackend final : public Backend {
 
   void delta_net(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows out) override {
     const auto [convolved, factors] = memory_.delta_net(layer, batch, out);
-    convolve(layer, batch, projected, convolved, device_.stream());
+    if (batch.longest_span() == 1) {
+      const Pieces pieces = products_.take_pieces(projected, TensorType::F16);
+      convolve_tokens(layer, batch, projected, pieces, convolved, device_.stream());
+    } else {
+      convolve(layer, batch, projected, convolved, device_.stream());
+    }
     if (batch.phase == Phase::Decode) {
       delta_steps(layer, batch, projected, convolved, out, device_.stream());
     } else {
       for (const Span& span : batch.spans) {
-        delta_scan(layer, span, projected, convolved, factors, out, shared_bytes_, device_.stream());
+        factor_chunks(layer, span, projected, convolved, factors, device_.stream());
+        walk_chunks_(layer, span, convolved, factors, out, device_.stream());
       }
     }
     gate_delta_output(layer, projected, out, device_.stream());
@@ -339,67 +330,18 @@ class GpuBackend final : public Backend {
     }
   }
 
-#ifndef PFLASH_HIP
-  void multiply_quantised(const std::vector<DeviceTensor>& runs, const Operand& in, const Memory::Product& memory,
-                          Rows out, Write write, Phase phase) {
-    const Rows interleaved = card_.wants_interleaved(out.count) ? memory.interleaved : Rows{};
-    const bool has_floats = std::any_of(runs.begin(), runs.end(), [](auto& run) { return !is_quantised(run.type); });
-    Rows staged = memory.staged;
-    if (interleaved.data && !has_floats) staged.data = nullptr;
-    if (staged.data || interleaved.data) stage(in, staged, interleaved, {}, phase, device_.stream());
-    const Rows halves = staged.data ? staged : in.rows;
-    for_rows_of(runs, 0, out.width, [&](const DeviceTensor& run, int, int rows, int at) {
-      const Rows part = columns_of(out, at, rows);
-      if (!is_quantised(run.type)) return gemv(run, halves, {}, part, write, device_.stream());
-      quantised_product(run, interleaved.data ? interleaved : halves, part, write, phase, memory.partials, card_,
-                        device_.stream());
-    });
-  }
-#endif
-
-  void multiply_integers(const Matrix& weights, const Operand& in, const Memory::Product& memory, Rows out,
-                         Write write) {
-    const IntegerRows inputs{memory.integers, weights.columns()};
-    const IntegerRows slab{reinterpret_cast<IntegerStripe*>(memory.slab), weights.columns()};
-    recode_operand(in, inputs, device_.stream());
-    for (int begin = 0; begin < weights.rows(); begin += memory.slab_rows) {
-      const int end = std::min(begin + memory.slab_rows, weights.rows());
-      for_rows_of(runs_of(weights), begin, end, [&](const DeviceTensor& run, int first_row, int rows, int at) {
-        recode_weights(run, first_row, rows, slab, at, device_.stream());
-      });
-      integer_product(slab, inputs, columns_of(out, begin, end - begin), write, device_.stream());
-    }
-  }
-
-  // A long prefill expands one matrix at a time to F16, so the weights themselves stay quantised.
-  void multiply_expanded(const Matrix& weights, Rows in, const Memory::Product& memory, Rows out, Write write) {
-    const size_t width = weights.columns();
-    uint16_t* expanded = reinterpret_cast<uint16_t*>(memory.slab);
-    for (int begin = 0; begin < weights.rows(); begin += memory.slab_rows) {
-      const int end = std::min(begin + memory.slab_rows, weights.rows());
-      for_rows_of(runs_of(weights), begin, end, [&](const DeviceTensor& run, int first_row, int rows, size_t at) {
-        expand(run, first_row, rows, expanded + at * width, device_.stream());
-      });
-      gemm_(expanded, in, columns_of(out, begin, end - begin), write, device_.stream());
-    }
-  }
-
   Device device_;
   Buffer landing_;                    // of a download that nobody waits for yet
   std::optional<Uploader> uploader_;  // from the first weights on
   std::atomic<bool> memory_moved_{false};
-  bool is_portable_, prefers_integers_ = false;
   size_t shared_bytes_;
-#ifndef PFLASH_HIP
-  ProductCard card_;
-#endif
   std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
   std::function<decltype(gpu::attend_both_ways)> attend_both_ways_ = gpu::attend_both_ways;
-  std::function<decltype(gemm)> gemm_ = gemm;
-  std::function<void(const Matrix&, const Operand&, const Memory::Product&, Rows, Write, Stream)> fp8_product_;
+  std::function<decltype(walk_chunks_on_hopper)> walk_chunks_;
   std::map<std::vector<uintptr_t>, Recording> recordings_;
   size_t replays_ = 0;
   Memory memory_;
+  Products products_;
 };
 
 }  // namespace

@@ -42,8 +42,17 @@ struct ProductCard {
 
   bool wants_interleaved(int tokens) const { return has_warpgroups && tokens > kNarrowTokens; }
 };
-void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, Phase phase, float* partials,
-                       const ProductCard& card, Stream stream);
+// The last launch's sums are still to be gathered.
+[[nodiscard]] Pieces quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, Phase phase,
+                                       float* partials, const ProductCard& card, Stream stream);
+
+// cuda/gather.cu. To be staged, the pieces are one set's, and all of the operand's rows. A norm needs clusters, and
+// rows no wider than kWidestNormedRow.
+void gather(const Pieces& pieces, Stream stream);
+void gather_and_stage(const Pieces& pieces, const Operand& in, Rows halves, Stream stream);
+
+// cuda/hopper_gated_product.cu: out = SwiGLU(in x weights^T), all in F16.
+void gated_product_on_hopper(Rows weights, Rows in, Rows out, int multiprocessors, Stream stream);
 
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
 void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
@@ -96,13 +105,22 @@ void attend_prefill_on_hopper(const AttentionLayer& layer, const SpanSet& set, u
 // delta_net.cu. A head's state is [value][key].
 constexpr int kDeltaHead = 128, kDeltaTaps = 4;
 void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Stream stream);
+// For spans of one row. It gathers `pieces` into `projected` first, unless they have no partials.
+void convolve_tokens(const DeltaLayer& layer, const Batch& batch, Rows projected, const Pieces& pieces, Rows convolved,
+                     Stream stream);
 void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out, Stream stream);
 void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected, Rows convolved, Stream stream);
 void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream stream);
 
 // delta_scan.cu
-void delta_scan(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* workspace, Rows out,
-                size_t shared_bytes, Stream stream);
+void factor_chunks(const DeltaLayer& layer, const Span& span, Rows projected, Rows convolved, void* factors,
+                   Stream stream);
+void walk_chunks(const DeltaLayer& layer, const Span& span, Rows convolved, void* factors, Rows out,
+                 size_t shared_bytes, Stream stream);
+
+// cuda/hopper_scan.cu
+void walk_chunks_on_hopper(const DeltaLayer& layer, const Span& span, Rows convolved, void* factors, Rows out,
+                           Stream stream);
 
 // encoding.cu. Widths are multiples of 8.
 constexpr int kTowerHead = 72;  // the one head size that is no power of two

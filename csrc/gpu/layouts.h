@@ -5,6 +5,7 @@
 
 #include "core/integers.h"
 #include "core/layers.h"
+#include "core/row_steps.h"
 
 namespace pflash::gpu {
 
@@ -69,6 +70,34 @@ constexpr int kNarrowTokens = 32, kWideTokens = 128;
 constexpr int kMostTileRows = 256, kMostProductBlocks = 192;
 
 constexpr int kLongPrefillOnHopper = 769;  // its wide sets keep up with the library for longer
+
+// How that product deals out its work, and so where it leaves its sums. A tile is some rows for one set of tokens, and
+// a unit of work is one step of it. Each block takes an equal run of units, and leaves a piece of the sums of each tile
+// that it meets. In decode a launch has one set, so that the cut depends on the matrix and the card, and never on the
+// tokens.
+struct Pieces {
+  Rows out;
+  Write write;
+  float* partials;
+  float scale;
+  int tile_rows, steps, units, share;  // `share` units to a block
+  int sets, set_tokens;
+  bool writes_whole_tiles;  // a block that has a tile to itself puts it straight into `out`
+
+  PFLASH_SHARED int first_row(int tile) const { return tile / sets * tile_rows; }
+  PFLASH_SHARED int first_token(int tile) const { return tile % sets * set_tokens; }
+  PFLASH_SHARED int tokens(int tile) const {
+    const int left = out.count - first_token(tile);
+    return left < set_tokens ? left : set_tokens;
+  }
+  PFLASH_SHARED int first_block(int tile) const { return tile * steps / share; }
+  PFLASH_SHARED int last_block(int tile) const { return ((tile + 1) * steps - 1) / share; }
+  PFLASH_SHARED int piece_floats() const { return set_tokens * tile_rows; }
+  // [token][row of the tile]. No two pairs of a block and one of its tiles have the same sum.
+  PFLASH_SHARED float* partials_of(int block, int tile) const {
+    return partials + size_t{1} * (block + tile) * piece_floats();
+  }
+};
 
 inline size_t product_partial_floats(int rows, int columns, int tokens, Phase phase) {
   const size_t tiles = ceil_div(rows, kMostTileRows) * (phase == Phase::Prefill ? ceil_div(tokens, kWideTokens) : 1);

@@ -100,6 +100,7 @@ Memory::Product Memory::product(const Matrix& weights, const Operand& in, Phase 
     const int tokens = is_short ? count : std::min(count, kLongPrefillOnHopper - 1);
     const size_t floats = product_partial_floats(weights.rows(), width, tokens, phase);
     const size_t needed = floats + (tokens > kNarrowTokens) * size_t{1} * tokens * width / 2;
+    // A long prefill gets its slab's room at once, so that asking for that below does not move the partials.
     float* partials = workspace_.reserve<float>(backend_, is_short ? needed : std::max(needed, bytes / sizeof(float)));
     if (tokens == count) {
       memory.partials = partials;

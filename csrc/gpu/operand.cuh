@@ -8,6 +8,11 @@ namespace pflash::gpu {
 
 constexpr int kRowThreads = 256, kPerThread = 8, kRowSweep = kRowThreads * kPerThread;
 
+__device__ inline float gate_by_silu(float gate, float factor) { return saturate_half(silu(gate) * factor); }
+__device__ inline float inverse_rms(float squares, const Operand& in, int width) {
+  return rsqrtf(squares / width + in.epsilon);
+}
+
 // What the norm multiplies the row with. Every thread of the block must call this.
 template <Operand::Step Step>
 __device__ inline float norm_factor(const Operand& in, int row, int width) {
@@ -24,7 +29,7 @@ __device__ inline float norm_factor(const Operand& in, int row, int width) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) squares += sum_of_squares(values[i]);
     }
-    return rsqrtf(reduce_block(squares, Sum{}) / width + in.epsilon);
+    return inverse_rms(reduce_block(squares, Sum{}), in, width);
   } else {
     return 1;
   }
@@ -46,7 +51,7 @@ struct OperandPiece {
     for (int i = 0; i < kPerThread; ++i) {
       values[i] = inputs[i];
       if constexpr (Step == Operand::Step::RmsNorm) values[i] *= norm * factors[i];
-      if constexpr (Step == Operand::Step::SwiGlu) values[i] = saturate_half(silu(values[i]) * factors[i]);
+      if constexpr (Step == Operand::Step::SwiGlu) values[i] = gate_by_silu(values[i], factors[i]);
     }
   }
 };

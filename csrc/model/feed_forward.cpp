@@ -85,8 +85,7 @@ void FeedForward::apply(Rows residual, Rows /*out*/, Phase phase, Scratch& scrat
   }
   const Network& network = std::get<Network>(network_);
   const Rows gate_then_up = scratch.activations(*backend_, residual.count, network.in->rows());
-  backend_->matmul(*network.in, normed, gate_then_up, Write::Replace, phase);
-  backend_->matmul(*network.out, Operand::swiglu(gate_then_up), residual, Write::Add, phase);
+  backend_->add_network(*network.in, *network.out, normed, gate_then_up, residual, phase);
 }
 
 void FeedForward::expect(Rows residual) const {

@@ -80,18 +80,6 @@ Work attention(AttentionShape shape, bool bias_and_norms, std::vector<Call> call
   };
 }
 
-DeltaLayer random_delta_net(Bench& bench, DeltaShape shape, size_t state_offset) {
-  Floats rates;  // from a memory of hundreds of tokens to none at all
-  for (int head = 0; head < shape.value_heads; ++head) rates.push_back(-std::pow(8.0f, head - 3.0f));
-  return {shape,
-          bench.upload(bench.normal(shape.taps * shape.channels(), 0.5f)),
-          bench.upload(rates),
-          bench.upload(bench.normal(shape.value_heads)),
-          bench.upload(bench.normal(shape.value_size, 0.2f, 1)),
-          1e-6f,
-          state_offset};
-}
-
 Work delta_net(DeltaShape shape, std::vector<Call> calls) {
   return [=](Bench& bench) {
     const DeltaLayer layer = random_delta_net(bench, shape, 64);
@@ -143,6 +131,18 @@ Floats shifted_rows(Bench& bench) {
 }
 
 }  // namespace
+
+DeltaLayer random_delta_net(Bench& bench, DeltaShape shape, size_t state_offset) {
+  Floats rates;  // from a memory of hundreds of tokens to none at all
+  for (int head = 0; head < shape.value_heads; ++head) rates.push_back(-std::pow(8.0f, head - 3.0f));
+  return {shape,
+          bench.upload(bench.normal(shape.taps * shape.channels(), 0.5f)),
+          bench.upload(rates),
+          bench.upload(bench.normal(shape.value_heads)),
+          bench.upload(bench.normal(shape.value_size, 0.2f, 1)),
+          1e-6f,
+          state_offset};
+}
 
 void mixer_cases(Twins& twins) {
   const bool halves = twins.fast.activation_type() == TensorType::F16;
@@ -201,6 +201,9 @@ void mixer_cases(Twins& twins) {
 
   const DeltaShape delta{2, 6, 128, 128, 4};
   twins.compare("delta net", 6 * 128, halves ? 2e-2 : 1e-3, delta_net(delta, kSchedule));
+  if (!twins.is_short)
+    twins.compare("delta net, many chunks", 6 * 128, halves ? 2e-2 : 1e-3,
+                  delta_net(delta, {{Phase::Prefill, {5, 0}}, {Phase::Prefill, {500, 3}}}));
   twins.expect_identical("delta net, whole and in chunks", delta_net(delta, whole), delta_net(delta, in_two(192)));
   twins.expect_identical("delta net, decoded singly and together", delta_net(delta, singly),
                          delta_net(delta, together));

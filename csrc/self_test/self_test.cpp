@@ -12,6 +12,7 @@ Verdict self_test(Backend& backend, bool is_short, Extras extras, const std::str
   if (extras.fp8) fp8_cases(twins);
   if (extras.experts) expert_cases(twins);
   mixer_cases(twins);
+  block_cases(twins);
   row_step_cases(twins);
   encoding_cases(twins);
   patch_cases(twins);

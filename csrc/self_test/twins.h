@@ -64,7 +64,10 @@ struct Twins {
   void report(const std::string& failure, bool ok);
 };
 
+DeltaLayer random_delta_net(Bench& bench, DeltaShape shape, size_t state_offset);
+
 void matmul_cases(Twins& twins);
+void block_cases(Twins& twins);
 void expert_cases(Twins& twins);
 void fp8_cases(Twins& twins);
 void integer_cases(Twins& twins);

@@ -25,6 +25,11 @@ struct Barrier {
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // Arrives, and holds the flip back until so many more bytes have been delivered. From sm_90.
+  __device__ void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
   // Waits for flip number `flip`, counted from 0. A new barrier has flip -1 behind it.
   __device__ void await(int flip) {
     asm volatile("{ .reg .pred done; again: mbarrier." PFLASH_WAIT

@@ -131,6 +131,13 @@ struct TileReader {
     return out;
   }
 
+  // The reverse of `a`. From sm_90.
+  __device__ void store(int row, int column, const OperandA& block) const {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(down(row, column)),
+                 "r"(block.pairs[0]), "r"(block.pairs[1]), "r"(block.pairs[2]), "r"(block.pairs[3])
+                 : "memory");
+  }
+
  private:
   // The order in which a block's four 8 x 8 quarters are read.
   __device__ uint32_t down(int row, int column) const {

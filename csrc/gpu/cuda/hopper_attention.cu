@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kReaders = 2;
 constexpr int kThreads = (kReaders + 1) * kWarpgroup, kBlockQueries = kReaders * kTileRows;
-constexpr int kTileAlignment = 1024, kTiles = 7;
+constexpr int kTiles = 7;
 
 // A tile has one slice of a head. Those that the queries leave form a ring, which has each slice of some keys in turn,
 // and then their values.
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kWidth = kSliceWidth<HeadSize>, kParts = kSlices<HeadSize>, kTileBytes = Tile<HeadSize>::kBytes;
   extern __shared__ uint8_t shared[];
   __shared__ SlotBarriers barriers[kSlots<HeadSize>];
-  uint8_t* memory = shared + -shared_address(shared) % kTileAlignment;
+  uint8_t* memory = aligned_for_tiles(shared);
   Ring ring{memory + kReaders * kParts * kTileBytes, barriers, kSlots<HeadSize>, kTileBytes};
 
   const int head = blockIdx.x / kParts, slice = blockIdx.x % kParts;
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Sight sight = Sight(set.sights[blockIdx.z]).from(offset);
   const int begin = sight.first_key(0) / kTileRows * kTileRows, length = sight.last_key(count - 1) + 1;
   const int tiles = ceil_div(length - begin, kTileRows);
-  const int reader = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);  // tells the compiler that a warp agrees on it
+  const int reader = warpgroup_index();
   const SharedAddress queries = shared_address(memory) + reader * kParts * kTileBytes;
 
   if (reader < kReaders) {
@@ -142,7 +142,7 @@ void attend_prefill_on_hopper(const AttentionLayer& layer, const SpanSet& set, u
                               Rows out, Stream stream) {
   with_head_size(layer.shape.head_size, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
-    static const CUtensorMap map = map_of_rows(kSize);
+    static const CUtensorMap map = map_of_pages(kSize);
     launch(hopper_prefill_kernel<kSize>,
            dim3(layer.shape.heads * kSlices<kSize>, ceil_div(set.longest, kBlockQueries), set.count), kThreads,
            kTiles * Tile<kSize>::kBytes + kTileAlignment, stream, layer, set, pages, projected, out, map);

@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kReaders = 3, kStages = 4;
 constexpr int kThreads = (kReaders + 1) * kWarpgroup, kBlockQueries = kReaders * kTileRows;
-constexpr int kTileAlignment = 1024;
 using Tile = SharedTile<128>;
 constexpr size_t kSharedBytes = (kReaders + 2 * kStages) * Tile::kBytes + kTileAlignment;
 
@@ -57,24 +56,24 @@ __device__ void start_mixing(State& state, const OperandA (&weights)[kKeyFragmen
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_both_ways_kernel(AttentionShape shape, const Span* spans, Rows projected, Rows out) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ uint4 shared[];
-  __shared__ Barrier filled[kStages], drained[kStages];
+  extern __shared__ uint8_t shared[];
+  __shared__ SlotBarriers barriers[kStages];
   const int span_start = spans[blockIdx.z].first_row, length = spans[blockIdx.z].rows;
   const int head = blockIdx.y, offset = blockIdx.x * kBlockQueries, tiles = ceil_div(length, kTileRows);
   if (offset >= length) return;
-  const uint32_t base = round_up<uint32_t>(shared_address(shared), kTileAlignment);
-  const auto keys_of = [base](int index) { return Tile(base + (kReaders + index % kStages * 2) * Tile::kBytes); };
-  const auto values_of = [&](int index) { return Tile(keys_of(index).base + Tile::kBytes); };
-  const int reader = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);  // tells the compiler that a warp agrees on it
-  const Tile queries(base + reader * Tile::kBytes);
+  uint8_t* memory = aligned_for_tiles(shared);
+  Ring ring{memory + kReaders * Tile::kBytes, barriers, kStages, 2 * Tile::kBytes};  // keys, then values
+  const auto values_after = [](Tile keys) { return Tile(keys.base + Tile::kBytes); };
+  const int reader = warpgroup_index();
+  const Tile queries(shared_address(memory) + reader * Tile::kBytes);
 
   if (reader < kReaders) {
     const int first = min(offset + reader * kTileRows, length - 1);  // a reader without queries repeats the last one
     fill_head(queries, projected.row<half>(span_start + first) + shape.query_at(head), projected.stride,
               length - first);
   } else if (threadIdx.x % kWarpgroup < kStages) {
-    filled[lane_index()].init(kWarpgroup);
-    drained[lane_index()].init(kReaders * kWarpgroup);
+    barriers[lane_index()].filled.init(kWarpgroup);
+    barriers[lane_index()].drained.init(kReaders * kWarpgroup);
   }
   await_copies();
 
@@ -83,11 +82,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     const half* keys = projected.row<half>(span_start) + shape.key_at(head);
     const int to_values = shape.value_at(head) - shape.key_at(head);
     for (int index = 0; index < tiles; ++index, keys += kTileRows * projected.stride) {
-      if (index >= kStages) drained[index % kStages].await(index / kStages - 1);
+      const Tile slot(ring.start_filling());
       const int count = length - index * kTileRows;
-      fill_head(keys_of(index), keys, projected.stride, count);
-      fill_head(values_of(index), keys + to_values, projected.stride, count);
-      filled[index % kStages].arrive_after_copies();
+      fill_head(slot, keys, projected.stride, count);
+      fill_head(values_after(slot), keys + to_values, projected.stride, count);
+      ring.finish_filling();
     }
     finish_copies();
   } else {
@@ -97,26 +96,29 @@ __global__ void __launch_bounds__(kThreads, 1)
     OperandA weights[kKeyFragments];
     const Turns turns{reader};
     if (reader == kReaders - 1) turns.pass();
-    filled[0].await(0);
-    run_products(logits, [&] { start_logits(logits, queries, keys_of(0)); });
+    Ring oldest = ring;  // of the slots that are being read
+    Tile keys(shared_address(ring.take()));
+    run_products(logits, [&] { start_logits(logits, queries, keys); });
     // In one turn, a reader mixes a tile's values and works out the next tile's logits.
     for (int index = 1; index < tiles; ++index) {
       state.absorb(logits, weights);
-      filled[index % kStages].await(index / kStages);
+      const Tile values = values_after(keys);
+      ring.advance();
+      keys = Tile(shared_address(ring.take()));
       turns.await();
       pin(state.mixed);
       run_products(logits, [&] {
-        start_mixing(state, weights, values_of(index - 1));
-        start_logits(logits, queries, keys_of(index));
+        start_mixing(state, weights, values);
+        start_logits(logits, queries, keys);
         turns.pass();
       });
       pin(state.mixed);
-      drained[(index - 1) % kStages].arrive();
+      oldest.give_back();
     }
     if (reader == 0) turns.await();  // the last reader's last
     state.mask(logits, [&](int) { return (length - 1) % kTileRows; });
     state.absorb(logits, weights);
-    run_products(state.mixed, [&] { start_mixing(state, weights, values_of(tiles - 1)); });
+    run_products(state.mixed, [&] { start_mixing(state, weights, values_after(keys)); });
     state.write(shape, head, projected, out, span_start + offset + warp_index() * kFragment, span_start + length);
   }
 #endif

@@ -18,15 +18,21 @@ enum class Start { InTurn, Early };
 // Lets the kernel have that much shared memory on the current card, and returns whether it can start early there.
 bool prepare_kernel(const void* kernel, size_t shared_bytes);
 
-template <Start When = Start::InTurn, class... Parameters, class... Arguments>
+// Each `Cluster` neighbouring blocks form a cluster.
+template <Start When = Start::InTurn, unsigned Cluster = 1, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes, Stream stream,
             Arguments... arguments) {
   const bool can_start_early = prepare_kernel(reinterpret_cast<const void*>(kernel), shared_bytes);
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,   dim3(threads), shared_bytes,
-                                  stream, &early,        When == Start::Early && can_start_early};
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, attributes, 0};
+  if (When == Start::Early && can_start_early) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (Cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {Cluster, 1, 1};
+  }
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

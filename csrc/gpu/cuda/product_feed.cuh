@@ -1,8 +1,4 @@
-// How the quantised product deals out its work, and how a block's copying warps feed the multiplying ones.
-//
-// A tile is some rows for one set of tokens, and a unit of work is one step of it, of 256 columns. Each block takes an
-// equal run of units, so a tile may be shared by neighbouring blocks. In decode a launch has one set, so that the cut
-// depends on the matrix and the card, and never on the tokens.
+// How the copying warps of the quantised product's blocks feed the multiplying ones.
 #pragma once
 
 #include "gpu/cuda/barrier.cuh"
@@ -15,25 +11,13 @@ constexpr int kCopiers = 2 * kWarp;  // for the weights, and as many for the inp
 constexpr int kMostSlots = 8;
 static_assert(kProductStep == 2 * kHalfStep);
 
-struct ProductTask {
+struct ProductTask : Pieces {
   DeviceTensor weights;
-  Rows in, out;
-  Write write;
-  float* partials;
-  int tile_rows, steps, units, share;  // `share` units to a block
-  int sets, set_tokens;
+  Rows in;
   int weight_slots, input_slots;
-  bool writes_whole_tiles;  // a block that has a tile to itself puts it straight into `out`
 
   __device__ int begin() const { return blockIdx.x * share; }
   __device__ int end() const { return min(begin() + share, units); }
-  __device__ int first_row(int tile) const { return tile / sets * tile_rows; }
-  __device__ int first_token(int tile) const { return tile % sets * set_tokens; }
-  __device__ int tokens(int tile) const { return min(set_tokens, in.count - first_token(tile)); }
-  // [token][row of the tile]. No two pairs of a block and one of its tiles have the same sum.
-  __device__ float* partials_of(int block, int tile) const {
-    return partials + size_t{1} * (block + tile) * set_tokens * tile_rows;
-  }
 };
 
 // A slot of weights has each row's codes, then each row's headers. Rows that are 4 apart lie half of the banks apart.

@@ -13,7 +13,6 @@ namespace {
 
 constexpr int kLaneRows = 4, kWarpRows = kLaneRows * kWarp / kQuad;
 constexpr int kMostThreads = 2 * kCopiers + kMostTileRows / kWarpRows * kWarp;
-constexpr int kGatherThreads = 256;
 constexpr int kSmallKernelBytes = 8 << 10;  // of shared memory, for those that run beside a narrow set
 
 // For each pair of a lane's rows: [token / 8][row of the pair][token % 2].
@@ -109,7 +108,7 @@ __device__ inline void store_sums(const ProductTask& task, int tile, int row, Su
     half* to = task.out.row<half>(task.first_token(tile)) + row;
     for_each_token<Tokens>(sums, task.tokens(tile), [&](int token, float (&values)[kLaneRows]) {
 #pragma unroll
-      for (float& value : values) value *= task.weights.scale;
+      for (float& value : values) value *= task.scale;
       store_values(to + token * task.out.stride, values);
     });
   } else {
@@ -191,50 +190,6 @@ __global__ void __launch_bounds__(Set::kTokens > 16 ? kMostThreads : 512, 1)
   }
 }
 
-template <class T>
-__device__ inline void put_sums(const ProductTask& task, int token, int row, float (&sums)[kLaneRows]) {
-  T* to = task.out.row<T>(token) + row;
-  if (row + kLaneRows <= task.out.width && reinterpret_cast<uintptr_t>(to) % (kLaneRows * sizeof(T)) == 0) {
-    return store_values(to, sums);
-  }
-#pragma unroll
-  for (int r = 0; r < kLaneRows; ++r) {
-    if (row + r < task.out.width) to[r] = sums[r];
-  }
-}
-
-// Adds up a tile's partial sums, in the order of their columns. Grid: tiles, or if whole ones are written, the cuts
-// between blocks, x parts of a tile.
-__global__ void __launch_bounds__(kGatherThreads) gather_kernel(const __grid_constant__ ProductTask task) {
-  constexpr int kAtOnce = 8;  // loads in flight
-  let_next_start();
-  const int tile = task.writes_whole_tiles ? (blockIdx.x + 1) * task.share / task.steps : blockIdx.x;
-  const int first = tile * task.steps / task.share, last = ((tile + 1) * task.steps - 1) / task.share;
-  const int place = (blockIdx.y * blockDim.x + threadIdx.x) * kLaneRows;
-  const int token = task.first_token(tile) + place / task.tile_rows,
-            row = task.first_row(tile) + place % task.tile_rows;
-  const bool is_wanted = place < task.tokens(tile) * task.tile_rows && row < task.out.width;
-  await_inputs();
-  if (!is_wanted || (task.writes_whole_tiles && first != blockIdx.x)) return;
-  float sums[kLaneRows] = {}, before[kLaneRows] = {};
-#pragma unroll
-  for (int r = 0; r < kLaneRows; ++r) {
-    if (task.write == Write::Add && row + r < task.out.width) before[r] = task.out.row<float>(token)[row + r];
-  }
-  for (int block = first; block <= last; block += kAtOnce) {
-    float parts[kAtOnce][kLaneRows] = {};
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (block + i <= last) load_values(task.partials_of(block + i, tile) + place, parts[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce * kLaneRows; ++i) sums[i % kLaneRows] += parts[i / kLaneRows][i % kLaneRows];
-  }
-#pragma unroll
-  for (int r = 0; r < kLaneRows; ++r) sums[r] = fmaf(sums[r], task.weights.scale, before[r]);
-  task.out.type == TensorType::F16 ? put_sums<half>(task, token, row, sums) : put_sums<float>(task, token, row, sums);
-}
-
 template <class Format>
 int shared_bytes(int tile_rows, int weight_slots, int input_bytes) {
   return input_bytes + weight_slots * tile_rows * WeightSlot<Format>::kRowBytes + kPairTableBytes<Format> +
@@ -248,7 +203,7 @@ bool takes_whole_tiles(const ProductTask& task) {
 }
 
 template <class Format, class Set>
-void multiply_set(ProductTask task, const ProductCard& card, Stream stream) {
+Pieces multiply_set(ProductTask task, const ProductCard& card, Stream stream) {
   const auto bytes = [&](int weight_slots, int input_slots) {
     return shared_bytes<Format>(task.tile_rows, weight_slots, input_slots * Set::kSlotBytes);
   };
@@ -265,9 +220,7 @@ void multiply_set(ProductTask task, const ProductCard& card, Stream stream) {
   task.writes_whole_tiles = task.sets > 1 && Set::kIsWide && task.share > task.steps && takes_whole_tiles(task);
   launch<Start::Early>(product_kernel<Format, Set>, blocks, 2 * kCopiers + task.tile_rows / kWarpRows * kWarp,
                        bytes(task.weight_slots, task.input_slots), stream, task);
-  const int pieces = task.set_tokens * task.tile_rows / kLaneRows, threads = std::min(pieces, kGatherThreads);
-  launch<Start::Early>(gather_kernel, dim3(task.writes_whole_tiles ? blocks - 1 : tiles, ceil_div(pieces, threads)),
-                       threads, 0, stream, task);
+  return task;
 }
 
 Rows tokens_of(Rows rows, int first, int most) {
@@ -276,7 +229,7 @@ Rows tokens_of(Rows rows, int first, int most) {
 }
 
 template <class Format>
-void multiply_sets(ProductTask task, Phase phase, const ProductCard& card, Stream stream) {
+Pieces multiply_sets(ProductTask task, Phase phase, const ProductCard& card, Stream stream) {
   using Largest = NarrowSet<kNarrowTokens>;
   const bool is_roomy = shared_bytes<Format>(kMostTileRows, 2, 2 * Largest::kSlotBytes) <= card.shared_bytes;
   static_assert(kMostTileRows / 2 % kBandRows == 0);
@@ -286,7 +239,7 @@ void multiply_sets(ProductTask task, Phase phase, const ProductCard& card, Strea
   const Rows in = task.in, out = task.out;
   const bool is_wide = card.wants_interleaved(in.count);
   const int most = phase == Phase::Prefill ? in.count : is_wide ? kWideTokens : kNarrowTokens;
-  for (int first = 0; first < in.count; first += most) {
+  for (int first = 0;; first += most) {
     task.in = tokens_of(in, first, most), task.out = tokens_of(out, first, most);
     const int count = task.in.count;
     const auto multiply =
@@ -294,18 +247,25 @@ void multiply_sets(ProductTask task, Phase phase, const ProductCard& card, Strea
         : count > 16 ? multiply_set<Format, Largest>
         : count > 8  ? multiply_set<Format, NarrowSet<16>>
                      : multiply_set<Format, NarrowSet<8>>;
-    multiply(task, card, stream);
+    const Pieces pieces = multiply(task, card, stream);
+    if (first + most >= in.count) return pieces;
+    gather(pieces, stream);
   }
 }
 
 }  // namespace
 
-void quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, Phase phase, float* partials,
-                       const ProductCard& card, Stream stream) {
+Pieces quantised_product(const DeviceTensor& weights, Rows in, Rows out, Write write, Phase phase, float* partials,
+                         const ProductCard& card, Stream stream) {
+  ProductTask task{};
+  task.weights = weights, task.in = in, task.out = out, task.write = write, task.partials = partials;
+  task.scale = weights.scale;
+  Pieces pieces{};
   with_format(weights.type, [&](auto format) {
     using Format = decltype(format);
-    if constexpr (Format::kQuantised) multiply_sets<Format>({weights, in, out, write, partials}, phase, card, stream);
+    if constexpr (Format::kQuantised) pieces = multiply_sets<Format>(task, phase, card, stream);
   });
+  return pieces;
 }
 
 }  // namespace pflash::gpu

@@ -1,35 +1,88 @@
-// Hopper's copy engine fills a SharedTile at one thread's request. It needs a map of the memory that it reads. Pages
-// lie anywhere, so one map covers all addresses, as [window][row of a tile][place of the tile's start in the window].
+// Hopper's copy engine moves panels of a SharedTile at one thread's request. It needs a map of the device memory.
 #pragma once
 
 #include <cuda.h>
 
+#include "core/tensor.h"
 #include "gpu/cuda/barrier.cuh"
 
 namespace pflash::gpu {
 
-constexpr uint64_t kWindowBytes = uint64_t{1} << 31;  // the map starts one window up, since it cannot start at null
+constexpr int kPanelColumns = 64;
 
-// Of rows that lie `stride` halves apart.
-inline CUtensorMap map_of_rows(uint64_t stride) {
-  void* encode = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault), "be queried");
-  require(encode != nullptr, "the GPU's driver cannot describe tiles");
-  const cuuint64_t sizes[] = {kWindowBytes / sizeof(half) + stride, kTileRows, 1 << 26};
-  const cuuint64_t strides[] = {stride * sizeof(half), kWindowBytes};
-  const cuuint32_t panel[] = {64, kTileRows, 1}, steps[] = {1, 1, 1};
+inline CUtensorMap make_map(void* start, int dimensions, const cuuint64_t* sizes, const cuuint64_t* strides,
+                            cuuint32_t panel_rows) {
+  static const auto encode = [] {
+    void* found = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault), "be queried");
+    require(found != nullptr, "the GPU's driver cannot describe tiles");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found);
+  }();
+  const cuuint32_t panel[] = {kPanelColumns, panel_rows, 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
-  const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
-      &map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 3, reinterpret_cast<void*>(kWindowBytes), sizes, strides, panel, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, dimensions, start, sizes, strides, panel, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(result == CUDA_SUCCESS, "the GPU's driver refused the description of a tile");
   return map;
 }
 
+// What lies outside the rows is read as zeros, and is not written.
+inline CUtensorMap map_of(Rows halves, int panel_rows) {
+  const cuuint64_t sizes[] = {cuuint64_t(halves.width), cuuint64_t(halves.count)},
+                   stride = halves.stride * sizeof(half);
+  return make_map(halves.data, 2, sizes, &stride, panel_rows);
+}
+
+constexpr uint64_t kWindowBytes = uint64_t{1} << 31;  // the map starts one window up, since it cannot start at null
+
+// Pages lie anywhere, so this map covers all addresses, as [window][row of a tile][place of the tile's start in the
+// window]. The rows lie `stride` halves apart.
+inline CUtensorMap map_of_pages(uint64_t stride) {
+  const cuuint64_t sizes[] = {kWindowBytes / sizeof(half) + stride, kTileRows, 1 << 26};
+  const cuuint64_t strides[] = {stride * sizeof(half), kWindowBytes};
+  return make_map(reinterpret_cast<void*>(kWindowBytes), 3, sizes, strides, kTileRows);
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Copies up to a tile of rows, and zeros after them. It counts as the one arrival that `filled` waits for.
+// The bytes of these fetches count towards those that `filled` expects.
+__device__ inline void fetch_bytes(SharedAddress to, const void* from, int bytes, Barrier& filled) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&filled))
+               : "memory");
+}
+
+__device__ inline void fetch_panel(SharedAddress to, const CUtensorMap& map, int row, int column, Barrier& filled) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :
+               : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&filled))
+               : "memory");
+}
+
+// For both blocks of a cluster.
+__device__ inline void fetch_panel_for_pair(SharedAddress to, const CUtensorMap& map, int row, int column,
+                                            Barrier& filled) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3}], [%4], %5;"
+      :
+      : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&filled)), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+__device__ inline void send_panel(SharedAddress from, const CUtensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+               :
+               : "l"(&map), "r"(column), "r"(row), "r"(from)
+               : "memory");
+}
+
+// Those that this thread has sent.
+__device__ inline void await_panels_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Copies up to a tile of a page's rows, and zeros after them. It counts as the one arrival that `filled` waits for.
 template <int Width>
 __device__ void start_filling(SharedTile<Width> tile, const CUtensorMap& map, const half* from, int stride, int rows,
                               Barrier& filled) {
@@ -37,8 +90,7 @@ __device__ void start_filling(SharedTile<Width> tile, const CUtensorMap& map, co
   const uint64_t at = reinterpret_cast<uint64_t>(from - skipped * stride) - kWindowBytes;
   const int place = at % kWindowBytes / sizeof(half), window = at / kWindowBytes;
   const SharedAddress barrier = shared_address(&filled);
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "n"(SharedTile<Width>::kBytes)
-               : "memory");
+  filled.arrive_and_expect(tile.kBytes);
 #pragma unroll
   for (int panel = 0; panel < Width / 64; ++panel) {
     asm volatile(

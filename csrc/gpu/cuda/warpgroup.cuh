@@ -6,7 +6,14 @@
 
 namespace pflash::gpu {
 
-constexpr int kWarpgroup = 4 * kWarp;
+constexpr int kWarpgroup = 4 * kWarp, kTileAlignment = 1024;
+
+// The shuffle tells the compiler that a warp agrees on it.
+__device__ inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0); }
+
+__device__ inline uint8_t* aligned_for_tiles(uint8_t* shared) {
+  return shared + -shared_address(shared) % kTileAlignment;
+}
 
 template <int Count>
 __device__ void raise_registers() {
@@ -22,7 +29,7 @@ constexpr bool kHasWarpgroups = false;
 #else
 constexpr bool kHasWarpgroups = true;
 
-// A place in a SharedTile that starts on a multiple of 1024 bytes. Its layout is what Hopper calls the 128-byte
+// A place in a SharedTile that starts on a multiple of kTileAlignment. Its layout is what Hopper calls the 128-byte
 // swizzle.
 template <int Width>
 __device__ uint64_t tile_descriptor(SharedTile<Width> tile, int row, int column) {
@@ -36,6 +43,13 @@ template <int Count>
 __device__ void pin(Accumulator (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count * 8; ++i) asm volatile("" : "+f"(sums[i / 8][i % 8])::"memory");
+}
+
+// An operand's making must not sink in between the products, or the compiler runs them one by one.
+template <int Count>
+__device__ void pin(OperandA (&operands)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count * 4; ++i) asm volatile("" : "+r"(operands[i / 4].pairs[i % 4])::"memory");
 }
 
 // Lets the products and the copy engine see what threads have put into shared memory.
@@ -82,41 +96,52 @@ __device__ void run_products(Accumulator (&sums)[Count], Issue issue) {
   "%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,"                 \
   "%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123," \
   "%124,%125,%126,%127"
-#define PFLASH_PRODUCT(columns, sums) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" sums "}, "
+#define PFLASH_ALL_SUMS(s) PFLASH_SUMS(s), PFLASH_SUMS((s + 4)), PFLASH_SUMS((s + 8)), PFLASH_SUMS((s + 12))
+#define PFLASH_PRODUCT(columns, sums, factors, adds, rest)                                     \
+  "{ .reg .pred add; setp.ne.b32 add, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #columns \
+  "k16.f32.f16.f16 {" sums "}, " factors ", add, 1, 1, " rest "; }"
 
-// 64 x 64 sums (+)= a[m][k] b[n][k], over 16 of k. Each warp holds 16 rows, as four accumulators.
-__device__ inline void start_product(Accumulator* sums, uint64_t a, uint64_t b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %34, 0; " PFLASH_PRODUCT(64, PFLASH_FIRST_32) "%32, %33, add, 1, 1, 0, 0; }"
-      : PFLASH_SUMS(sums)
-      : "l"(a), "l"(b), "r"(int{add}));
-}
-
-// The sums, of 64 rows, += a[m][k] b[n][k], or b[k][n] if it is transposed. Each warp has its rows of `a` in registers.
-template <bool IsTransposed = false, int Count>
-__device__ void start_product(Accumulator (&sums)[Count], const OperandA& a, uint64_t b) {
+// The sums, of 64 rows, (+)= a[m][k] b[n][k], over 16 of k. Each warp holds 16 rows.
+template <int Count>
+__device__ void start_product(Accumulator (&sums)[Count], uint64_t a, uint64_t b, bool adds) {
   if constexpr (Count == 4) {
-    asm volatile(PFLASH_PRODUCT(64, PFLASH_FIRST_32) "{%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
+    asm volatile(PFLASH_PRODUCT(64, PFLASH_FIRST_32, "%32, %33", "%34", "0, 0")
                  : PFLASH_SUMS(sums)
-                 : PFLASH_OPERAND(a), "l"(b), "n"(int{IsTransposed}));
-  } else if constexpr (Count == 5) {
-    asm volatile(
-        PFLASH_PRODUCT(80, PFLASH_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39") "{%40,%41,%42,%43}, %44, 1, 1, 1, %45;"
-        : PFLASH_SUMS(sums), PFLASH_EIGHT(sums[4])
-        : PFLASH_OPERAND(a), "l"(b), "n"(int{IsTransposed}));
-  } else if constexpr (Count == 8) {
-    asm volatile(PFLASH_PRODUCT(128, PFLASH_FIRST_64) "{%64,%65,%66,%67}, %68, 1, 1, 1, %69;"
-                 : PFLASH_SUMS(sums), PFLASH_SUMS((sums + 4))
-                 : PFLASH_OPERAND(a), "l"(b), "n"(int{IsTransposed}));
+                 : "l"(a), "l"(b), "r"(int{adds}));
   } else {
     static_assert(Count == 16);
-    asm volatile(PFLASH_PRODUCT(256, PFLASH_FIRST_128) "{%128,%129,%130,%131}, %132, 1, 1, 1, %133;"
-                 : PFLASH_SUMS(sums), PFLASH_SUMS((sums + 4)), PFLASH_SUMS((sums + 8)), PFLASH_SUMS((sums + 12))
-                 : PFLASH_OPERAND(a), "l"(b), "n"(int{IsTransposed}));
+    asm volatile(PFLASH_PRODUCT(256, PFLASH_FIRST_128, "%128, %129", "%130", "0, 0")
+                 : PFLASH_ALL_SUMS(sums)
+                 : "l"(a), "l"(b), "r"(int{adds}));
+  }
+}
+
+// The same with each warp's rows of `a` in its registers, and with b[k][n] if that is transposed.
+template <bool IsTransposed = false, int Count>
+__device__ void start_product(Accumulator (&sums)[Count], const OperandA& a, uint64_t b, bool adds = true) {
+  if constexpr (Count == 4) {
+    asm volatile(PFLASH_PRODUCT(64, PFLASH_FIRST_32, "{%32,%33,%34,%35}, %36", "%37", "%38")
+                 : PFLASH_SUMS(sums)
+                 : PFLASH_OPERAND(a), "l"(b), "r"(int{adds}), "n"(int{IsTransposed}));
+  } else if constexpr (Count == 5) {
+    asm volatile(
+        PFLASH_PRODUCT(80, PFLASH_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39", "{%40,%41,%42,%43}, %44", "%45", "%46")
+        : PFLASH_SUMS(sums), PFLASH_EIGHT(sums[4])
+        : PFLASH_OPERAND(a), "l"(b), "r"(int{adds}), "n"(int{IsTransposed}));
+  } else if constexpr (Count == 8) {
+    asm volatile(PFLASH_PRODUCT(128, PFLASH_FIRST_64, "{%64,%65,%66,%67}, %68", "%69", "%70")
+                 : PFLASH_SUMS(sums), PFLASH_SUMS((sums + 4))
+                 : PFLASH_OPERAND(a), "l"(b), "r"(int{adds}), "n"(int{IsTransposed}));
+  } else {
+    static_assert(Count == 16);
+    asm volatile(PFLASH_PRODUCT(256, PFLASH_FIRST_128, "{%128,%129,%130,%131}, %132", "%133", "%134")
+                 : PFLASH_ALL_SUMS(sums)
+                 : PFLASH_OPERAND(a), "l"(b), "r"(int{adds}), "n"(int{IsTransposed}));
   }
 }
 
 #undef PFLASH_PRODUCT
+#undef PFLASH_ALL_SUMS
 #undef PFLASH_FIRST_128
 #undef PFLASH_FIRST_64
 #undef PFLASH_FIRST_32
