@@ -31,6 +31,13 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _LENGTH = struct.Struct("<Q")
 _HASHED_PIECE = 32 << 20
 
+_A_PAGE = "it is a web page; download the file itself, or name the model as hf:owner/repo"
+_NO_MODELS = {
+    b"version https://git-lfs": "it only points to one; run `git lfs pull`",
+    b"<!doctype html": _A_PAGE,
+    b"<html": _A_PAGE,
+}
+
 
 def unsupported(what: str, supported: Iterable[str] = ()) -> str:
     listed = f"; supported: {names}" if (names := ", ".join(supported)) else ""
@@ -71,7 +78,8 @@ class GgufFile:
         self._position = 0
         self._bytes = self._map()
         if self._bytes[:4] != b"GGUF":
-            raise self.error("not a GGUF file (`pflash convert` makes one from safetensors)")
+            causes = (cause for opening, cause in _NO_MODELS.items() if self._bytes[: len(opening)].lower() == opening)
+            raise self.error(f"not a GGUF file ({next(causes, '`pflash convert` makes one from safetensors')})")
         _, version = self._unpack("4sI")
         if version not in (2, 3):
             raise self.error(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")

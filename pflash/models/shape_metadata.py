@@ -13,10 +13,16 @@ from pflash.models.window_metadata import read_windowed_sizes, window_metadata
 
 MULTIPLIER_KEYS = ("embedding_scale", "residual_scale", "attention.scale", "logit_scale")
 _ROPE_SCALINGS = ("none", "linear", "yarn")
+_COMPANIONS = {
+    "clip": "a projector; name its model, and give this file to --mmproj",
+    "bert": "an encoder; name a model that writes, and give this file to --prefill-encoder",
+}
 
 
 def read_shape(file: GgufFile) -> ModelShape:
     architecture = file.get("general.architecture", str)
+    if architecture in _COMPANIONS:
+        raise file.error(f"it writes no text, but is {_COMPANIONS[architecture]}")
     if architecture not in ARCHITECTURES:
         raise file.unsupported(f"architecture {architecture!r}", ARCHITECTURES)
     keys = Keys(file, architecture)

@@ -38,7 +38,9 @@ def test_reads_what_the_gguf_package_reads(synthetic):
     ("damage", "message"),
     [
         (lambda data: b"", "empty"),
-        (lambda data: b"<html>Not found</html>", "not a GGUF file"),
+        (lambda data: b"<html>Not found</html>", "not a GGUF file.*web page"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (lambda data: data[4:], "not a GGUF file.*pflash convert"),
         (lambda data: data[:6], "truncated"),
         (lambda data: data[:3000], "truncated"),
         (lambda data: data[:-100], r"truncated: tensor blk\.3\.ffn_down"),
@@ -67,6 +69,7 @@ VECTOR = StoredTensor.from_floats(np.ones(255))
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'.*--prefill-upstream-base"),
+        ({"general.architecture": "clip"}, {}, "a projector.*--mmproj"),
         ({"llama.embedding_length": None}, {}, "no llama.embedding_length"),
         ({"llama.block_count": "four"}, {}, "block_count must be of type int"),
         ({"llama.attention.head_count": 0}, {}, "head_count is 0"),
