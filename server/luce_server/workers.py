@@ -67,7 +67,10 @@ class Workers:
                 traceback.clear_frames(error.__traceback__)  # they hold the request's device memory
                 outcome = error
             outbox.send(queue, outcome)
-            self._afterwards()
+            try:
+                self._afterwards()
+            except Exception:  # nobody reads this thread's result
+                log.exception("tidying after a request failed")
 
         if not self._idle:
             self._threads.append(ThreadPoolExecutor(1, self._name))
