@@ -35,11 +35,12 @@ from pflash.models.tokenizer import Tokens
 from pflash.models.vision.projector import Projector
 from pflash.prompt.images import PlacedImage
 from pflash.runtime.cancellation import Cancellation
-from pflash.runtime.devices import Device
+from pflash.runtime.devices import Device, default_chunk
 from pflash.runtime.disk import Disk
 from pflash.runtime.memory import host_bytes
 
 _SPARE_STATES = 5  # a request leaves at most that many snapshots
+_UNLIKE_BLOCKS = 6  # a model's first so many have every kind of layer
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Engine:
         self._tidying = threading.Lock()
         self._use(PrefixCache(self._decoder), target)
         if device.is_gpu:
-            self._warm_up()
+            self._warm_up(target.shape.blocks)
 
         saved = None
         if disk and settings.cache_slots:
@@ -206,9 +207,14 @@ class Engine:
         workers = self._scheduler, self._prefiller, self._batcher, self._promises, cache, self.ahead, self.sight
         self._reader = PromptReader(self._decoder, self._is_gpu, self._limits, *workers)
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, blocks: int) -> None:
         """Loads the kernels and sizes the scratch memory, so that no request waits for either."""
-        tokens = np.zeros(max(1, min(self._limits.chunk + FEW_TOKENS // 4, self.context - 8)), np.int32)
+        chunk = min(self._limits.chunk, default_chunk(True))
+        if (largest := min(self._limits.chunk, self.context - 8)) > chunk:
+            feed = _native.Feed(self._decoder.new_sequence(), np.zeros(largest, np.int32))
+            _native.Pass(self._decoder, [feed], _native.Phase.PREFILL).run_until(min(blocks - 1, _UNLIKE_BLOCKS))
+            del feed
+        tokens = np.zeros(max(1, min(chunk + FEW_TOKENS // 4, self.context - 8)), np.int32)
         prefilled = self.prefill(tokens, [max(0, len(tokens) - FEW_TOKENS // 4)], 8, Cancellation())
         list(self.decode(prefilled, Sampling(temperature=0), 8, Cancellation()))
         count = min(self._limits.stepping.prompt_tokens, len(tokens))

@@ -14,6 +14,7 @@ from pflash.models.tokenizer import Tokens
 from pflash.runtime.devices import Device
 
 _CHUNKS_PER_STAGE = 8  # of one reading; a pipeline idles while it fills and drains
+_DEEP_TOKENS = 16384  # from this depth on, a pass has at most so many
 
 
 class Prefiller:
@@ -24,7 +25,11 @@ class Prefiller:
         # How many blocks a pass has behind it after each step. It takes equally many steps in every stage.
         self._reached = [min(first + step + 1, end) for first, end in stages for step in range(self._stage_steps)]
         self._unbroken_tokens = SHORT_TOKENS if device.is_gpu else 0  # a GPU is quick, and idles at each stop
-        self.most_tokens = chunk * (1 + _CHUNKS_PER_STAGE * (len(stages) - 1))  # of one call to `read`
+        self._most_chunks = 1 + _CHUNKS_PER_STAGE * (len(stages) - 1)
+
+    def most_tokens(self, start: int) -> int:
+        """For one call to `read`. Others wait for a block, whose time grows with the tokens and with their depth."""
+        return self._most_chunks * (self._chunk if start < _DEEP_TOKENS else min(self._chunk, _DEEP_TOKENS))
 
     def read(
         self,

@@ -115,7 +115,7 @@ class PromptReader:
         with suppress(CancelledError):
             while (start := sequence.length) < end:
                 work.job.cancellation.check()
-                farthest = min(end, start + self._prefiller.most_tokens)
+                farthest = min(end, start + self._prefiller.most_tokens(start))
                 self._read(work, stretch_end(work.images, work.prompt, start, farthest, end, self._limits.chunk))
         is_resumable = not sequence.is_on_host and sequence.length == outside_embeddings(work.prompt, sequence.length)
         if remembers and is_resumable and sequence.length > begin:

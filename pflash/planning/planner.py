@@ -29,7 +29,7 @@ _SNAPSHOTS_SHARE_ON_GPU, _SNAPSHOTS_SHARE_ON_CPU = 0.5, 0.25  # of what is left 
 _STATES_SHARE, _MOST_CACHED_STATES = 0.25, 64  # of what is left before that
 _CHUNK_SHARE = 0.1  # and before that
 _STATES_ON_HOST = 8
-_LEANER_CHUNK = 4096
+_LEANER_CHUNK, _LARGEST_CHUNK = 4096, 32768
 _SPILLED_SHARE_OF_HOST = 0.25
 _NO_WAY = "No flag makes it fit: use a smaller quantisation, or put another engine behind --prefill-upstream-base"
 _LET_GO = "It fits if --host-blocks and --tensor-split are left to the plan"
@@ -298,10 +298,13 @@ class _Planner:
         return _largest(most, lambda pages: fits(choices, pages), step=1)
 
     def _with_larger_chunk(self, choices: Choices, context: int) -> Choices:
-        """It halves the work of expanding the weights. Several cards overlap better with smaller chunks."""
-        larger = replace(choices, chunk=2 * default_chunk(True))
-        is_open = not self._settings.chunk and len(self._stages) == 1 and default_chunk(True) == choices.chunk < context
-        return larger if is_open and self._within_share(choices, context, _CHUNK_SHARE)(larger, 0) else choices
+        """Each doubling halves the work of expanding the weights. Several cards overlap better with smaller chunks."""
+        is_open = not self._settings.chunk and len(self._stages) == 1
+        while is_open and default_chunk(True) <= choices.chunk < min(context, _LARGEST_CHUNK):
+            if not self._within_share(choices, context, _CHUNK_SHARE)(replace(choices, chunk=2 * choices.chunk), 0):
+                break
+            choices = replace(choices, chunk=2 * choices.chunk)
+        return choices
 
     def _with_more_states(self, choices: Choices, context: int, state: int) -> Choices:
         """A state that stays on the card never has to be moved."""

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from pflash import _native
 from pflash.engine import scheduler
 from pflash.engine.limits import pages_for
 from pflash.engine.sampling import Sampling
@@ -162,3 +163,11 @@ def test_that_many_requests_run_at_once(synthetic):
         server.may_prefill.set()
         together = [reply.result().choices[0].message.content for reply in replies]
         assert together == [server.ask(f"Hello {number}.").choices[0].message.content for number in range(3)]
+
+
+def test_passes_are_smaller_deep_in_a_prompt(synthetic, fastest, monkeypatch):
+    engine, sizes, make = engine_of(synthetic("tiny-llama"), fastest, chunk=256), [], _native.Feed
+    monkeypatch.setattr("pflash.engine.prefilling._DEEP_TOKENS", 128)
+    monkeypatch.setattr(_native, "Feed", lambda *given, **named: sizes.append(len(given[1])) or make(*given, **named))
+    engine.prefill(random_tokens(601).astype(np.int32), [], 1, Cancellation())
+    assert sizes == [256, 128, 128, 88, 1]

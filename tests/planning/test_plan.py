@@ -53,7 +53,7 @@ def test_the_lines_of_the_27b(plan_for):
 def test_a_smaller_card_gets_leaner_values(plan_for):
     plans = [plan_for(size) for size in (80, 32, 24, 20)]
     assert [plan.choices.kv[0] for plan in plans] == ["f16", "f16", "f16", "q8_0"]
-    assert [plan.choices.chunk for plan in plans[:2]] == [16384, 8192] and plan_for(
+    assert [plan.choices.chunk for plan in plans[:2]] == [32768, 8192] and plan_for(
         80, chunk=8192
     ).choices.chunk == 8192
     assert plans[0].context == 262144 > plans[1].context > plans[2].context >= 65536 > plans[3].context
