@@ -3,11 +3,8 @@ long a short one takes beside them. It starts its own servers on loopback, and r
 
 import argparse
 import asyncio
-import base64
-import io
 import json
 import os
-import random
 import re
 import sys
 import tempfile
@@ -16,99 +13,43 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import aiohttp
 from gguf import GGMLQuantizationType
+from load_requests import (
+    CHAT,
+    COUNT,
+    MB,
+    asking,
+    encoded,
+    greeting,
+    image_file,
+    message_of,
+    noise,
+    one_piece,
+    prose,
+    reads,
+    showing,
+    tools,
+    turns,
+)
 from PIL import Image
 
 from pflash.engine.scheduler import SLICE_SECONDS
 from pflash_tools.synth import PRESETS, preset, synthesize
 from pflash_tools.synth_projectors import PROJECTOR_PRESETS, synthesize_projector
 
-CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
 ROUTES = (CHAT, "/v1/completions", "/v1/responses", "/v1/messages", COUNT)
-KINDS, MB = ("digits", "base64", "Chinese"), 10**6
+KINDS = ("digits", "base64", "Chinese")
 Make = Callable[[int], dict[str, Any]]
 _COMPRESSING = ("--pflash", "on", "--max-ctx", "8192")
 _MOST_GROWTH, _REFUSAL_SECONDS, _REFUSAL_BYTES, _MOST_SLOWDOWN = 12, 2, 500 * MB, 3
 _LEAST_SECONDS, _LEAST_BYTES = 0.03, 8 * MB  # what is smaller cannot be measured, and counts as this much
 _PROBED_SECONDS = 4
 _RETURNS_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "1000000", "MALLOC_MMAP_THRESHOLD_": "1000000"}  # or peaks are hidden
-_numbers = count()  # so that no request is found in a cache
-
-
-def one_piece(kind: str, size: int) -> str:
-    """About `size` bytes."""
-    seeded = random.Random(next(_numbers))
-    if size > 2 * MB:
-        return one_piece(kind, size // 20) * 20
-    if kind == "base64":
-        return base64.b64encode(seeded.randbytes(size * 3 // 4)).decode()
-    if kind == "Chinese":
-        return "".join(map(chr, seeded.choices(range(0x4E00, 0x5600), k=size // 3)))
-    return "".join(seeded.choices("0123456789", k=size))
-
-
-def prose(lines: int) -> str:
-    number = next(_numbers)
-    return "\n".join(f"Note {number}-{line} says that the north gate opens at dawn." for line in range(lines))
-
-
-def asking(route: str, text: str) -> dict[str, Any]:
-    field = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(route)
-    return {field: text} if field else {"messages": [{"role": "user", "content": text}]}
-
-
-def message_of(kind: str, size: int) -> dict[str, Any]:
-    return asking(CHAT, one_piece(kind, size))
-
-
-def turns(messages: int) -> dict[str, Any]:
-    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": prose(1)} for n in range(messages + 1)]}
-
-
-def reads(files: int) -> dict[str, Any]:
-    messages: list[dict[str, Any]] = [{"role": "user", "content": f"Find the bug, number {next(_numbers)}."}]
-    for n in range(files):
-        function = {"name": "read", "arguments": json.dumps({"path": f"src/file{n}.py"})}
-        messages += [
-            {
-                "role": "assistant",
-                "content": "",
-                "tool_calls": [{"id": f"c{n}", "type": "function", "function": function}],
-            },
-            {"role": "tool", "tool_call_id": f"c{n}", "content": prose(2)},
-        ]
-    return {"messages": messages}
-
-
-def tools(number: int) -> dict[str, Any]:
-    schema, first = {"type": "object", "properties": {"path": {"type": "string"}}}, next(_numbers)
-    declared = [{"name": f"tool{first}_{n}", "description": prose(2), "input_schema": schema} for n in range(number)]
-    return asking(COUNT, "Hello.") | {"tools": declared}
-
-
-def image_file(picture: Image.Image, kind: str = "PNG") -> bytes:
-    picture.save(file := io.BytesIO(), kind)
-    return file.getvalue()
-
-
-def noise(side: int) -> Image.Image:
-    return Image.frombytes("RGB", (side, side), random.Random(next(_numbers)).randbytes(3 * side * side))
-
-
-def showing(*files: bytes) -> dict[str, Any]:
-    """For Messages. Each is labelled as a PNG."""
-    sources = ({"type": "base64", "media_type": "image/png", "data": base64.b64encode(it).decode()} for it in files)
-    return {"messages": [{"role": "user", "content": [{"type": "image", "source": source} for source in sources]}]}
-
-
-def encoded(body: dict[str, Any]) -> bytes:
-    return json.dumps({"max_tokens": 1} | body, ensure_ascii=False).encode()
 
 
 @dataclass(frozen=True)
@@ -150,7 +91,7 @@ class Server:
 
     async def greeting_seconds(self) -> float:
         began = time.perf_counter()
-        if (status := await self.post(CHAT, encoded(asking(CHAT, f"hi {next(_numbers)}")))) != 200:
+        if (status := await self.post(CHAT, encoded(greeting()))) != 200:
             sys.exit(f"a short request got status {status}")
         return time.perf_counter() - began
 

@@ -193,9 +193,10 @@ def test_integer_products_change_a_long_prefill_a_little(synthetic, gpu, kernels
     assert 1e-3 < worst_row_error(all_logits(decoder, tokens), in_halves) < 0.1
 
 
-def test_the_short_self_test_passes(device):
-    if "reference" not in device.backend.description:
-        assert self_test.self_test(device, is_short=True) > 100
+def test_the_short_self_test_passes(fastest):
+    """`kernel_twins` runs the full one for every set of kernels."""
+    if "reference" not in fastest.backend.description:
+        assert self_test.self_test(fastest, is_short=True) > 100
 
 
 def test_the_devices_are_listed_without_a_model():
