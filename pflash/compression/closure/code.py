@@ -213,10 +213,11 @@ class Code:
         return self._document.indents[line + 1] < 0 or self._document.line(line + 1).upper().startswith(_STATEMENTS)
 
     def _is_wrapper(self, head: int, end: int) -> bool:
-        """Whether a block without a name, such as an `if` around classes, is taken apart as a class is."""
+        """Whether a block without a name, such as an `if` around functions, is taken apart as a class is. The steps of
+        a script's loop depend on each other, however many they are."""
         if not CONTROL.match(self._document.line(head)):
             return end - head > _LONG_BLOCK
-        return end - head > _LONG_BLOCK // 2 or any(FUNCTION.match(self._document.line(n)) for n in range(head, end))
+        return any(FUNCTION.match(self._document.line(n)) for n in range(head, end))
 
     def _inner_names(self, line: int) -> list[str]:
         text = self._document.line(line)[:HEAD_LENGTH]

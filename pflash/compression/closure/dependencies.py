@@ -125,6 +125,7 @@ class _Walk:
         inseparable = chain(
             reading.prose.completions(sentence, is_evidence, is_meant),
             reading.definitions.links(sentence),
+            reading.entries.links(span, is_evidence),
             reading.mails.headers(span),
         )
         yield from _from(inseparable, rank, SURE if rank > Rank.GUESSED else _LIMITS[rank])

@@ -46,6 +46,7 @@ class Division:
     rank: int = 0  # of a heading
     is_titled: bool = False  # its first line is a title, and no sentence
     title: str = ""
+    recurs: bool = False  # its title heads a part of many like sections, as "Method" and "Returns" do
     parent: "Division | None" = None
     children: list["Division"] = field(default_factory=list)
     run: list["Division"] = field(default_factory=list)  # the list that it is an item of
@@ -69,6 +70,7 @@ def may_be_marked(document: Document) -> Mask:
 
 def marked(document: Document, line: int, previous: str, follows_mark: bool, awaited: Awaited) -> Division | None:
     """The division that a line opens. Inside a wrapped paragraph, a number counts only if a list awaits it."""
+    previous = "" if _RULE.fullmatch(previous) else previous
     text, opens_paragraph = document.line(line), not previous
     if not opens_paragraph and _RUNNING.match(text):
         return None

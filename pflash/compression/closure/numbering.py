@@ -15,11 +15,11 @@ _KINDS = {
     "article": r"articles?|arts?\.|artikel[sn]?|art[ií]culos?|artigos?|articol[oi]|artykuł\w*|стать\w+|статт\w+|ст\."
     r"|madde\w*|المادة|अनुच्छेद|điều|pasal|άρθρο|článek|סעיף|มาตรา",
     "chapter": r"chapters?|chap\.|ch\.|kapitel[sn]?|cap[ií]tulos?|chapitres?|capitol[oi]|hoofdstuk|rozdzia\w+"
-    r""
-    r"|глав[аыеу]|الفصل|अध्याय|chương|bab",
+    r"|lessons?|lektion|leçon|lecci[oó]n|lezione|урок\w*|глав[аыеу]|الفصل|अध्याय|chương|bab",
     "part": r"parts?|teil|partes?|partie|част[ьи]|deel|część|title|titre|t[ií]tulo|book|act|scene",
     "step": r"steps?|schritte?[sn]?|pasos?|[ée]tapes?|etapas?|pass[oi]s?|stap|krok\w*|шаг\w*|adım|الخطوة|चरण|bước",
-    "item": r"items?|points?|rules?|questions?|requirements?|no\.|nr\.|punkt\w*|puntos?|regel|règle|regla|пункт\w*|п\.",
+    "item": r"items?|points?|rules?|questions?|requirements?|no\.|nr\.|punkt\w*|puntos?|regel|règle|regla|пункт\w*|п\."
+    r"|exercises?|problems?|aufgaben?|exercices?|ejercicios?",
     "paragraph": r"paragraphs?|para\.?|¶|absatz|abs\.|p[aá]rrafos?|paragraphes?|alin[ée]a|par[aá]grafos?|абзац\w*",
     "appendix": r"appendix|annex[eo]?|exhibits?|schedules?|attachment|anhang|anlage|anexos?|ap[eéê]ndice|allegato"
     r"|приложени\w",

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -21,6 +21,7 @@ _NOTES = re.compile(
     r"(?i)\W*(?:\w*not[eai]\w?|r[eé]f[eé]ren\w+|sources|anmerkungen|quellen|примечания|\w?[注註]\w?)\W*"
 )
 _MOST_NAMESAKES = 4
+_RECURRING = 3  # times
 _DEEPEST = 24
 _LONGEST_ITEM = 400  # lines
 
@@ -88,6 +89,7 @@ class Outline:
         part_ends = {document.line_at(start - 1) for start in document.part_starts[1:]}
         is_code, last_marked = code.is_code, -2
         lines = np.flatnonzero(may_be_marked(document) & (np.frombuffer(is_code, np.uint8) == 0)).tolist()
+        times = Counter(map(document.line, lines))
         for line in sorted(lines + list(part_ends)):
             if line in part_ends:
                 self._close(0, line)
@@ -95,6 +97,7 @@ class Outline:
                 continue
             previous = document.line(line - 1) if line and not is_code[line - 1] else ""
             if division := marked(document, line, previous, last_marked == line - 1, self._awaiting):
+                division.recurs = division.is_titled and times[document.line(line)] >= _RECURRING
                 if division.rank and division.style != "title":
                     self._close_headings(division)
                 self._add(division)
@@ -163,7 +166,10 @@ class Outline:
         return min(depth, _DEEPEST)
 
     def _has_subtitle(self, division: Division, title: Division) -> bool:
-        """A plain title ends the one before it and a numbered paragraph. A centred one ends a numbered section too."""
+        """A plain title ends the one before it and a numbered paragraph. A centred one ends a numbered section too,
+        and one that recurs ends only its like."""
+        if title.recurs:
+            return division.is_titled and not division.recurs
         is_centred = self._document.indents[title.first] > self._document.indents[division.first] + 8
         return division.style != "title" and division.is_titled and (bool(division.rank) or not is_centred)
 

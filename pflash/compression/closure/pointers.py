@@ -63,7 +63,7 @@ def pointed_at(request: str, layouts: Sequence[Layout], sources: Sequence[str]) 
     ]
     found += [*_numbered(counted, reading), *_headed(request, reading), *_quoted(request, reading)]
     found += [] if found else [*_lone_number(request, reading), *_recited(request, reading)]
-    return document.needed([*found, *_named(request, reading)])
+    return document.needed([*found, *_named(request, reading), *reading.entries.named_by(request)])
 
 
 def _lone_number(request: str, reading: Reading) -> Found:

@@ -26,7 +26,7 @@ _ANNOUNCES = re.compile(r"[:：]\W{0,4}$|\b(?:as follows|following|folgende\w*|s
 _ATTRIBUTION = re.compile(r"(?s).?[\"”»」]\n\n? *(?:[—–―]|-- )")  # from the end of a quotation
 _SHARE_OF_TEXT = 0.5  # a heading over more than this is the text's title
 _LONGEST_SECTION = 16_000  # characters. A longer one, such as a chapter, is not needed whole for being mentioned
-_SHORT_SECTION = 1500
+_SHORT_SECTION, _LONGEST_WHOLE = 1500, 2500
 _LONGEST_BLOCK = 60  # lines
 _NEAREST_CITING = 12  # sentences on either side
 _MOST_NAMESAKES = 2  # of a title: itself, and its line in a table of contents
@@ -80,10 +80,19 @@ class Prose:
             yield Link(sentences.span(lead_in), "lead-in", rank=Rank.SHOWN)
             if rank == Rank.EVIDENCE:
                 yield Link(self._document.lines(run[0].first, run[-1].end), "rest of the list", _SIBLING)
+        yield from (link for link in self._wholes(division, rank) if link.span.size <= _LONGEST_WHOLE)
         if division.label and division.style != "footnote":
             for sentence, is_bare in self._referrers(division, only_amending=rank < Rank.EVIDENCE):
                 strength = SURE if self._amends[sentence] else _SIBLING if is_bare else _REFERS_BACK
                 yield Link(sentences.span(sentence), "names a kept section", strength, Rank.ASIDE)
+
+    def _wholes(self, division: Division, rank: Rank) -> Iterator[Link]:
+        """A step is of little use without the others, and so is "What is covered" without "What is not"."""
+        if division.recurs and division.parent and rank == Rank.EVIDENCE:
+            yield Link(self._outline.span(division.parent), "rest of the section", rank=Rank.SHOWN)
+        elif division.kind == "step" or (division.style.startswith("decimal 1") and not division.is_titled):
+            steps = self._document.lines(division.run[0].first, division.run[-1].end)
+            yield Link(steps, "rest of the list", SURE if rank == Rank.EVIDENCE else _SIBLING, Rank.SHOWN)
 
     def named(self, sentence: int) -> Iterator[Link]:
         """A sentence that names most of the text, as "sections 1 to 9" does, needs none of it in particular."""

@@ -10,6 +10,7 @@ from pflash.compression.closure.code import Code
 from pflash.compression.closure.concordance import Concordance
 from pflash.compression.closure.definitions import Definitions
 from pflash.compression.closure.document import Document
+from pflash.compression.closure.entries import Entries
 from pflash.compression.closure.mails import Mails
 from pflash.compression.closure.outline import Outline
 from pflash.compression.closure.prose import Prose
@@ -30,6 +31,7 @@ class Reading:
         self.steps = Steps(self.sentences, concordance)
         self.definitions = Definitions(document, self.outline, self.sentences, concordance)
         self.prose = Prose(document, self.outline, self.sentences, concordance.citing(), self.steps.amends)
+        self.entries = Entries(document, self.code)
         self.mails = Mails(document)
         self.revisions = Revisions(document, self.outline, self.sentences, concordance, self.steps.amends)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pflash.compression.closure import cues
 from pflash.compression.closure.concordance import Concordance
-from pflash.compression.closure.document import Document
+from pflash.compression.closure.document import Document, among
 from pflash.compression.closure.links import Link, Purse, Rank
 from pflash.compression.closure.outline import Outline
 from pflash.compression.closure.sentences import SPEAKER, Sentences
@@ -16,10 +16,15 @@ from pflash.prompt.prompt import Span
 
 _LABEL_END = re.compile(r"[^:：\n]{0,40}[:：]")  # as in "UPDATE (3 May):"
 _BRACKETED = re.compile(r"[(\[（][^)\]）]*[)\]）]")
+_LONGEST_OPENING = 80  # characters
 _LABEL_WORDS, _TITLE_WORDS = 2, 9
 _LONGEST_PARAGRAPH, _SAID_BEFORE, _SAID_AFTER = 1500, 3000, 12_000  # characters
 _FEWEST_TURNS, _NEARBY = 4, 6000  # of one speaker, within so many characters
 _TIME = re.compile(r"^[\[(]?\d[\d/.,:T -]{3,24}(?:\s?[APap][Mm])?[\])]?(?: -)? *")  # with a date, in a chat's export
+_OPENS_TURN = re.compile(  # a line of its own: a subtitle's times, or a post's author and time
+    r"[\d:.,]{5,12} --> |[^.]{1,40}? (?:(?:commented|replied|wrote|posted|answered) (?:on |at )?\S{0,9} ?\d"
+    r"|\W{0,3}(?:\w{1,9} at |[\d/.-]{6,10},? )?\d\d?:\d\d(?: ?[AP]M)?\W?$|\W{0,3}\d+ ?[a-z]{1,7}\.? ago$)"
+)
 _NO_SPEAKER = re.compile(  # the fields of records, and the levels of logs
     r"(?i)\W*(?:[qa]|question|answer|title|content|text|source|url|doc\w*|passage|context|summary|name|description|id"
     r"|date|author|subject|from|to|note|example|step|type|default|returns?|info|debug|warn\w*|error)\b"
@@ -31,6 +36,9 @@ class Revisions:
         self, document: Document, outline: Outline, sentences: Sentences, concordance: Concordance, amends: list[bool]
     ) -> None:
         self._document, self._outline, self._sentences = document, outline, sentences
+        may_open = among(document.characters[document.lasts - 1], "0123456789Mo]")
+        lines = np.flatnonzero(may_open & (document.lasts - document.firsts <= _LONGEST_OPENING)).tolist()
+        self._turns = [document.starts[line] for line in lines if _OPENS_TURN.match(document.line(line))]
         self._amending: list[int] = np.flatnonzero(amends).tolist()
         titles, labels = concordance.having(cues.AMENDMENT), concordance.having(cues.UPDATE)
         found = (self._amendment(it, bool(titles[it])) for it in np.flatnonzero(titles | labels).tolist())
@@ -68,8 +76,9 @@ class Revisions:
 
     def _is_spoken(self, position: int) -> bool:
         document = self._document
-        line = document.line_at(position)
-        if not (speaker := SPEAKER.match(_TIME.sub("", document.line(line) or document.line(line - 1)))):
-            return False
-        turns = document.text.count(speaker[0], max(0, position - _NEARBY), position + _NEARBY)
-        return turns >= _FEWEST_TURNS and not _NO_SPEAKER.match(speaker[0])
+        line, part = document.line_at(position), document.part_around(position)
+        nearby = max(part.begin, position - _NEARBY), min(part.end, position + _NEARBY)
+        speaker = SPEAKER.match(_TIME.sub("", document.line(line) or document.line(line - 1)))
+        if speaker and not _NO_SPEAKER.match(speaker[0]) and document.text.count(speaker[0], *nearby) >= _FEWEST_TURNS:
+            return True
+        return bisect_right(self._turns, nearby[1]) - bisect_right(self._turns, nearby[0]) >= _FEWEST_TURNS

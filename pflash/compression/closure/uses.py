@@ -19,6 +19,7 @@ _LOCAL = re.compile(r"(?m)(?:^[ \t]+|\b(?:for|as) )(\w+)(?= = | in |:$)")
 _PYTHON = re.compile(r"[:(,]$|\)(?: ->.{1,80})?:(?! [A-Z][^=]* =)")  # Ruby, Scala and Elixir have `def` too
 _DISTINCTIVE = re.compile(r"\w(?:_|[A-Z])|\w{9}|[A-Z]\w{3}")
 _INTERPOLATED = re.compile(r"\{[^{}]*\}|\$\(?\w+[^)\"]*")
+_CONSTANT = re.compile(r"\b[A-Z][A-Z\d]+_[A-Z\d_]+\b")
 # Each name, with the word and the dot before it and the bracket after it. A match only takes up to the name's start.
 _USE = re.compile(rf"(?<!\w)(?=[\w?.:@-])(?:(?<![.@])(?<!->|::|\.#)|(\w*)(\??\.#?|->|::|@))(?=({NAME})( ?\()?)")
 _SELVES = ("self", "this", "cls", "Self", "@")
@@ -31,7 +32,7 @@ _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "constructor", "initial
 _MERGES = ("<<:", "extends:")  # entries of YAML that stand for others
 _MOST_NAMESAKES = 3
 _NEARBY = 32  # definitions of a name on either side, among which its own is sought
-_SHORT_FIELD, _SHORT_CONSTRUCTOR = 8, 25  # lines
+_SHORT_FIELD, _LONGEST_STATEMENT = 8, 25  # lines
 _AMBIGUOUS, _ASSIGNED = 0.0, 1.0  # the strengths of guesses
 _SETS = re.compile(r"(?:self\.|this\.#?|this->|@)(\w+)(?=(?:: [^=\n]{1,80}|(?:, self\.\w+){1,6})? *[-+|]?=[^=])")
 
@@ -100,14 +101,15 @@ class Uses:
         around = [user.container] if user.container else []
         while around and around[-1].container:
             around.append(around[-1].container)
-        own = [piece for piece in found if piece.container in around]
+        own = [piece for piece in found if piece.container in around or piece.container is user]
         free = [piece for piece in found if not (piece.container and piece.container.names)]
         if receiver in _SELVES:
             return own or [piece for piece in found if piece.container or piece.kind == "function"]
         if receiver:
             return [piece for piece in found if piece.container and receiver in self._head(piece.container)] or found
         if self._is_python(user):
-            return free or (own if is_call else [])  # Python reaches a member only through `self`
+            is_constant = all(name.isupper() for piece in own for name in piece.names)  # as a default is
+            return free or (own if is_call or is_constant else [])  # a body reaches a member only through `self`
         return own or free or [p for p in found if is_call or p.kind == "container" or p.names[0].isupper()]
 
     def _head(self, container: Piece) -> list[str]:
@@ -127,7 +129,7 @@ class Uses:
                     yield Link(self._code.span(member), f"defines {container.names[0]}")
 
     def _assigned(self, container: Piece, attribute: str) -> Iterator[Link]:
-        """The statements that set it, each under its method's head. A short constructor comes whole."""
+        """The statements that set it, each under its method's head. A constructor comes whole, with its defaults."""
         document, code = self._document, self._code
         if container not in self._assignments:
             self._assignments[container] = defaultdict(list)
@@ -137,15 +139,14 @@ class Uses:
         for place in places:
             if not (method := code.at(place)):
                 continue
+            if _is_constructor(method):
+                yield Link(code.span(method), reason)
+                continue
             line = document.line_at(place)
-            statement = document.lines(line, code.block_end(line, min(method.end, line + _SHORT_CONSTRUCTOR)))
-            strength = SURE if _is_constructor(method) or len(places) <= 1 + _MOST_NAMESAKES else _ASSIGNED
+            statement = document.lines(line, code.block_end(line, min(method.end, line + _LONGEST_STATEMENT)))
+            strength = SURE if len(places) <= 1 + _MOST_NAMESAKES else _ASSIGNED
             yield Link(document.lines(method.head, method.head + 1), reason, strength, Rank.SHOWN)
             yield Link(statement, reason, strength, Rank.SHOWN)
-            if _is_constructor(method) and method.end - method.head <= _SHORT_CONSTRUCTOR:
-                yield Link(code.span(method), reason)
-            elif _is_constructor(method):
-                yield from self._used_in(statement, method)
 
 
 def _is_constructor(method: Piece) -> bool:
@@ -154,4 +155,5 @@ def _is_constructor(method: Piece) -> bool:
 
 
 def _names_in(match: re.Match[str]) -> str:
-    return " " if match["remark"] else f" {' '.join(_INTERPOLATED.findall(match[0]))} "
+    """A remark that says "defaults to MAX_WAIT" is of no use without the value."""
+    return f" {' '.join((_CONSTANT if match['remark'] else _INTERPOLATED).findall(match[0]))} "

@@ -26,6 +26,8 @@ _MEASURE = re.compile(rb"\d+(?:\.\d+[a-zA-Z%]{0,3}|[a-zA-Z%]{1,3})$")
 _MOST_TOKENS = 200
 _WEIGHTS: Numbers = np.random.default_rng(0).integers(1, 1 << 62, size=(_MOST_TOKENS,))  # of a hash that wraps around
 _FEW_VALUES = 4  # a place with no more than these holds a status
+_DRIFT = 8  # mean steps across most of the values; noise takes two or three
+_RESTARTS = 0.1  # the most of a counter's steps that fall
 _DEVIATIONS = 8  # times the median distance from the median
 
 
@@ -43,6 +45,7 @@ class Patterns:
         self.odd = np.zeros(len(lines), np.bool_)  # by one of its values
         self.singular = np.zeros(len(lines), np.bool_)  # odd in a way that hardly another line is
         self.landmarks = np.zeros(len(lines), np.bool_)  # a pattern's first and last line, and those of its extremes
+        self.drifting = np.zeros(len(lines), np.bool_)  # with a measure whose course is news, such as a loss
         self._members: list[tuple[Numbers, Numbers]] = []  # per pattern: its lines, and their tokens
         self._tokens, self._line_of_token = tokens, np.repeat(np.arange(len(lines)), widths)
         self._is_word = is_word
@@ -110,6 +113,7 @@ class Patterns:
                 lines, amounts = lines[is_amount], amounts[is_amount]
                 self._note(lines, outlying(amounts) | _out_of_step(amounts), np.zeros_like(lines))
                 self.landmarks[lines[[amounts.argmin(), amounts.argmax()]]] = True
+                self.drifting[lines] |= _drifts(amounts)
 
     def _note(self, lines: Numbers, odd: Mask, classes: Numbers) -> None:
         self.odd[lines] |= odd
@@ -138,6 +142,12 @@ def _out_of_step(amounts: NDArray[np.float64]) -> Mask:
     steps = np.diff(amounts)
     breaks = steps != np.median(steps)
     return np.append(False, breaks & (20 * breaks.sum() < len(steps)))
+
+
+def _drifts(amounts: NDArray[np.float64]) -> bool:
+    """Neighbours are far closer than the values of noise are. What never falls is a clock or a counter."""
+    steps, (low, high) = np.diff(amounts), np.quantile(amounts, (0.1, 0.9))
+    return bool((steps < 0).mean() > _RESTARTS and _DRIFT * np.abs(steps).mean() < high - low)
 
 
 def _spaced(text: bytes) -> bytes:

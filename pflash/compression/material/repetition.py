@@ -52,9 +52,14 @@ def folds(sheet: Sheet, signs: Signs, log: Mask, wording: Wording, need: str, is
 
     rare = log & ~common & ~passed & ~sheet.blank
     singular = in_sheet(patterns.singular) | _after_a_pause(sheet, common)
+    # What a service logs may itself be the subject, as in "Why is it slow?", unless a failure is and one shows.
+    is_amid = (np.cumsum(common) > 1) & (np.cumsum(common) < common.sum())
+    shows_a_failure = (alarming | is_amid & (singular | rare | in_sheet(patterns.odd))).any()
+    if not (is_about_a_line or (shows_a_failure and (wording.speaks_of_trouble or has_alarm(wording.request)))):
+        common &= ~(signs.stamped | signs.levelled)
     few_alarms = alarming & (~common | ((alarming & common).sum() <= 4 * COMMON))
     kept = widened(rare | frames | few_alarms, _CONTEXT, _CONTEXT) | widened(singular, _CONTEXT, _CONTEXT)
-    kept |= in_sheet(patterns.odd | patterns.landmarks)
+    kept |= in_sheet(patterns.odd | patterns.landmarks | patterns.drifting)
     if len(candidates):
         kept |= in_sheet(patterns.sharing_an_id((rare | few_alarms | named)[candidates]))
     foldable = common & ~kept | passed & ~widened(alarming, 1, 1) & ~_slow(sheet, passed)

@@ -36,6 +36,11 @@ _OF_PASSES = _any_of(r"""
     passed passing succe\w+ green bestanden\w* erfolgreich\w* reussi\w* pasaron aprobad\w+ passaram superat\w+
     geslaagd\w* прош\w+ успешн\w+ 通过 通過 成功 合格 통과 성공
 """)
+_OF_TROUBLE = _any_of(r"""
+    wrong broke\w* break\w* fix\w* bugs? fail\w* crash\w* problems? issues? schief\w* kaputt behebe\w* absturz\w*
+    panne corrige\w* plante\w* arregla\w* falla\w* falha\w* исправ\w+ сломал\w* упал\w* пада\w+
+    修复 出错 崩溃 修正 落ち 오류
+""")
 _RELATES = _any_of(r"""
     \d_(?:a|al|au|tot|по)_\d
     than others? another else rest except\w* exclud\w* besides? apart aside without but not no non t never only
@@ -106,6 +111,10 @@ class Wording:
     @lazy
     def asks_for_passes(self) -> bool:
         return self.asks_for_a_value and bool(_OF_PASSES.search(self.phrase))
+
+    @lazy
+    def speaks_of_trouble(self) -> bool:
+        return bool(_OF_TROUBLE.search(self.phrase))
 
     def relates(self, names: list[str]) -> bool:
         """Whether it sets what it names against the rest, or gives a range. The words of `names` do not count."""

@@ -71,6 +71,16 @@ def test_what_is_said_brings_what_is_said_next_and_distant_corrections(time):
     assert "good morning" not in kept and "goodbye" not in kept
 
 
+@pytest.mark.parametrize(
+    "opening",
+    ["00:01:02,500 --> 00:01:04,000", "ann-lee commented on Mar 3", "Ann Lee  10:32 AM", "ann_lee • 3 days ago"],
+)
+def test_subtitles_and_comments_are_talk_too(opening):
+    said = ["lovely weather"] * 200 + ["we leave on Monday", *["lovely weather"] * 20, "Tuesday suits me", "fine"]
+    kept = closed("".join(f"{opening}\n{words}\n\n" for words in ["good morning", *said]), "we leave on Monday")
+    assert "Tuesday suits me" in kept and "good morning" not in kept
+
+
 def test_the_fields_of_records_are_no_speakers():
     assert "Tuesday" not in closed(talk("Title", "Content"), "we leave on Monday")
 

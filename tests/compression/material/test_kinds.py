@@ -263,3 +263,10 @@ def test_a_remark_between_two_texts_stays_with_their_fences(form, said):
     served = shown(f"{text}\n\n{said}\n\n{text}\n\n{ASK}", ASK, "passages", USER)
     assert said in served and len(served) < len(text) / 4
     assert served.count("```") >= 3 * ("```" in form)
+
+
+def test_a_program_s_options_are_a_listing():
+    text = "".join(
+        f" -{chr(97 + at % 26)}, --flag-{at} <file> Read the settings of a peer from it\n" for at in range(80)
+    )
+    assert is_whole(text, "How do I skip the check?")
