@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from unicodedata import is_normalized
@@ -32,6 +32,7 @@ _RESERVED_KINDS = {int(TokenType.CONTROL), int(TokenType.USER_DEFINED), int(Toke
 
 # Text is encoded in pieces: the library needs hundreds of bytes for each character, and cannot be interrupted.
 _PIECE_CHARACTERS, _WINDOW_CHARACTERS = 4096, 16384  # the least and the most
+_SHARED_OUT_CHARACTERS = 3 * _PIECE_CHARACTERS  # from so many on, the library's threads all work
 _MARGIN_CHARACTERS, _TRIES = 1024, 8
 _BLANK_TO_LINE_END = re.compile(r"[^\S\r\n]*[\r\n]")
 _BATCH_CHARACTERS = 8 * _PIECE_CHARACTERS * min(16, os.cpu_count() or 1)
@@ -211,9 +212,12 @@ class Tokenizer:
             known = {piece: self._recent[piece] for piece in pieces if piece in self._recent}
         encoded = {piece: (tokens, lengths.astype(np.int64)) for piece, (tokens, lengths) in known.items()}
         new = [piece for piece in pieces if piece not in encoded]
-        if not new:
-            return encoded
-        found = self._run(new)
+        # Long texts take turns, since side by side they would all be late. Short ones never queue.
+        with self._all_cores if sum(map(len, new)) >= _SHARED_OUT_CHARACTERS else nullcontext():
+            return encoded | self._encode_new(new) if new else encoded
+
+    def _encode_new(self, new: list[str]) -> dict[str, _Encoded]:
+        found, encoded = self._run(new), {}
         for piece, tokens, lengths in zip(new, found, self._source_lengths(new, found), strict=True):
             encoded[piece] = tokens, lengths
             # Copies, or the cache would hold on to those of the whole batch. It refuses what is larger than itself.
@@ -225,12 +229,10 @@ class Tokenizer:
         return self._words.encode(texts) if sum(map(len, texts)) >= _PIECE_CHARACTERS else self._run_library(texts)
 
     def _run_library(self, texts: list[str]) -> list[Tokens]:
-        """Long texts take turns on the library's threads. Short ones never queue there."""
-        if sum(map(len, texts)) < 3 * _PIECE_CHARACTERS:
+        if sum(map(len, texts)) < _SHARED_OUT_CHARACTERS:
             encodings = [self._encoder.bpe.encode(text) for text in texts]
         else:
-            with self._all_cores:
-                encodings = self._encoder.bpe.encode_batch_fast(texts)
+            encodings = self._encoder.bpe.encode_batch_fast(texts)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _source_lengths(self, texts: list[str], encoded: list[Tokens]) -> list[NDArray[np.int64]]:
