@@ -21,7 +21,7 @@ from pflash.runtime.devices import default_chunk
 log = logging.getLogger(__name__)
 
 OPENED_BYTES = 520 * MIB  # what opening a card has taken before its free memory can be read
-_RUNTIME = {"runtime": OPENED_BYTES + 280 * MIB}  # and then kernels, libraries and recorded launches
+_RUNTIME_BYTES = {"cuda": OPENED_BYTES + 160 * MIB, "hip": OPENED_BYTES + 280 * MIB}  # with kernels and recordings
 _AMPLE_CONTEXT, _LEAST_CONTEXT = 65536, 4096  # speed and precision are given up for the first; the second is a must
 _FAIR_CONTEXT = 32768  # of a dense model with blocks on the host. Each gigabyte more there costs 10 ms a token
 _PLANNED_PROMPT = 131072  # tokens of a drafter session; longer prompts get the room of the other sessions
@@ -234,10 +234,9 @@ class _Planner:
         footprints, lines = self._footprints(choices, context, snapshot_pages), dict[str, Counter[str]]()
         for role, footprint in footprints.items():
             lines.setdefault(self._placed.devices[role], Counter()).update(footprint.lines)
-        plans = {
-            name: DevicePlan(self._placed.capacities[name], dict(parts) | ({} if name == "cpu" else _RUNTIME))
-            for name, parts in lines.items()
-        }
+        for name in lines.keys() - {"cpu"}:
+            lines[name]["runtime"] = _RUNTIME_BYTES[name.partition(":")[0]]
+        plans = {name: DevicePlan(self._placed.capacities[name], dict(parts)) for name, parts in lines.items()}
         if choices.parks and not choices.drafter_stays:  # all but the encoder is gone when the target is back
             shared = min(
                 lines[self._home]["weights"], footprints["drafter"].total - lines[self._home].get("encoder", 0)
