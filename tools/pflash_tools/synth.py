@@ -76,6 +76,7 @@ PRESETS = {
     "tiny-qwen2": preset("qwen2", (4, 2, 64, 64)),
     "tiny-qwen3": preset("qwen3", (4, 2, 128, 128)),
     "tiny-qwen35": preset("qwen35", (2, 1, 256, 64), DeltaNet(2, 4), blocks=8),
+    "tiniest-qwen35": preset("qwen35", (1, 1, 32, 16), DeltaNet(1, 1), width=32, ffn_width=32),  # for soaks
     "tiny-qwen3moe": preset("qwen3moe", (4, 2, 128, 128), experts=Experts(8, 2, 256)),
     "tiny-qwen35moe": preset("qwen35moe", (2, 1, 256, 64), DeltaNet(2, 4), experts=Experts(8, 2, 256, 256)),
     "tiny-granitemoe": preset("granitemoe", (4, 2, 64, 64), tied=True, experts=Experts(8, 2, 256)),
