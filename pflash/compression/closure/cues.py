@@ -43,6 +43,12 @@ AMENDMENT = Cue(  # in a title
     "исправление, дополнительное соглашение",
     "补充协议 修正案 勘误 更正 覚書 正誤 訂正 追記 정정",
 )
+CONVENTION = Cue(  # for reading all the rest
+    "otherwise stated, otherwise noted, otherwise indicated, otherwise specified, stated otherwise, noted otherwise, "
+    "in thousands, in millions, all amounts, all prices, all figures, all times are, all dates are, all temperatures, "
+    "anders angegeben, alle preise, alle beträge, salvo indicación, sauf indication, sauf mention",
+    "单位： 単位：",
+)
 UPDATE = Cue("update, updated, edit, revised, ps, aktualisierung, actualización, upd", "更新")  # only before a colon
 REVISES = re.compile(
     "|".join(re.split(", | ", f"{AMENDMENT.phrases} {AMENDMENT.signs} {UPDATE.phrases} {UPDATE.signs}")), re.IGNORECASE

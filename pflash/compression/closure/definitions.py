@@ -28,6 +28,7 @@ _MARKED = re.compile(
 _DEFINING_WORDS = [re.compile(words) for words in (" mean", " stands for ")]
 _UNSPACED_MARKED = re.compile(r"所称(\w{2,12}?)，?(?:是指|系指)")
 _LONGEST_TERM = 8  # words
+_SMALL_WORD = 5  # letters
 _MOST_MARKS = 12  # of one term
 _GUESSED = -0.5
 
@@ -81,6 +82,8 @@ class Definitions:
         has_cue = cues.DEFINES.search(f"{before} {after}") is not None
         if how in ("opening", "bold") and not has_cue and times_marked > 1:
             return None  # a speaker, or a field of many records
+        if not has_cue and name.islower() and len(name) <= _SMALL_WORD:
+            return None  # a word that is spoken of, such as "if"
         is_bracketed = how == "quoted" and after[1:2] in ")）" and re.search("[(（]", before) is not None
         opens = sum(map(str.isalpha, before)) <= 3
         is_sure = (

@@ -16,7 +16,7 @@ from pflash.compression.closure.links import SURE, Link, Purse, Rank
 from pflash.compression.closure.marks import Division
 from pflash.compression.closure.reading import Reading, reading_of
 from pflash.compression.closure.reports import report_at
-from pflash.compression.closure.request_words import RequestWords
+from pflash.compression.closure.request_words import HAS_WORDS, RequestWords
 from pflash.compression.closure.uses import Uses
 from pflash.compression.views.layout import Layout
 from pflash.prompt.prompt import Span
@@ -34,8 +34,10 @@ _HALVING, _DEAREST = 1.0, 2.0  # the strength that halves a character's price, a
 _LIMITS = {Rank.GUESSED: 0.0, Rank.ASIDE: 1.5, Rank.NEEDED: SURE, Rank.EVIDENCE: SURE}  # of what such text leads to
 
 
-def closure(layouts: Sequence[Layout], seeds: Sequence[Sequence[Span]], request: str = "") -> list[Needed]:
-    """The seeds, one list for each layout, with all that they depend on."""
+def closure(
+    layouts: Sequence[Layout], seeds: Sequence[Sequence[Span]], request: str = "", hits: Sequence[Sequence[Span]] = ()
+) -> list[Needed]:
+    """The seeds, one list for each layout, with all that they depend on. `hits` may be further answers."""
     reading = reading_of(layouts)
     chains = Chains(reading.sentences, reading.concordance, reading.steps, request)
     words = RequestWords(reading.sentences, reading.concordance, request)
@@ -53,8 +55,18 @@ def closure(layouts: Sequence[Layout], seeds: Sequence[Sequence[Span]], request:
         )
         walk.follow(chain.from_iterable(map(reading.revisions.rest_of_talk, evidence)))
     walk.guess({purse: min(share * len(document.text), most) for purse, (share, most) in _ALLOWANCES.items()})
+    answers = [each for text, spans in enumerate(hits) for span in spans for each in document.located(text, span)]
+    answers += [span for span, reason in walk.found if reason == HAS_WORDS]
+    walk.follow(link for span in answers for link in _headings(reading, span))
     labels = {document.page_label(span.begin) for span, _ in walk.found}
     return document.needed([*walk.found, *((label, "page label") for label in labels if label)])
+
+
+def _headings(reading: Reading, span: Span) -> Iterator[Link]:
+    """Without them, a second answer seems to be about the release, recipe or option that was shown last."""
+    if innermost := reading.outline.at(reading.document.line_at(span.end - 1)):
+        yield from (reading.prose.heading(division) for division in innermost.ancestry() if division.is_titled)
+    yield from reading.entries.links(span, is_evidence=False)
 
 
 class _Walk:

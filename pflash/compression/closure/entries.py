@@ -29,7 +29,7 @@ class Entries:
         above, own, below = indents[:-2], indents[1:-1], indents[2:]
         # A line that goes on from one like it is no head, although an indented paragraph may follow it.
         is_open = (own >= 0) & (above != own) & (np.frombuffer(code.is_code, np.uint8) == 0)
-        self._is_head: list[bool] = (is_open & (below > own)).tolist()
+        self._is_open, self._is_head = is_open, is_open & (below > own)
         self._heads: dict[int, int | None] = {}  # by line
         self._by_term = _by_term(document, is_open)
 
@@ -38,7 +38,7 @@ class Entries:
         document = self._document
         line = document.line_at(span.begin)
         head = line if self._is_head[line] else self._head_above(line)
-        if is_evidence and head is not None and (entry := self._entry(head)).size <= _LONGEST:
+        if is_evidence and head is not None and self._is_head[head] and (entry := self._entry(head)).size <= _LONGEST:
             yield Link(entry, "rest of the entry", SURE, Rank.SHOWN)
             for term in dict.fromkeys(_NAMED.findall(document.text, *span)):
                 yield from (Link(it, f"defines {term}", _MENTIONED, Rank.SHOWN) for it in self._of(term)[:1])
@@ -55,13 +55,13 @@ class Entries:
         return [it for it in map(self._entry, lines) if it.size <= _LONGEST] if len(lines) <= _MOST_NAMESAKES else []
 
     def _head_above(self, line: int) -> int | None:
-        """The nearest line that is less indented, if it is a head."""
+        """The nearest line that is less indented. A blank line may set it off, as it does a release in a changelog."""
         if line not in self._heads:
             document, indents = self._document, self._document.indents
             first = max(line - _FARTHEST, document.line_at(document.part_around(document.starts[line]).begin))
             lines = range(line - 1, first - 1, -1) if indents[line] > 0 else ()
             outer = next((it for it in lines if 0 <= indents[it] < indents[line]), None)
-            self._heads[line] = outer if outer is not None and self._is_head[outer] else None
+            self._heads[line] = outer if outer is not None and self._is_open[outer] else None
         return self._heads[line]
 
     def _entry(self, head: int) -> Span:

@@ -69,10 +69,14 @@ class Prose:
             elif division.is_titled and sentence + 1 < len(self._sentences):
                 yield Link(self._sentences.span(sentence + 1), "under a kept head", _NEIGHBOUR)
 
+    def heading(self, division: Division) -> Link:
+        sentence = self._sentences.at(self._document.starts[division.first])
+        return Link(self._sentences.span(sentence), "heading", rank=Rank.SHOWN)
+
     def around(self, division: Division, rank: Rank) -> Iterator[Link]:
         """What any sentence of a division needs."""
         sentences, starts = self._sentences, self._document.starts
-        yield Link(sentences.span(sentences.at(starts[division.first])), "heading", rank=Rank.SHOWN)
+        yield self.heading(division)
         run = division.run
         lead_in = sentences.at(starts[run[0].first]) - 1
         is_item = division.style.startswith(("letter", "bullet"))

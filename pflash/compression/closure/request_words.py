@@ -11,6 +11,8 @@ from pflash.compression.closure.concordance import Concordance
 from pflash.compression.closure.links import Link, Purse, Rank
 from pflash.compression.closure.sentences import Sentences
 
+HAS_WORDS = "has words of the request"
+
 _WORD = re.compile(r"[^\W\d_]{3,30}")
 _ENGLISH_ENDING = re.compile(r"(?<=\w{3})(?:e?[ds]|ing)$")
 _COMMON = frozenset(cues.COMMON.split())
@@ -38,6 +40,4 @@ class RequestWords:
     def links(self) -> Iterator[Link]:
         """Their strengths are near 0, so they set the order and not the price."""
         for sentence, weight in sorted(self._weights.items()):
-            yield Link(
-                self._sentences.span(sentence), "has words of the request", weight / 100, Rank.SHOWN, Purse.WORDS
-            )
+            yield Link(self._sentences.span(sentence), HAS_WORDS, weight / 100, Rank.SHOWN, Purse.WORDS)

@@ -16,6 +16,7 @@ from pflash.prompt.prompt import Span
 
 _LABEL_END = re.compile(r"[^:：\n]{0,40}[:：]")  # as in "UPDATE (3 May):"
 _BRACKETED = re.compile(r"[(\[（][^)\]）]*[)\]）]")
+_THROUGHOUT = 1.5  # the strength of the guess that a note such as "Amounts are in millions" is needed
 _LONGEST_OPENING = 80  # characters
 _LABEL_WORDS, _TITLE_WORDS = 2, 9
 _LONGEST_PARAGRAPH, _SAID_BEFORE, _SAID_AFTER = 1500, 3000, 12_000  # characters
@@ -42,12 +43,14 @@ class Revisions:
         self._amending: list[int] = np.flatnonzero(amends).tolist()
         titles, labels = concordance.having(cues.AMENDMENT), concordance.having(cues.UPDATE)
         found = (self._amendment(it, bool(titles[it])) for it in np.flatnonzero(titles | labels).tolist())
+        self._conventions = [*map(sentences.span, np.flatnonzero(concordance.having(cues.CONVENTION)).tolist())]
         self._amendments = list(filter(None, found))
 
     def amendments(self) -> Iterator[Link]:
         """They may change anything, so any evidence needs them. The latest come first."""
         for span in self._amendments:
             yield Link(span, "amendment", span.begin / len(self._document.text), Rank.SHOWN, Purse.DISTANT)
+        yield from (Link(span, "holds throughout", _THROUGHOUT, Rank.SHOWN) for span in self._conventions)
 
     def rest_of_talk(self, evidence: Span) -> Iterator[Link]:
         """A turn leans on those before it, and stands until the next. Far on, a correction must sound like one."""

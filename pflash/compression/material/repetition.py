@@ -7,6 +7,7 @@ import numpy as np
 
 from pflash.compression.material.folds import Fold, is_worth_it, quote
 from pflash.compression.material.logs import CLOCK, PASSED, Signs, alarms, has_alarm
+from pflash.compression.material.origin import Origin
 from pflash.compression.material.patterns import COMMON, Patterns, outlying
 from pflash.compression.material.sheet import Sheet, widened
 from pflash.compression.material.wording import Wording, is_unspaced, plain
@@ -22,7 +23,7 @@ _TIME_OF_DAY = re.compile(r"\d:\d\d|\d ?(?:[ap]\.?m\b|uhr|h\d|[点時时])|o.clo
 _OF_ANY_RUN = re.compile(r"(?:tests?|run|runs|running|ok|start|pass|passed)$")
 
 
-def folds(sheet: Sheet, signs: Signs, log: Mask, wording: Wording, need: str, is_search: bool) -> list[Fold]:
+def folds(sheet: Sheet, signs: Signs, log: Mask, wording: Wording, need: str, origin: Origin) -> list[Fold]:
     """`log` has the lines that may be folded."""
     if len(wording.terms) > _MOST_TERMS:
         return []
@@ -42,7 +43,7 @@ def folds(sheet: Sheet, signs: Signs, log: Mask, wording: Wording, need: str, is
     # A logger may put its own file and line before every message.
     frames = signs.frames & log & ~passed & (2 * (signs.frames & common).sum() < common.sum() or ~signs.stamped)
     named, is_about_a_line = _named(sheet, wording, common, passed)
-    if is_search or (need != "passages" and _TIME_OF_DAY.search(plain(wording.request))):
+    if origin.is_search or (need != "passages" and _TIME_OF_DAY.search(plain(wording.request))):
         common[:] = False
     wants_lines = need == "passages" or (wording.asks_for_rows and not has_alarm(wording.request))
     if passed.any() and wording.asks_for_passes:
@@ -52,10 +53,12 @@ def folds(sheet: Sheet, signs: Signs, log: Mask, wording: Wording, need: str, is
 
     rare = log & ~common & ~passed & ~sheet.blank
     singular = in_sheet(patterns.singular) | _after_a_pause(sheet, common)
-    # What a service logs may itself be the subject, as in "Why is it slow?", unless a failure is and one shows.
     is_amid = (np.cumsum(common) > 1) & (np.cumsum(common) < common.sum())
     shows_a_failure = (alarming | is_amid & (singular | rare | in_sheet(patterns.odd))).any()
     if not (is_about_a_line or (shows_a_failure and (wording.speaks_of_trouble or has_alarm(wording.request)))):
+        # The routine may itself be the subject, as in "Why is it slow?". Only an agent's runs are for their outcome.
+        if origin.role != "tool" and not (shows_a_failure and passed.any()):
+            return []
         common &= ~(signs.stamped | signs.levelled)
     few_alarms = alarming & (~common | ((alarming & common).sum() <= 4 * COMMON))
     kept = widened(rare | frames | few_alarms, _CONTEXT, _CONTEXT) | widened(singular, _CONTEXT, _CONTEXT)

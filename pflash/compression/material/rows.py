@@ -17,6 +17,7 @@ _LONGEST_NAME = 6  # words
 _STEM = 4  # letters
 _FEW_ROWS = 3
 _DITTO = {"", "ditto", "idem", "same", "as above", "same as above"}
+_ID = re.compile(r"[^\W\d] ?\d")
 _JOINING = re.compile(r" (?:and|or|nor|with|und|oder|sowie|et|ou|y|o|e|en|и|или) |[和与與及或跟とや와과]")
 _LISTING = re.compile(r"(?<!\d)[,/&+、]|[,/&+、](?!\d)")
 _CAPITALISES_NOUNS = re.compile(r" (?:der|die|das|den|dem|des|ist|hat|welche\w?|wie) ")
@@ -27,7 +28,8 @@ class Index:
     """Cells as plain words, with the rows that hold each."""
 
     def __init__(self, text: bytes, table: Table) -> None:
-        self.rows = [table.cells(text[slice(*row)].decode()) for row in table.rows]
+        self.texts = [text[slice(*row)].decode() for row in table.rows]
+        self.rows = list(map(table.cells, self.texts))
         self.columns: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         self.spelling: dict[str, str] = {}
         cleaned: dict[str, str] = {}
@@ -51,6 +53,8 @@ def folds(text: bytes, table: Table, wording: Wording) -> list[Fold]:
     if b"rowspan" in text[table.rows[0].begin : table.rows[-1].end].lower():  # a cell belongs to several rows
         return []
     index = Index(text, table)
+    if _are_fields(index):
+        return []
     heads = {word for column in index.columns for word in words_of(plain(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column)))}
     names = _names(index, wording, heads)
     if not names or wording.relates([*names, *(it for it in heads if is_unspaced(it))]):
@@ -61,11 +65,18 @@ def folds(text: bytes, table: Table, wording: Wording) -> list[Fold]:
         return []
     filled = np.array([sum(bool(cell.strip()) for _, cell in cells) for cells in index.rows])
     kept = 2 * filled <= np.median(filled)  # out of shape, or the heading of a group
+    for column in set(names.values()):
+        matching = _with_namesakes(index, matching, index.columns[column])
     kept[[0, 1, -1, *_with_references(index, matching)]] = True
     kept[_dittoed(index, kept)] = True
     marker = "rows that do not name " + " or ".join(quote(index.spelling.get(name, name), 40) for name in [*names][:4])
     runs = [(Span(table.rows[begin].begin, table.rows[end - 1].end), end - begin) for begin, end in spans_of(~kept)]
     return list(filter(is_worth_it, (Fold(span, f"{count} {marker}") for span, count in runs)))
+
+
+def _are_fields(index: Index) -> bool:
+    """Keys that recur, each with a value. A record then takes several rows, as an event of a calendar does."""
+    return len(index.columns) == 2 and 2 * len(next(iter(index.columns.values()))) <= len(index.rows)
 
 
 def _names(index: Index, wording: Wording, heads: set[str]) -> dict[str, str]:
@@ -131,7 +142,8 @@ def _is_discussed(text: bytes, table: Table, wording: Wording, names: dict[str, 
 
 
 def _matching(index: Index, wording: Wording, names: dict[str, str], heads: set[str]) -> set[int] | None:
-    """More than is certain: any row with the stem of a name's word or of another word of the question.
+    """More than is certain: any row with the stem of a name's word or of another word of the question, or with some
+    of a name's letters, as "AMZN" has.
 
     None if there is no telling.
     """
@@ -142,6 +154,7 @@ def _matching(index: Index, wording: Wording, names: dict[str, str], heads: set[
             patterns.append(r"(?<!\d)0*" + " ?0*".join(re.findall(r"\d+|[^\d ]+", name)) + r"(?!\d)")
         else:
             patterns += [word[: 2 if is_unspaced(word) else _STEM] for word in worded[:1]]
+            patterns += [rf"\b(?=\w{{3}}){word[0]}{'?'.join(word[1:])}?\b" for word in worded[:1] if len(word) > _STEM]
             patterns += [name.replace(" ", ""), rf"^{' ?'.join(word[0] for word in worded)}$"][: 1 + (len(worded) > 1)]
     found = index.rows_with(re.compile("|".join(patterns)))
     others = set(wording.phrase.split()) - {word for name in names for word in name.split()}
@@ -170,6 +183,20 @@ def _dittoed(index: Index, kept: Mask) -> Numbers:
             is_filled[empty] = False
             found[latest(is_filled)[kept & ~is_filled]] = True
     return np.flatnonzero(found)
+
+
+def _with_namesakes(index: Index, rows: set[int], column: dict[str, list[int]]) -> set[int]:
+    """With the rows of each id in their text or in a note under them, as in "merged into T-104"."""
+    found, pending = set(rows), list(rows)
+    ids = {value: holders for value, holders in column.items() if _ID.search(value)}
+    while ids and pending:
+        row = pending.pop()
+        has_note = row + 1 < len(index.rows) and not index.rows[row + 1]
+        words = words_of(plain("".join(index.texts[row : row + 1 + has_note])))
+        for phrase in (" ".join(words[at : at + size]) for size in (1, 2, 3) for at in range(len(words))):
+            pending += (new := set(ids.pop(phrase, ())) - found)
+            found |= new
+    return found
 
 
 def _with_references(index: Index, rows: set[int]) -> set[int]:

@@ -110,7 +110,7 @@ def _of_sheet(sheet: Sheet, request: str, need: str, origin: Origin) -> Iterator
 
 def _folds(sheet: Sheet, survey: Survey, wording: Wording, need: str, origin: Origin) -> Iterator[Fold]:
     if need in ("passages", "work") and (log := survey.lines_of("log")).any():
-        yield from repetition.folds(sheet, survey.signs, log, wording, need, origin.is_search)
+        yield from repetition.folds(sheet, survey.signs, log, wording, need, origin)
     # The rows that one table needs may depend on another.
     if (
         need == "passages"

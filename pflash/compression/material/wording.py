@@ -114,7 +114,8 @@ class Wording:
 
     @lazy
     def speaks_of_trouble(self) -> bool:
-        return bool(_OF_TROUBLE.search(self.phrase))
+        """An editor that reports a run, and says nothing else, asks for a fix."""
+        return not self.request or bool(_OF_TROUBLE.search(self.phrase))
 
     def relates(self, names: list[str]) -> bool:
         """Whether it sets what it names against the rest, or gives a range. The words of `names` do not count."""

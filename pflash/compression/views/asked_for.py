@@ -31,7 +31,9 @@ def asked_for(
         for message, stretch in found:  # evidence in another message may still depend on these
             seeds[message].append(stretch.span)
         order = list(seeds)
-        for it in apart(scene, order, closure, [*map(scene.layout, order)], list(seeds.values()), request):
+        further = [*scene.runners_up, *scene.mentions] if evidence else []
+        hits = [[span for own, span in further if own == message] for message in order]
+        for it in apart(scene, order, closure, [*map(scene.layout, order)], list(seeds.values()), request, hits):
             found.append((order[it.text], Stretch(it.span, Priority.DEPENDED_ON, it.reason)))
     if evidence:
         for spans, reason in ((scene.runners_up, "runner-up"), (scene.mentions, "on the subject")):

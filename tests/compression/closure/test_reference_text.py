@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.closure import FORMS, closed, pointed
+from pflash.compression.closure.dependencies import closure
+from support.closure import FORMS, closed, layout_of, pointed, shown, span_of
 
 MAN_PAGE = (
     """OPTIONS
@@ -98,3 +99,20 @@ def test_a_script_s_long_loop_is_kept_in_one_piece():
     steps = "".join(f"    touch part{at}\n" for at in range(90))
     loop = f"while [ $# -gt 0 ]; do\n    test -f $1 || continue\n{steps}done\n"
     assert loop in closed(f"{loop}\necho finished\n", "touch part70")
+
+
+@pytest.mark.parametrize("release", ["## Version 2.{}\n\n", "tool (2.{}) stable; urgency=low\n\n"])
+def test_a_second_answer_brings_its_heading_and_no_more(release):
+    changes = ["Mended the cache.", "Tidied.", "Mended the cache again.", "Tidied.", "Stored less.", *["Tidied."] * 90]
+    text = "".join(f"{release.format(at)}  * Team upload.\n  * {it}\n\n" for at, it in enumerate(changes))
+    layout = layout_of(text)
+    seeds, hits = [[span_of(layout, "Mended the cache.")]], [[span_of(layout, "Stored less.")]]
+    kept = shown(layout, closure([layout], seeds, "Which release fixed the cache?", hits))
+    assert [at for at in range(6) if f"2.{at}" in kept] == [0, 2, 4]
+
+
+def test_a_note_on_the_units_is_kept_with_any_evidence():
+    filler = "The harbour was quiet, and the boats lay still.\n\n" * 40
+    assert "millions" in closed(
+        f"Amounts are in millions of euros.\n\n{filler}Net debt was 488.\n\n{filler}", "Net debt"
+    )

@@ -128,7 +128,15 @@ def test_a_service_s_log_is_whole_for_a_job_that_is_about_no_failure(request_):
     assert is_whole(text, request_, "work") and not is_whole(text, WHY, "work")
 
 
-def test_so_is_one_in_which_nothing_stands_out():
+def test_a_pasted_run_is_folded_only_for_the_sake_of_a_failure():
+    green, pasted = run_of(*["tests/test_a.py::test_{at} PASSED\n"] * 2), Origin("user")
+    assert is_whole(green, "Review my suite", "work", pasted) and not is_whole(green, "Review my suite", "work")
+    assert is_whole(sample("make"), "Port this to Ninja", "work", pasted)
+    assert not is_whole(sample("make"), "fix it", "work", pasted) and not is_whole(sample("make"), "", "work", pasted)
+    assert not is_whole(sample("pytest-v"), "Hilf mir bitte", "work", pasted)
+
+
+def test_a_log_is_whole_if_nothing_stands_out():
     assert is_whole(log_of(JOB), WHY, "work")
 
 

@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from pflash.compression.material import Origin
-from support.material import ARRIVALS, CUSTOMERS, checked_parts, invoices, is_whole, prose, shown, with_arrivals
+from support.material import ARRIVALS, CUSTOMERS, USERS, checked_parts, invoices, is_whole, prose, shown, with_arrivals
 
 ROWS = invoices()
 ASK = "What is the total amount for Globex?"
@@ -195,3 +195,26 @@ def test_a_table_with_cells_that_span_rows_is_whole():
     ask = "What is the amount of INV-1045?"
     assert not is_whole(table, ask)
     assert is_whole(table.replace("<td>INV-1040", '<td rowspan="9">Paid</td><td>INV-1040'), ask)
+
+
+def test_a_record_that_takes_several_rows_is_not_cut():
+    text = "".join(
+        f"BEGIN:VEVENT\nDTSTART:202506{at:02}\nSUMMARY:{USERS[at % 9].title()}\nEND:VEVENT\n" for at in range(30)
+    )
+    assert is_whole(text, "When is Carol?")
+
+
+@pytest.mark.parametrize("pointer", ["T-130,merged into T-104,ann\n", "T-130,closed,ann\n  see T-104 for the rest\n"])
+def test_a_row_brings_every_row_of_an_id_that_it_names(pointer):
+    rows = [f"T-{100 + at % 25},step {at},{USERS[at % 7]}\n" for at in range(100)]
+    text = "".join(["ticket,event,by\n", *rows[:60], pointer, *rows[60:]])
+    served = shown(text, "What is the status of T-130?", "passages")
+    assert served.count("T-104,step") == 4 and "T-110," not in served
+
+
+def test_a_name_is_found_where_it_is_cut_short():
+    shops = ["Tesco", "Amazon", "Shell", "Boots", "Uber", "AMZN MKTP UK"]
+    text = "day,shop,paid\n" + "".join(f"{at},{shops[at % 6]},{at + 200}\n" for at in range(600, 1200, 11))
+    text += "".join(f"{at},Tesco,1\n" for at in range(40))
+    served = shown(text, "What did I pay Amazon?", "passages")
+    assert served.count("AMZN") == text.count("AMZN") and len(served) < len(text)
