@@ -65,6 +65,8 @@ def folds(text: bytes, table: Table, wording: Wording) -> list[Fold]:
         return []
     filled = np.array([sum(bool(cell.strip()) for _, cell in cells) for cells in index.rows])
     kept = 2 * filled <= np.median(filled)  # out of shape, or the heading of a group
+    if _heads_a_group(index, matching, kept):
+        return []
     for column in set(names.values()):
         matching = _with_namesakes(index, matching, index.columns[column])
     kept[[0, 1, -1, *_with_references(index, matching)]] = True
@@ -77,6 +79,13 @@ def folds(text: bytes, table: Table, wording: Wording) -> list[Fold]:
 def _are_fields(index: Index) -> bool:
     """Keys that recur, each with a value. A record then takes several rows, as an event of a calendar does."""
     return len(index.columns) == 2 and 2 * len(next(iter(index.columns.values()))) <= len(index.rows)
+
+
+def _heads_a_group(index: Index, rows: set[int], is_heading: Mask) -> bool:
+    """Whether the rows under one of them are its parts, as those of "Travel" in a budget are."""
+    indents = np.array([len(text) - len(text.lstrip(" \xa0|")) for text in index.texts])
+    has_parts = np.append((np.diff(indents) > 0) & ~is_heading[1:], False)
+    return bool((is_heading | has_parts)[list(rows)].any())
 
 
 def _names(index: Index, wording: Wording, heads: set[str]) -> dict[str, str]:

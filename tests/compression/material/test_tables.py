@@ -218,3 +218,12 @@ def test_a_name_is_found_where_it_is_cut_short():
     text += "".join(f"{at},Tesco,1\n" for at in range(40))
     served = shown(text, "What did I pay Amazon?", "passages")
     assert served.count("AMZN") == text.count("AMZN") and len(served) < len(text)
+
+
+@pytest.mark.parametrize(("head", "indent"), [("{},,,\n", ""), ("{},7,8,9\n", "  ")])
+def test_the_heading_of_a_group_stands_for_its_rows(head, indent):
+    text = "name,jan,feb,mar\n"
+    for group, name in enumerate(CUSTOMERS):
+        text += head.format(name) + "".join(f"{indent}K-{group}{at},{at},{group}.{at},3\n" for at in range(10, 30))
+    text = "".join(f"| {row.replace(',', ' | ')} |\n" for row in text.splitlines())
+    assert is_whole(text, "What is listed for Hooli?") and not is_whole(text, "What is the feb of K-315?")
