@@ -10,7 +10,7 @@ if(backend STREQUAL "cuda")
   list(TRANSFORM kernels REPLACE ".+" "csrc/gpu/\\0.cu" OUTPUT_VARIABLE sources)
   target_sources(pflash_gpu PRIVATE ${sources} csrc/gpu/cuda/blas.cpp csrc/gpu/cuda/fp8_product.cpp
     csrc/gpu/cuda/fp8_rows.cu csrc/gpu/cuda/gather.cu csrc/gpu/cuda/hopper_attention.cu
-    csrc/gpu/cuda/hopper_both_ways.cu csrc/gpu/cuda/hopper_gated_product.cu csrc/gpu/cuda/hopper_scan.cu
+    csrc/gpu/cuda/hopper_both_ways.cu csrc/gpu/cuda/hopper_gemm.cu csrc/gpu/cuda/hopper_scan.cu
     csrc/gpu/cuda/launching.cu csrc/gpu/cuda/quantised_product.cu)
   target_compile_features(pflash_gpu PRIVATE cuda_std_17)
   target_include_directories(pflash_gpu SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE_DIR})

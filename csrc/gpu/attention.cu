@@ -167,7 +167,6 @@ template <int HeadSize, bool Halves>
 __global__ void __launch_bounds__(kThreads)
     decode_kernel(AttentionLayer layer, BatchTables tables, Rows projected, Partial<HeadSize>* partials, bool roomy) {
   let_next_start();
-  await_inputs();
   const AttentionShape shape = layer.shape;
   const int row = blockIdx.z, position = tables.rows[row].position;
   const Span span = tables.spans[tables.rows[row].span];
@@ -181,7 +180,9 @@ __global__ void __launch_bounds__(kThreads)
   const int first_tile = sight.first_key(0) / kTileRows * kTileRows, kv_head = blockIdx.y;
   const int own_split = first_tile / split + blockIdx.x / kSlices<HeadSize>, slice = blockIdx.x % kSlices<HeadSize>;
   const int begin = max(own_split * split, first_tile);
-  if ((position - first_alike) % at_once != 0 || begin >= end_key) return;
+  if ((position - first_alike) % at_once != 0 || begin >= end_key) return await_inputs();
+  prefetch(layer.keys.at(tables.pages + span.first_page, kv_head, begin));  // for its page's address
+  await_inputs();
   const Queries queries{projected, row, length - position, kv_head * shape.group(), shape.group(), sight};
   RunningSoftmax<HeadSize> state;
   attend_tiles<HeadSize, Halves>(
@@ -215,7 +216,6 @@ __global__ void merge_splits_kernel(AttentionShape shape, BatchTables tables, Ro
   static_assert(HeadSize >= kSplits);
   __shared__ float weights[kSplits];
   let_next_start();
-  await_inputs();
   const int head = blockIdx.x, row = blockIdx.y, position = tables.rows[row].position;
   const int last_key = position + (shape.sees_ahead ? tables.rows[row].ahead : 0);
   const int length = split_length(last_key + 1, shape.window);
@@ -224,17 +224,20 @@ __global__ void merge_splits_kernel(AttentionShape shape, BatchTables tables, Ro
   const auto partial = [&](unsigned split) { return partials + (first + split) % kSplits; };
 
   const bool has_split = threadIdx.x < splits;
+  await_inputs();
+  const float gate =
+      shape.gated ? __half2float(projected.row<half>(row)[shape.query_at(head) + HeadSize + threadIdx.x]) : 0;
+  const float own_total = has_split ? partial(threadIdx.x)->total : 0;
   const float peak = has_split ? partial(threadIdx.x)->peak : -INFINITY;
   const float weight = fast_exp2(peak - reduce_block(peak, Largest{}));
   if (has_split) weights[threadIdx.x] = weight;
-  const float total = reduce_block(has_split ? weight * partial(threadIdx.x)->total : 0, Sum{});
+  const float total = reduce_block(has_split ? weight * own_total : 0, Sum{});
 
   float value = 0;
 #pragma unroll 16
   for (int split = 0; split < splits; ++split) value = fmaf(weights[split], partial(split)->mixed[threadIdx.x], value);
   value /= total;
-  if (shape.gated)
-    value *= sigmoid(__half2float(projected.row<half>(row)[shape.query_at(head) + HeadSize + threadIdx.x]));
+  if (shape.gated) value *= sigmoid(gate);
   out.row<half>(row)[head * HeadSize + threadIdx.x] = __float2half(value);
 }
 

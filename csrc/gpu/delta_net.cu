@@ -3,6 +3,10 @@
 #include "gpu/delta_gates.cuh"
 #include "gpu/pieces.cuh"
 
+#ifndef PFLASH_HIP
+#include "gpu/cuda/cluster.cuh"
+#endif
+
 namespace pflash::gpu {
 namespace {
 
@@ -142,9 +146,76 @@ __device__ inline float sum_of_row(const float (&pieces)[kRowPieces]) {
   return reduce_lanes<kRowLanes>((pieces[0] + pieces[1]) + (pieces[2] + pieces[3]), Sum{});
 }
 
+constexpr int kGateValues = 8, kGateLanes = kDeltaHead / kGateValues, kGateThreads = 256;
+
+// The gated norm, for a lane's values of a head.
+struct OutputGate {
+  float weights[kGateValues], gates[kGateValues] = {};
+
+  __device__ OutputGate(const DeltaLayer& layer, int column) { load_values(layer.norm + column % kDeltaHead, weights); }
+  __device__ void load(const DeltaLayer& layer, Rows projected, int row, int column) {
+    load_values(projected.row<half>(row) + layer.shape.gate_at(0) + column, gates);
+  }
+  __device__ void apply(const DeltaLayer& layer, float (&values)[kGateValues]) const {
+    const float mean_square = reduce_lanes<kGateLanes>(sum_of_squares(values), Sum{}) / kDeltaHead;
+    const float scale = rsqrtf(mean_square + layer.epsilon * kDeltaHead);  // as if the queries had been scaled
+#pragma unroll
+    for (int i = 0; i < kGateValues; ++i) values[i] *= scale * weights[i] * silu(gates[i]);
+  }
+};
+
+// Where the steps put their results. These are gated by the next kernel.
+struct Ungated {
+  __device__ explicit Ungated(const DeltaLayer&) {}
+  __device__ void start(const DeltaLayer&, Rows, int) {}
+  __device__ void put(half* head, int value, half result) { head[value] = result; }
+  __device__ void finish(const DeltaLayer&, half*) {}
+};
+
+#if __CUDA_ARCH__ >= 900
+// For one token. The blocks of a head are a cluster, and send their results to its first warp.
+struct GatedAtOnce {
+  struct Mailbox {
+    Barrier arrived;
+    alignas(16) float results[kDeltaHead];
+  };
+  const int column = lane_index() % kGateLanes * kGateValues;
+  const bool gates = blockIdx.x == 0 && warp_index() == 0;
+  OutputGate gate;
+
+  __device__ static Mailbox& mailbox() {
+    __shared__ Mailbox shared;
+    return shared;
+  }
+  __device__ explicit GatedAtOnce(const DeltaLayer& layer) : gate(layer, column) {
+    if (gates && lane_index() == 0) mailbox().arrived.init(1);
+    publish_barriers();
+    if (gates && lane_index() == 0) mailbox().arrived.arrive_and_expect(sizeof(Mailbox::results));
+  }
+  __device__ void start(const DeltaLayer& layer, Rows projected, int row) {
+    if (gates) gate.load(layer, projected, row, blockIdx.y * kDeltaHead + column);
+  }
+  __device__ void put(half*, int value, half result) {
+    send_to_block(0, mailbox().results[value], __half2float(result), mailbox().arrived);
+  }
+  __device__ void finish(const DeltaLayer& layer, half* head) {
+    if (!gates) return;
+    float values[kGateValues];
+    mailbox().arrived.await(0);
+    load_values(mailbox().results + column, values);
+    gate.apply(layer, values);
+    if (lane_index() < kGateLanes) store_values(head + column, values);
+  }
+};
+#else
+struct GatedAtOnce : Ungated {  // never launched
+  using Ungated::Ungated;
+};
+#endif
+
 // Grid: sets of state rows x value heads x spans. Tokens follow one another, so all that does not depend on the state
 // is fetched for a strip of them first.
-template <class Nets, int Strip = kStrip>
+template <class Nets, int Strip = kStrip, class Results = Ungated>
 __global__ void __launch_bounds__(kWarps* kWarp)
     steps_kernel(Nets nets, Rows all_projected, Rows all_convolved, Rows out) {
   constexpr int kPieceStep = kRowLanes * kPerLane;
@@ -161,7 +232,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   float* home = span.recurrent + layer.state_offset + shape.matrix_at(head) + (first_value + own) * kDeltaHead + column;
   for (int p = 0; p < kRowPieces; ++p) prefetch(home + p * kPieceStep);
   prefetch(layer.decay_rate + head), prefetch(layer.decay_bias + head);
+  Results results(layer);
   await_inputs();
+  results.start(layer, projected, span.first_row);
   float state[kRowPieces][kPerLane];
 #pragma unroll
   for (int p = 0; p < kRowPieces; ++p) load_values(home + p * kPieceStep, state[p]);
@@ -205,33 +278,28 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       }
       if constexpr (Nets::kHasOutput) {
         const float result = sum_of_row(read);
-        if (column == 0) out.row<half>(start + t)[head * kDeltaHead + first_value + own] = __float2half(result);
+        if (column == 0)
+          results.put(out.row<half>(start + t) + head * kDeltaHead, first_value + own, __float2half(result));
       }
     }
   }
-  if (span.is_tentative) return;
 #pragma unroll
-  for (int p = 0; p < kRowPieces; ++p) store_values(home + p * kPieceStep, state[p]);
+  for (int p = 0; p < kRowPieces; ++p) {
+    if (!span.is_tentative) store_values(home + p * kPieceStep, state[p]);
+  }
+  results.finish(layer, out.row<half>(span.first_row) + head * kDeltaHead);
 }
-
-constexpr int kGateValues = 8, kGateLanes = kDeltaHead / kGateValues, kGateThreads = 256;
 
 // Grid: rows x sets of heads.
 __global__ void __launch_bounds__(kGateThreads) gate_kernel(DeltaLayer layer, Rows projected, Rows out) {
   let_next_start();
   const int column = (blockIdx.y * kGateThreads + threadIdx.x) * kGateValues;
   const bool inside = column < out.width;
-  float values[kGateValues] = {}, gates[kGateValues] = {}, weights[kGateValues];
-  load_values(layer.norm + column % kDeltaHead, weights);
+  OutputGate gate(layer, column);
+  float values[kGateValues] = {};
   await_inputs();
-  if (inside) {
-    load_values(out.row<half>(blockIdx.x) + column, values);
-    load_values(projected.row<half>(blockIdx.x) + layer.shape.gate_at(0) + column, gates);
-  }
-  const float mean_square = reduce_lanes<kGateLanes>(sum_of_squares(values), Sum{}) / kDeltaHead;
-  const float scale = rsqrtf(mean_square + layer.epsilon * kDeltaHead);  // as if the queries had been scaled
-#pragma unroll
-  for (int i = 0; i < kGateValues; ++i) values[i] *= scale * weights[i] * silu(gates[i]);
+  if (inside) load_values(out.row<half>(blockIdx.x) + column, values), gate.load(layer, projected, blockIdx.x, column);
+  gate.apply(layer, values);
   if (inside) store_values(out.row<half>(blockIdx.x) + column, values);
 }
 
@@ -263,6 +331,15 @@ void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Ro
   launch<Start::Early>(kernel, steps_grid(layer.shape, batch, 1), kWarps * kWarp, 0, stream,
                        OneNet{layer, batch.tables.spans}, projected, convolved, out);
 }
+
+#ifndef PFLASH_HIP
+void gated_delta_step(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out,
+                      Stream stream) {
+  launch<Start::Early, kDeltaHead / kStepRows>(steps_kernel<OneNet, 1, GatedAtOnce>, steps_grid(layer.shape, batch, 1),
+                                               kWarps * kWarp, 0, stream, OneNet{layer, batch.tables.spans}, projected,
+                                               convolved, out);
+}
+#endif
 
 void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected, Rows convolved, Stream stream) {
   const DeltaShape& shape = stack.layers[0].shape;

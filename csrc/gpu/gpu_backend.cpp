@@ -45,6 +45,7 @@ class GpuBackend final : public Backend {
     attend_prefill_ = attend_prefill_on_hopper;
     attend_both_ways_ = attend_both_ways_on_hopper;
     walk_chunks_ = walk_chunks_on_hopper;
+    gated_step_ = gated_delta_step;
 #endif
   }
 
@@ -180,6 +181,8 @@ class GpuBackend final : public Backend {
     if (batch.longest_span() == 1) {
       const Pieces pieces = products_.take_pieces(projected, TensorType::F16);
       convolve_tokens(layer, batch, projected, pieces, convolved, device_.stream());
+      if (gated_step_ && batch.phase == Phase::Decode)
+        return gated_step_(layer, batch, projected, convolved, out, device_.stream());
     } else {
       convolve(layer, batch, projected, convolved, device_.stream());
     }
@@ -338,6 +341,7 @@ class GpuBackend final : public Backend {
   std::function<decltype(attend_prefill_on_hopper)> attend_prefill_;
   std::function<decltype(gpu::attend_both_ways)> attend_both_ways_ = gpu::attend_both_ways;
   std::function<decltype(walk_chunks_on_hopper)> walk_chunks_;
+  std::function<decltype(gated_delta_step)> gated_step_;
   std::map<std::vector<uintptr_t>, Recording> recordings_;
   size_t replays_ = 0;
   Memory memory_;

@@ -9,13 +9,25 @@ constexpr int kWarps = 8;
 // Leaves the biased and normed head in `out`, which is shared by the warp. A norm may have no weights.
 __device__ void load_head(const half* row, int column, int size, const float* bias, bool is_normed, const float* norm,
                           float epsilon, float* out) {
+  constexpr int kAtOnce = 4, kSweep = 2 * kWarp;  // pairs in flight
   float squares = 0;
-  for (int i = lane_index(); i < size; i += kWarp) {
-    out[i] = __half2float(row[column + i]) + (bias ? bias[column + i] : 0);
-    squares = fmaf(out[i], out[i], squares);
+  for (int first = 2 * lane_index(); first < size; first += kAtOnce * kSweep) {
+    uint32_t pairs[kAtOnce];
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k)
+      pairs[k] = *reinterpret_cast<const uint32_t*>(row + column + min(first + k * kSweep, size - 2));
+#pragma unroll
+    for (int k = 0; k < 2 * kAtOnce; ++k) {
+      const int i = first + k / 2 * kSweep + k % 2;
+      if (i >= size) continue;
+      out[i] = unpack_pair(pairs[k / 2], k % 2) + (bias ? bias[column + i] : 0);
+      squares = fmaf(out[i], out[i], squares);
+    }
   }
   if (is_normed) {
     const float scale = rsqrtf(reduce_lanes(squares, Sum{}) / size + epsilon);
+    sync_warp();
+#pragma unroll 8
     for (int i = lane_index(); i < size; i += kWarp) out[i] *= scale * (norm ? norm[i] : 1);
   }
   sync_warp();
@@ -35,7 +47,6 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_attention_kernel(AttentionLayer layer, BatchTables tables, Rows projected) {
   extern __shared__ float heads[];  // one for each warp, then the sines and the cosines
   let_next_start();
-  await_inputs();
   const AttentionShape shape = layer.shape;
   const RowInfo info = tables.rows[blockIdx.x];
   const int pairs = shape.rotary_size / 2;
@@ -46,7 +57,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   __syncthreads();
 
   const int index = blockIdx.y * kWarps + warp_index(), kv_index = index - shape.heads;
-  if (kv_index >= stored_heads(shape)) return;
+  if (kv_index >= stored_heads(shape)) return await_inputs();
   const bool is_query = kv_index < 0, is_value = kv_index >= shape.kv_heads;
   half* row = projected.row<half>(blockIdx.x);
   const int column = is_query   ? shape.query_at(index)
@@ -54,6 +65,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
                                 : shape.key_at(kv_index);
   const float* norm = is_query ? layer.query_norm : is_value ? nullptr : layer.key_norm;
   float* head = heads + warp_index() * shape.head_size;
+  const KvPlane plane = is_query ? KvPlane{TensorType::F16, 0, 0} : is_value ? layer.values : layer.keys;
+  uint8_t* const* pages = tables.pages + tables.spans[info.span].first_page;
+  uint8_t* to =
+      is_query ? reinterpret_cast<uint8_t*>(row + column) : plane.at(pages, kv_index % shape.kv_heads, info.position);
+  if (norm && 8 * lane_index() < shape.head_size) prefetch(norm + 8 * lane_index());
+  await_inputs();
   load_head(row, column, shape.head_size, layer.bias, is_value ? shape.norms_values : norm != nullptr, norm,
             layer.epsilon, head);
 
@@ -62,13 +79,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
   sync_warp();
 
-  if (is_query) {
-    store_token(TensorType::F16, head, shape.head_size, reinterpret_cast<uint8_t*>(row + column));
-  } else {
-    const KvPlane plane = is_value ? layer.values : layer.keys;
-    uint8_t* const* pages = tables.pages + tables.spans[info.span].first_page;
-    store_token(plane.type, head, shape.head_size, plane.at(pages, kv_index % shape.kv_heads, info.position));
-  }
+  store_token(plane.type, head, shape.head_size, to);
   if (is_query && shape.gated && layer.bias) {
     for (int i = column + shape.head_size + lane_index(); i < column + 2 * shape.head_size; i += kWarp) {
       row[i] = __float2half(__half2float(row[i]) + layer.bias[i]);

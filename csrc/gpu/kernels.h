@@ -51,8 +51,10 @@ struct ProductCard {
 void gather(const Pieces& pieces, Stream stream);
 void gather_and_stage(const Pieces& pieces, const Operand& in, Rows halves, Stream stream);
 
-// cuda/hopper_gated_product.cu: out = SwiGLU(in x weights^T), all in F16.
-void gated_product_on_hopper(Rows weights, Rows in, Rows out, int multiprocessors, Stream stream);
+// cuda/hopper_gemm.cu: out (+)= in x weights^T, or the SwiGLU of that if `out` is half as wide. Only F32 is added to.
+// Every row starts on a multiple of 16 bytes.
+constexpr int kHopperTileTokens = 384, kHopperTileRows = 256;  // of two multiprocessors
+void gemm_on_hopper(Rows weights, Rows in, Rows out, Write write, int multiprocessors, Stream stream);
 
 // gemm.cu: out (+)= in x weights^T, summed in F32. `weights` is F16 [out.width][in.width].
 void gemm(const uint16_t* weights, Rows in, Rows out, Write write, Stream stream);
@@ -109,6 +111,9 @@ void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows 
 void convolve_tokens(const DeltaLayer& layer, const Batch& batch, Rows projected, const Pieces& pieces, Rows convolved,
                      Stream stream);
 void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out, Stream stream);
+// `delta_steps` and `gate_delta_output` for spans of one row, on a card with clusters.
+void gated_delta_step(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out,
+                      Stream stream);
 void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected, Rows convolved, Stream stream);
 void gate_delta_output(const DeltaLayer& layer, Rows projected, Rows out, Stream stream);
 

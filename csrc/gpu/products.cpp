@@ -78,7 +78,19 @@ void Products::stage_halves(const Operand& in, Rows halves, Phase phase) {
 #else
 
 constexpr size_t kGeForceSharedBytes = 99 << 10;  // the least of any NVIDIA card that we run on
-constexpr int kLeastGatedTokens = 2048;  // with fewer, the gated product's large tiles waste more than it saves
+
+// Our own product for Hopper has large tiles. It beats the library by a few per cent, so it must not waste more.
+static bool fills_hopper_tiles(Rows in, Rows out, int multiprocessors) {
+  const int tiles = ceil_div(in.count, kHopperTileTokens) * ceil_div(out.width, kHopperTileRows);
+  const double room = 1.0 * round_up(tiles, multiprocessors / 2) * kHopperTileTokens * kHopperTileRows;
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(out.data) | row_bytes(out.type, out.stride)) % 16 == 0;
+  return is_aligned && in.width >= 1024 && 1.0 * in.count * out.width >= 0.94 * room;
+}
+
+// With SwiGLU it gains more.
+static bool fills_gated_tiles(int tokens) {
+  return tokens >= 2048 && tokens >= 0.92 * round_up(tokens, kHopperTileTokens);
+}
 
 Products::Products(Backend& backend, Device& device, Memory& memory, KernelChoice choice)
     : device_(device), memory_(memory) {
@@ -87,12 +99,17 @@ Products::Products(Backend& backend, Device& device, Memory& memory, KernelChoic
   const size_t room = is_fastest ? device.shared_bytes() : kGeForceSharedBytes;
   card_ = {device.multiprocessors(), static_cast<int>(room), is_fastest && device.is_hopper()};
   const auto blas = std::make_shared<Blas>(memory);
-  gemm_ = [blas](auto... arguments) { blas->gemm(arguments...); };
+  gemm_ = [blas, card = card_](const uint16_t* weights, Rows in, Rows out, Write write, Stream stream) {
+    if (!card.has_warpgroups || !fills_hopper_tiles(in, out, card.multiprocessors))
+      return blas->gemm(weights, in, out, write, stream);
+    const Rows rows{const_cast<uint16_t*>(weights), TensorType::F16, out.width, in.width, in.width};
+    gemm_on_hopper(rows, in, out, write, card.multiprocessors, stream);
+  };
   if (device.has_fp8()) fp8_product_ = Fp8Product(backend, blas, card_.has_warpgroups);
 }
 
 bool Products::multiply_and_gate(const Matrix& weights, const Operand& in, Rows out, Phase phase) {
-  const bool is_long = phase == Phase::Prefill && out.count >= kLeastGatedTokens;
+  const bool is_long = phase == Phase::Prefill && fills_gated_tiles(out.count);
   if (!card_.has_warpgroups || !is_long || prefers_integers_ || weights.is_in_fp8(phase)) return false;
   const Memory::Product memory = memory_.product(weights, in, phase);
   if (memory.staged.data) stage_halves(in, memory.staged, phase);
@@ -102,8 +119,8 @@ bool Products::multiply_and_gate(const Matrix& weights, const Operand& in, Rows 
     const Rows slab{memory.slab, TensorType::F16, 2 * count, width, width};
     expand_rows(weights, begin, count, slab.row<uint16_t>(0));
     expand_rows(weights, out.width + begin, count, slab.row<uint16_t>(count));
-    gated_product_on_hopper(slab, memory.staged.data ? memory.staged : in.rows, columns_of(out, begin, count),
-                            card_.multiprocessors, device_.stream());
+    gemm_on_hopper(slab, memory.staged.data ? memory.staged : in.rows, columns_of(out, begin, count), Write::Replace,
+                   card_.multiprocessors, device_.stream());
   }
   return true;
 }

@@ -41,13 +41,24 @@ __global__ void __launch_bounds__(kMaskThreads) mask_kernel(DrawTask task) {
 __device__ uint32_t rank_of(float value) { return __float_as_uint(value) ^ (signbit(value) ? ~0u : 1u << 31); }
 __device__ float value_of(uint32_t rank) { return __uint_as_float(rank ^ (rank >> 31 ? 1u << 31 : ~0u)); }
 
+// Counts are exact in any order, so this takes a quicker one than `reduce_block`.
+__device__ int count_in_block(int count) {
+  static_assert(kWarps == kWarp);
+  __shared__ int counts[kWarps];
+  count = reduce_lanes(count, Sum{});
+  __syncthreads();  // an earlier call may still be reading
+  if (lane_index() == 0) counts[warp_index()] = count;
+  __syncthreads();
+  return reduce_lanes(counts[lane_index()], Sum{});
+}
+
 // The largest bar from `low` to `high` that at least k values reach, or any that exactly k do. `low` must be one.
 template <class Count>
 __device__ float bar_for(int k, float low, float high, Count reaching) {
   uint32_t from = rank_of(low), to = rank_of(high);
   while (from < to) {
     const uint32_t middle = to - (to - from) / 2;
-    const float count = reduce_block(reaching(value_of(middle)), Sum{});
+    const int count = count_in_block(reaching(value_of(middle)));
     if (count >= k) from = middle;
     if (count <= k) to = count == k ? middle : middle - 1;
   }
@@ -81,12 +92,12 @@ struct Logits {
   // The peaks alone give a bar that few more than k logits reach.
   __device__ float top_k_bar(int k, float best) const {
     const float rough = bar_for(k, -FLT_MAX, best, [&](float bar) {
-      float count = 0;
+      int count = 0;
       for (int i = threadIdx.x; i < segments; i += kThreads) count += peaks[i] >= bar;
       return count;
     });
     return bar_for(k, rough, best, [&](float bar) {
-      float count = 0;
+      int count = 0;
       from(bar, [&](int, float) { ++count; });
       return count;
     });

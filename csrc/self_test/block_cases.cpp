@@ -1,4 +1,4 @@
-// Products together with the operations that follow them, which a back end may join into one kernel.
+// Work for which a GPU has kernels of its own: large products, and products joined with the operations after them.
 #include "self_test/random_matrix.h"
 
 namespace pflash::test {
@@ -20,6 +20,18 @@ struct Network {
                         phase);
   }
 };
+
+Work prefilled_product(int rows, int tokens, Type type, Write write) {
+  return [=](Bench& bench) {
+    constexpr int kWidth = 1056;
+    const RandomMatrix weights(bench, {Type::Q8_0}, rows, kWidth);
+    const Rows in = bench.rows(bench.normal(tokens * kWidth), kWidth, bench.backend.activation_type());
+    const Rows out = write == Write::Add ? bench.rows(bench.normal(tokens * rows), rows, type)
+                                         : bench.blank_rows(tokens, rows, type == Type::F32 ? type : in.type);
+    bench.backend.matmul(*weights.matrix, Operand::plain(in), out, write, Phase::Prefill);
+    return bench.download(out);
+  };
+}
 
 Work prefilled_network(std::vector<Type> types, int width, int hidden, int tokens) {
   return [=](Bench& bench) {
@@ -65,13 +77,17 @@ Work decoded_block(int width, int streams, bool is_replayed) {
 }  // namespace
 
 void block_cases(Twins& twins) {
-  if (!twins.fast.card_memory()) return;  // a CPU joins nothing
-  constexpr double kTolerance = 5e-3;     // a few roundings to F16
+  if (!twins.fast.card_memory()) return;
+  constexpr double kTolerance = 5e-3;  // a few roundings to F16
   twins.compare("a long prefill of a network", 96, kTolerance,
-                prefilled_network({Type::Q8_0, Type::F16}, 96, 160, 2100));
+                prefilled_network({Type::Q8_0, Type::F16}, 96, 160, 2200));
   if (twins.is_short) return;
   twins.compare("a network of many tiles", 320, kTolerance,
-                prefilled_network({Type::IQ4_NL, Type::IQ4_NL}, 320, 2080, 2400));
+                prefilled_network({Type::IQ4_NL, Type::IQ4_NL}, 320, 2080, 2480));
+  for (const auto& [type, write] :
+       {std::pair{Type::F16, Write::Replace}, {Type::F32, Write::Replace}, {Type::F32, Write::Add}}) {
+    twins.compare("a product that fills a large card", 1529, kTolerance, prefilled_product(1529, 4190, type, write));
+  }
   for (const auto& [width, streams] : {std::pair{512, 1}, {5120, 1}, {2304, 11}, {1024, 40}}) {
     twins.expect_identical("a block of width " + std::to_string(width) + ", replayed and not",
                            decoded_block(width, streams, true), decoded_block(width, streams, false));

@@ -78,8 +78,9 @@ __global__ void __launch_bounds__(kMostSweeps* kWarp, 1)
   const PiecePlace own = PiecePlace::of(pieces, token, column);
   OperandPiece<Operand::Step::RmsNorm> piece{};
   if (inside) piece.load_weights(in, column);
-  if (threadIdx.x == 0) arrived.init(1), arrived.arrive_and_expect(sizeof(totals));
+  if (threadIdx.x == 0) arrived.init(1);
   publish_barriers();
+  if (threadIdx.x == 0) arrived.arrive_and_expect(sizeof(totals));
   await_inputs();
   if (inside) {
     if (pieces.write == Write::Add) piece.load(in, token, column, out.width);

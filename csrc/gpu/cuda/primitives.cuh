@@ -12,7 +12,8 @@ namespace pflash::gpu {
 constexpr int kWarp = 32;
 
 // From sm_90, an early kernel starts once all blocks of the kernel before it have ended or called `let_next_start`.
-// Until it calls `await_inputs`, which at least one of each block's threads must, a thread may only read weights.
+// Until it calls `await_inputs`, which at least one of each block's threads must, a thread may only read weights and a
+// batch's tables.
 enum class Start { InTurn, Early };
 
 // Lets the kernel have that much shared memory on the current card, and returns whether it can start early there.

@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kLaneRows = 4, kWarpRows = kLaneRows * kWarp / kQuad;
 constexpr int kMostThreads = 2 * kCopiers + kMostTileRows / kWarpRows * kWarp;
+// The next kernels start this long before the end, to fetch their own weights. Sooner gains nothing more.
+constexpr int kLeadUnits = 4;
 constexpr int kSmallKernelBytes = 8 << 10;  // of shared memory, for those that run beside a narrow set
 
 // For each pair of a lane's rows: [token / 8][row of the pair][token % 2].
@@ -148,13 +150,13 @@ __device__ inline void multiply_tiles(const ProductTask& task, Ring weights, Rin
     Sums<Set::kTokens> sums = {};
 #pragma unroll 1
     for (const int end = min(task.end(), (tile + 1) * task.steps); unit < end; ++unit) {
+      if (unit + kLeadUnits >= task.end()) let_next_start();
       const uint8_t* slot = weights.take();
 #pragma unroll 1
       for (int side = 0; side < 2; side += kSidesAtOnce)
         multiply_sides<Format, Set, kSidesAtOnce>(task, slot, row, side, inputs, table, sums);
       weights.give_back();
     }
-    if (unit == task.end()) let_next_start();  // no sooner: blocks that wait slow down their multiprocessor
     store_sums<Set::kTokens>(task, tile, row, sums);
   }
 }

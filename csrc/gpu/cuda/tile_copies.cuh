@@ -3,35 +3,37 @@
 
 #include <cuda.h>
 
-#include "core/tensor.h"
+#include "core/row_steps.h"
 #include "gpu/cuda/barrier.cuh"
 
 namespace pflash::gpu {
 
-constexpr int kPanelColumns = 64;
+constexpr int kPanelRowBytes = 128, kPanelColumns = kPanelRowBytes / sizeof(half);
 
-inline CUtensorMap make_map(void* start, int dimensions, const cuuint64_t* sizes, const cuuint64_t* strides,
-                            cuuint32_t panel_rows) {
+// Of F16 or F32 values.
+inline CUtensorMap make_map(void* start, TensorType type, int dimensions, const cuuint64_t* sizes,
+                            const cuuint64_t* strides, cuuint32_t panel_rows) {
   static const auto encode = [] {
     void* found = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault), "be queried");
     require(found != nullptr, "the GPU's driver cannot describe tiles");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found);
   }();
-  const cuuint32_t panel[] = {kPanelColumns, panel_rows, 1}, steps[] = {1, 1, 1};
+  const auto values = type == TensorType::F32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+  const cuuint32_t panel[] = {cuuint32_t(kPanelRowBytes / row_bytes(type, 1)), panel_rows, 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, dimensions, start, sizes, strides, panel, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, values, dimensions, start, sizes, strides, panel, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(result == CUDA_SUCCESS, "the GPU's driver refused the description of a tile");
   return map;
 }
 
 // What lies outside the rows is read as zeros, and is not written.
-inline CUtensorMap map_of(Rows halves, int panel_rows) {
-  const cuuint64_t sizes[] = {cuuint64_t(halves.width), cuuint64_t(halves.count)},
-                   stride = halves.stride * sizeof(half);
-  return make_map(halves.data, 2, sizes, &stride, panel_rows);
+inline CUtensorMap map_of(Rows rows, int panel_rows) {
+  const cuuint64_t sizes[] = {cuuint64_t(rows.width), cuuint64_t(rows.count)},
+                   stride = row_bytes(rows.type, rows.stride);
+  return make_map(rows.data, rows.type, 2, sizes, &stride, panel_rows);
 }
 
 constexpr uint64_t kWindowBytes = uint64_t{1} << 31;  // the map starts one window up, since it cannot start at null
@@ -41,7 +43,7 @@ constexpr uint64_t kWindowBytes = uint64_t{1} << 31;  // the map starts one wind
 inline CUtensorMap map_of_pages(uint64_t stride) {
   const cuuint64_t sizes[] = {kWindowBytes / sizeof(half) + stride, kTileRows, 1 << 26};
   const cuuint64_t strides[] = {stride * sizeof(half), kWindowBytes};
-  return make_map(reinterpret_cast<void*>(kWindowBytes), 3, sizes, strides, kTileRows);
+  return make_map(reinterpret_cast<void*>(kWindowBytes), TensorType::F16, 3, sizes, strides, kTileRows);
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -72,15 +74,27 @@ __device__ inline void fetch_panel_for_pair(SharedAddress to, const CUtensorMap&
       : "memory");
 }
 
-__device__ inline void send_panel(SharedAddress from, const CUtensorMap& map, int row, int column) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
-               :
-               : "l"(&map), "r"(column), "r"(row), "r"(from)
-               : "memory");
+// Each value is added at most once, so the order of the sums stays fixed.
+__device__ inline void send_panel(SharedAddress from, const CUtensorMap& map, int row, int column, Write write) {
+  if (write == Write::Add) {
+    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.tile.bulk_group [%0, {%1, %2}], [%3];"
+                 :
+                 : "l"(&map), "r"(column), "r"(row), "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                 :
+                 : "l"(&map), "r"(column), "r"(row), "r"(from)
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Those that this thread has sent.
-__device__ inline void await_panels_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Those that this thread has sent, but for the latest so many.
+template <int Left>
+__device__ inline void await_panels_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Left) : "memory");
+}
 
 // Copies up to a tile of a page's rows, and zeros after them. It counts as the one arrival that `filled` waits for.
 template <int Width>
