@@ -1,6 +1,6 @@
 # The GPU back end, pflash_gpu. The rest of the engine is compiled alike with and without it.
 set(tile_kernels attention delta_scan encoding expert_gemm gemm integer_product mass)  # those that use the matrix units
-set(kernels ${tile_kernels} delta_net drafting expert_gemv gemv heads integer_rows patches probe routing row_steps sampling stage weights)
+set(kernels ${tile_kernels} delta_convolution delta_net drafting expert_gemv gemv heads integer_rows patches probe routing row_steps sampling stage weights)
 add_library(pflash_gpu STATIC csrc/gpu/device.cpp csrc/gpu/gpu_backend.cpp csrc/gpu/products.cpp csrc/gpu/uploader.cpp)
 target_link_libraries(pflash_gpu PUBLIC pflash_engine)
 target_compile_definitions(pflash_gpu PUBLIC PFLASH_GPU="${backend}")

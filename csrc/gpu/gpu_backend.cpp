@@ -198,7 +198,9 @@ class GpuBackend final : public Backend {
   }
 
   void advance_states(const DeltaStack& stack, const Batch& batch, Rows projected) override {
-    gpu::advance_states(stack, batch, projected, memory_.advanced_states(stack, batch, projected), device_.stream());
+    const Rows convolved = memory_.advanced_states(stack, batch, projected);
+    convolve_stack(stack, batch, projected, convolved, device_.stream());
+    gpu::advance_states(stack, batch, projected, convolved, device_.stream());
   }
 
   void shift_rows(const RowShift& shift, const Batch& batch, Rows in, Rows out) override {

@@ -104,12 +104,15 @@ void attend_decode(const AttentionLayer& layer, BatchTables tables, Rows project
 void attend_prefill_on_hopper(const AttentionLayer& layer, const SpanSet& set, uint8_t* const* pages, Rows projected,
                               Rows out, Stream stream);
 
-// delta_net.cu. A head's state is [value][key].
+// delta_convolution.cu
 constexpr int kDeltaHead = 128, kDeltaTaps = 4;
 void convolve(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Stream stream);
 // For spans of one row. It gathers `pieces` into `projected` first, unless they have no partials.
 void convolve_tokens(const DeltaLayer& layer, const Batch& batch, Rows projected, const Pieces& pieces, Rows convolved,
                      Stream stream);
+void convolve_stack(const DeltaStack& stack, const Batch& batch, Rows projected, Rows convolved, Stream stream);
+
+// delta_net.cu. A head's state is [value][key].
 void delta_steps(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out, Stream stream);
 // `delta_steps` and `gate_delta_output` for spans of one row, on a card with clusters.
 void gated_delta_step(const DeltaLayer& layer, const Batch& batch, Rows projected, Rows convolved, Rows out,
