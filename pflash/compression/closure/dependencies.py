@@ -29,6 +29,7 @@ _ALLOWANCES = {
     Purse.WORDS: (0.04, 1500),
 }
 _OPENING = 200  # characters. Evidence that has no more beside a heading was chosen for the heading's sake
+_LONGEST_EXAMPLE = 400  # characters of the example or list that a second answer announces
 _DISTANT = -3.0  # the lead below which what text depends on has to be paid for
 _HALVING, _DEAREST = 1.0, 2.0  # the strength that halves a character's price, and the highest price
 _LIMITS = {Rank.GUESSED: 0.0, Rank.ASIDE: 1.5, Rank.NEEDED: SURE, Rank.EVIDENCE: SURE}  # of what such text leads to
@@ -57,13 +58,15 @@ def closure(
     walk.guess({purse: min(share * len(document.text), most) for purse, (share, most) in _ALLOWANCES.items()})
     answers = [each for text, spans in enumerate(hits) for span in spans for each in document.located(text, span)]
     answers += [span for span, reason in walk.found if reason == HAS_WORDS]
-    walk.follow(link for span in answers for link in _headings(reading, span))
+    walk.follow(link for span in answers for link in _surroundings(reading, span))
     labels = {document.page_label(span.begin) for span, _ in walk.found}
     return document.needed([*walk.found, *((label, "page label") for label in labels if label)])
 
 
-def _headings(reading: Reading, span: Span) -> Iterator[Link]:
-    """Without them, a second answer seems to be about the release, recipe or option that was shown last."""
+def _surroundings(reading: Reading, span: Span) -> Iterator[Link]:
+    """Without its headings, a second answer seems to be about the release, recipe or option that was shown last."""
+    announced = reading.prose.announced(reading.sentences.at(span.end - 1))
+    yield from (link._replace(rank=Rank.SHOWN) for link in announced if link.span.size <= _LONGEST_EXAMPLE)
     if innermost := reading.outline.at(reading.document.line_at(span.end - 1)):
         yield from (reading.prose.heading(division) for division in innermost.ancestry() if division.is_titled)
     yield from reading.entries.links(span, is_evidence=False)

@@ -54,8 +54,7 @@ class Prose:
         span, text = self._sentences.span(sentence), self._sentences.text(sentence)
         line = self._document.line_at(span.begin)
         yield Link(span, "rest of the sentence", rank=Rank.SHOWN)
-        if _ANNOUNCES.search(text.rstrip()):
-            yield from self._announced(span)
+        yield from self.announced(sentence)
         if text.lstrip().startswith("|"):
             yield from self._table_head(line)
         if sentence + 1 < len(self._sentences) and _ATTRIBUTION.match(self._document.text, max(0, span.end - 3)):
@@ -142,9 +141,11 @@ class Prose:
                 if each in named and (each is division or each.style.startswith("letter")):
                     yield sentence, named[each]
 
-    def _announced(self, lead_in: Span) -> Iterator[Link]:
+    def announced(self, sentence: int) -> Iterator[Link]:
         """The list after a colon, or else the block."""
-        document, indents = self._document, self._document.indents
+        if not _ANNOUNCES.search(self._sentences.text(sentence).rstrip()):
+            return
+        document, indents, lead_in = self._document, self._document.indents, self._sentences.span(sentence)
         line = document.line_at(min(lead_in.end, len(document.text) - 1))
         if lead_in.end != document.starts[line] or lead_in.end in (document.part_around(lead_in.begin).end,):
             return

@@ -14,6 +14,7 @@ from pflash.compression.closure.sentences import Sentences
 HAS_WORDS = "has words of the request"
 
 _WORD = re.compile(r"[^\W\d_]{3,30}")
+_ROW = re.compile(r"\s*\|.*\||\s*\S.*?(?:\t| {3}) *\S")
 _ENGLISH_ENDING = re.compile(r"(?<=\w{3})(?:e?[ds]|ing)$")
 _COMMON = frozenset(cues.COMMON.split())
 _MOST_WORDS, _MOST_SENTENCES = 32, 10
@@ -38,6 +39,11 @@ class RequestWords:
         return sentence in self._weights
 
     def links(self) -> Iterator[Link]:
-        """Their strengths are near 0, so they set the order and not the price."""
+        """Their strengths are near 0, so they set the order and not the price. A table is never scored, so its rows
+        cannot be evidence, and yet they need their footnotes and terms."""
         for sentence, weight in sorted(self._weights.items()):
-            yield Link(self._sentences.span(sentence), HAS_WORDS, weight / 100, Rank.SHOWN, Purse.WORDS)
+            span = self._sentences.span(sentence)
+            if _ROW.match(self._sentences.text(sentence)):
+                yield Link(span, HAS_WORDS)
+            else:
+                yield Link(span, HAS_WORDS, weight / 100, Rank.SHOWN, Purse.WORDS)

@@ -116,3 +116,19 @@ def test_a_note_on_the_units_is_kept_with_any_evidence():
     assert "millions" in closed(
         f"Amounts are in millions of euros.\n\n{filler}Net debt was 488.\n\n{filler}", "Net debt"
     )
+
+
+def test_a_row_that_the_request_names_brings_its_footnote():
+    filler = "The harbour was quiet, and the boats lay still.\n\n" * 40
+    rows = "| System | Tier |\n|---|---|\n| Plan9 | 2[^a] |\n| Haiku | 1[^b] |\n\n"
+    text = f"Tiers say what we test.\n\n{filler}{rows}{filler}[^a]: Only on paper.\n\n[^b]: Not for servers.\n"
+    kept = closed(text, "Tiers say", request="Is Haiku supported?")
+    assert "Not for servers" in kept and "Only on paper" not in kept
+
+
+def test_a_second_answer_brings_the_example_that_it_announces():
+    layout = layout_of(
+        "It can be undone.\n\n" + "Boats lay still.\n\n" * 40 + "Use this:\n\n```\nundo --all\n```\n\nDone.\n"
+    )
+    seeds, hits = [[span_of(layout, "It can be undone.")]], [[span_of(layout, "Use this:")]]
+    assert "undo --all" in shown(layout, closure([layout], seeds, "", hits))
