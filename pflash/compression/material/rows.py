@@ -163,7 +163,7 @@ def _matching(index: Index, wording: Wording, names: dict[str, str], heads: set[
             patterns.append(r"(?<!\d)0*" + " ?0*".join(re.findall(r"\d+|[^\d ]+", name)) + r"(?!\d)")
         else:
             patterns += [word[: 2 if is_unspaced(word) else _STEM] for word in worded[:1]]
-            patterns += [rf"\b(?=\w{{3}}){word[0]}{'?'.join(word[1:])}?\b" for word in worded[:1] if len(word) > _STEM]
+            patterns += [_cut_short(word) for word in worded[:1] if len(word) > _STEM]
             patterns += [name.replace(" ", ""), rf"^{' ?'.join(word[0] for word in worded)}$"][: 1 + (len(worded) > 1)]
     found = index.rows_with(re.compile("|".join(patterns)))
     others = set(wording.phrase.split()) - {word for name in names for word in name.split()}
@@ -181,6 +181,11 @@ def _matching(index: Index, wording: Wording, names: dict[str, str], heads: set[
         for row in sorted(row for value in _DITTO for row in index.columns[column].get(value, ())):
             found |= {row} if row - 1 in found else set()
     return found
+
+
+def _cut_short(word: str) -> str:
+    """Each letter is taken if it is there, so that the pattern never backtracks."""
+    return rf"\b(?=\w{{3}}){word[0]}" + "".join(f"(?:{letter}|(?!{letter}))" for letter in word[1:]) + r"\b"
 
 
 def _dittoed(index: Index, kept: Mask) -> Numbers:

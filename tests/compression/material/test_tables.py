@@ -212,11 +212,12 @@ def test_a_row_brings_every_row_of_an_id_that_it_names(pointer):
     assert served.count("T-104,step") == 4 and "T-110," not in served
 
 
-def test_a_name_is_found_where_it_is_cut_short():
-    shops = ["Tesco", "Amazon", "Shell", "Boots", "Uber", "AMZN MKTP UK"]
+@pytest.mark.parametrize("name", ["Amazon", "Amz" + "z" * 60 + "n"])
+def test_a_name_is_found_where_it_is_cut_short(name):
+    shops = ["Tesco", name, "Shell", "Boots", "A" + "z" * 30 + "q", "AMZN MKTP UK"]
     text = "day,shop,paid\n" + "".join(f"{at},{shops[at % 6]},{at + 200}\n" for at in range(600, 1200, 11))
     text += "".join(f"{at},Tesco,1\n" for at in range(40))
-    served = shown(text, "What did I pay Amazon?", "passages")
+    served = shown(text, f"What did I pay {name}?", "passages")
     assert served.count("AMZN") == text.count("AMZN") and len(served) < len(text)
 
 
