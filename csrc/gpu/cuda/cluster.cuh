@@ -20,9 +20,21 @@ __device__ inline SharedAddress in_block(int block, const void* own) {
   return theirs;
 }
 
-__device__ inline void arrive_in_block(int block, Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(block, &barrier)) : "memory");
-}
+// A ring that the two blocks of a cluster fill for each other. Each reading warp of both arrives at `drained`.
+struct PairedRing : Ring {
+  static constexpr int kBlocks = 2;
+
+  __device__ void give_back() {
+    if (lane_index() < kBlocks) {
+      asm volatile(
+          "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(lane_index(), &barriers[index].drained))
+          : "memory");
+    }
+    advance();
+  }
+  // All threads call this last, so that neither block ends before the other's last arrival.
+  __device__ static void close() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+};
 
 // Its bytes count towards those that the barrier of that block expects.
 __device__ inline void send_to_block(int block, float& place, float value, Barrier& barrier) {

@@ -47,18 +47,17 @@ struct Walk {
   }
 };
 
-// One warp refills each slot as soon as both blocks are done with it. It also does so when nothing is left to fetch,
-// for the block must outlast the other's arrivals at its barriers.
+// One warp refills each slot as soon as both blocks are done with it.
 struct Feeder {
   Ring ring;
   Walk walk = {};
   int step = 0;
 
   __device__ void refill(const Task& task) {
+    if (step == 0 && !walk.next(task)) return;
     const SharedAddress slot = ring.start_filling();
     Barrier& filled = ring.barriers[ring.index].filled;
     ring.advance();
-    if (step == 0 && !walk.next(task)) return;
     if (const int own = blockIdx.x % kCluster; lane_index() == 0) {
       filled.arrive_and_expect(kSlotBytes);
       fetch_panel(slot, task.in, walk.token, step * kPanelColumns, filled);
@@ -71,12 +70,7 @@ struct Feeder {
 
 template <class Refill>
 __device__ inline void multiply_tile(const Task& task, int first_token, Ring& ring, Refill refill, Sums& sums) {
-  Ring oldest = ring;
-  const auto give_back = [&] {
-    if (lane_index() < kCluster) arrive_in_block(lane_index(), oldest.barriers[oldest.index].drained);
-    oldest.advance();
-    refill();
-  };
+  PairedRing oldest{ring};
 #pragma unroll 1
   for (int step = 0; step < task.steps; ++step, ring.advance()) {
     const SharedAddress slot = shared_address(ring.take());
@@ -88,11 +82,11 @@ __device__ inline void multiply_tile(const Task& task, int first_token, Ring& ri
         start_product(sums, tile_descriptor(tokens, 0, k), tile_descriptor(weights, 0, k), step || k);
     });
     await_batches<1>();
-    if (step > 0) give_back();
+    if (step > 0) oldest.give_back(), refill();
   }
   await_batches<0>();
   pin(sums);
-  give_back();
+  oldest.give_back(), refill();
 }
 
 // Puts the outputs' fragment `index` into a panel. Rounding before SwiGLU gives what the two steps give apart.
@@ -165,6 +159,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) hopper_gemm_kernel(const __g
     sync_warp();
   }
   await_panels_read<0>();
+  PairedRing::close();
 #endif
 }
 

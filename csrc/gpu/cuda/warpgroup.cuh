@@ -34,7 +34,8 @@ constexpr bool kHasWarpgroups = true;
 template <int Width>
 __device__ uint64_t tile_descriptor(SharedTile<Width> tile, int row, int column) {
   constexpr uint64_t kEightRows = 1024, kPanel = SharedTile<Width>::kPanelBytes;
-  const uint32_t start = tile.base / 16 + (column / 64 * kPanel + row * 128 + column % 64 * 2) / 16;
+  constexpr uint32_t kOwnBytes = 1 << 18;  // in a cluster, an address has the block's number above them
+  const uint32_t start = tile.base % kOwnBytes / 16 + (column / 64 * kPanel + row * 128 + column % 64 * 2) / 16;
   return (uint64_t{1} << 62 | kEightRows / 16 << 32) | (start + (uint32_t{kPanel / 16} << 16));
 }
 
