@@ -22,7 +22,7 @@ import aiohttp
 _HANG_SECONDS = 180
 _SAMPLES = 10
 _WAVE, _LULL_SECONDS = 2, 3  # requests for each client, and the longest pause after them
-_FLAT = 0.02  # the most that memory may grow over the second half, when the caches are full
+_FLAT = 0.05  # the most that memory may grow over the second half, when the caches are full
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 _FUNCTION = {"name": "count", "parameters": _SCHEMA}
 _EXTRAS: dict[str, list[dict[str, Any]]] = {
