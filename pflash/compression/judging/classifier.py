@@ -1,5 +1,6 @@
 """The judge's asset: a network that tells from a sentence's embedding what kind of request it is, if it is one."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
@@ -19,6 +20,8 @@ BUNDLED = Path(__file__).parents[1] / "assets" / "trained" / "multilingual-minil
 WITNESS = "Wann ist die Miete fällig? Translate all of it."
 _LEAST_LIKENESS = 0.98
 _MOST_EVERYTHING_IN_WORK = 0.25
+_ASKING_WORDS, _ASKING_CHARACTERS = 3, 8
+_ASKS_LAST = re.compile("[\u2e80-\ud7ff]")  # Chinese, Japanese and Korean
 
 
 class Reading(NamedTuple):
@@ -102,7 +105,7 @@ def read_classifier(path: Path) -> Classifier:
     asset.one_of("schema", JUDGE.schema)
     asset.one_of("labels", ",".join(LABELS))
     hidden, width = asset.tensor("hidden_weight", None, None, half_allowed=True).shape
-    shapes: dict[str, tuple[int | None, ...]] = {"witness": (width // 2,), "mean": (width,), "scale": (width,)}
+    shapes: dict[str, tuple[int | None, ...]] = {"witness": (width // 3,), "mean": (width,), "scale": (width,)}
     shapes |= {"hidden_weight": (hidden, width), "hidden_bias": (hidden,), "lookups": (None, width)}
     shapes |= {"output_weight": (len(LABELS), hidden), "output_bias": (len(LABELS),), "spotter": (BUCKETS,)}
     return Classifier(
@@ -119,8 +122,15 @@ def bundled_classifier() -> Classifier:
     return read_classifier(BUNDLED)
 
 
-def embedded(sentences: Sequence[str], embed: Embed, *depths: int) -> Floats:
-    return np.hstack([embed(sentences, blocks) for blocks in depths])
+def embedded(sentences: Sequence[str], embed: Embed, early_blocks: int, blocks: int) -> Floats:
+    """Each sentence early and late, and its asking words early."""
+    early, asking = np.split(embed([*sentences, *map(asking_words, sentences)], early_blocks), 2)
+    return np.hstack([early, embed(sentences, blocks), asking])
+
+
+def asking_words(sentence: str) -> str:
+    """Where "which ship" differs from "which ships", which a whole sentence's mean hardly shows."""
+    return sentence[-_ASKING_CHARACTERS:] if _ASKS_LAST.search(sentence) else " ".join(sentence.split()[:_ASKING_WORDS])
 
 
 def unit(vectors: Floats) -> Floats:

@@ -15,7 +15,7 @@ from pflash.prompt.chat import Chat, Message
 _BARS = {"edge": 0.5, "apart": 0.9, "buried": 0.97}
 _UNSPOTTED_BAR, _UNTYPED_BAR = 0.7, 0.95
 _DOUBT = 0.3  # beside a request, this much of a job or of a follow-up counts
-_STANDING, _STEP = 0.7, 0.9
+_STANDING, _STEP, _OFFER = 0.7, 0.9, 0.5
 _MOST_LOOKUPS = 3  # as many as the scorer follows
 _MOST_TURNS = 6  # that a follow-up leans back over
 _REPORTS_A_RUN = b"I ran this command:"  # aider's words, with which it asks for a fix
@@ -68,7 +68,7 @@ class _Reader:
             return replace(_NO_REQUEST, request=query or (words.decode() if is_bare else ""))
         if len({it.request for it in found if (it.need, it.reason) == ("passages", "request")}) > _MOST_LOOKUPS:
             found.append(Judgement("everything", 0.0, "many_questions"))
-        return _most(found + self._step(steps))
+        return _most(found + self._step(steps, _STEP))
 
     def standing_orders(self, messages: Sequence[Message]) -> list[Judgement]:
         """Such as "Translate whatever I send", in system messages or at the start of earlier user messages."""
@@ -123,14 +123,14 @@ class _Reader:
             earlier = _most(skipped) if skipped else _NO_REQUEST
         offers = [before[-1]] if _has_asked(before) else []
         request = f"{earlier.request}\n{words}".strip()
-        return [replace(earlier, reason="follow_up", request=request), *self._step(offers)]
+        return [replace(earlier, reason="follow_up", request=request), *self._step(offers, _OFFER)]
 
-    def _step(self, replies: list[Message]) -> list[Judgement]:
+    def _step(self, replies: list[Message], least_job: float) -> list[Judgement]:
         """The end of what the assistant said last. It can raise the need, and never lowers it."""
         ending = replies[-1].data[-SHORT // 2 :].decode(errors="ignore").encode() if replies else b""
         return [
             replace(self.classifier.judgement(candidate.text, reading), reason="step")
-            if reading.job >= _STEP
+            if reading.job >= least_job
             else Judgement("nothing", 1.0, "step", candidate.text)
             for candidate, reading in self._read(ending)[-2:]
         ]

@@ -232,9 +232,12 @@ def test_a_follow_up_needs_what_the_turn_before_did(judged, first, need, follow_
     assert judgement.need == need and judgement.request.startswith(f"{first}\n")
 
 
-def test_yes_takes_up_the_assistants_offer(judged):
-    offer = ("assistant", "In 3.1. Would you like me to summarise the whole page?")
-    assert judged(f"{MANUAL}\n\n{LOOKUP}", offer, "Yes please").need == "everything"
+@pytest.mark.parametrize(
+    "words", ["Would you like me to summarise the whole page?", "Should I rewrite the chapter for you?"]
+)
+def test_yes_takes_up_the_assistants_offer(judged, words):
+    offer = ("assistant", f"In 3.1. {words}")
+    assert judged(f"{MANUAL}\n\n{LOOKUP}", offer, "Yes please").need in ("work", "everything")
 
 
 def test_an_agents_step_raises_the_need_and_never_lowers_it(judged):

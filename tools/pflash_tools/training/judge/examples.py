@@ -17,7 +17,7 @@ _HEADING = re.compile(r"\[(\w+) (\w+)\]")
 _SLOT = re.compile(r"\{([a-z]+)\}")
 _ASKING = ("passages", "work", "everything")
 _FILLINGS = 3  # of a line with slots
-_FROM_EACH_SET = {"passages": 800, "everything": 200, "other": 600}
+_FROM_EACH_SET = {"passages": 2000, "everything": 200, "other": 600}
 # Public sets say where an answer is, not what must be read to be sure of it. These words leave that in doubt.
 _DOUBTFUL = re.compile(
     r"\b(most|least|\w{3,}est|all|every|each|list|total|times|some|main|key|are the|were the)\b|^write", re.IGNORECASE

@@ -15,7 +15,7 @@ from pflash_tools.training.judge.examples import Example
 
 EARLY_BLOCKS, BLOCKS = 4, 9
 _SURE = 0.8  # a job that is taken for a lookup costs an answer, and the reverse only time
-_HIDDEN, _BATCH, _PASSES, _CLUSTERS = 192, 256, 28, 256
+_HIDDEN, _BATCH, _PASSES, _CLUSTERS = 192, 256, 20, 256
 
 
 def fit_classifier(examples: Sequence[Example], vectors: Floats, members: int, scale: float) -> Classifier:
