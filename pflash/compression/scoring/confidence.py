@@ -11,8 +11,10 @@ _PROBABILITY_SCALE, _WORDS_SCALE = 0.7, 0.9
 _LEAST_STRENGTH, _NAME_STRENGTH = 0.35, 0.45
 _STRENGTHS = (_LEAST_STRENGTH, 0.37, 0.43, 0.5)
 _WIDEST, _WIDER, _WIDE = 0.75, 0.6, 0.45  # the shares at the first three; the last adds nothing to the keep ratio
-_VAGUE_SIGNS, _IF_VAGUE = (0.25, 0.15, 1.0), 0.66  # below this probability, words and nearness; and the share then
-_OF_THE_SPREAD = 0.8  # it counts every sentence with a marker of its own, though many are neighbours
+_VAGUE_SIGNS, _IF_VAGUE = (0.25, 0.25, 1.0), 0.66  # below this probability, words and nearness; and the share then
+# The spread counts every sentence with a marker of its own, though many are neighbours. It is too hopeful where few of
+# the question's words are found.
+_OF_THE_SPREAD = (0.3, 0.4), (1.0, 0.8)  # by the share of those words
 _USUAL_TOKENS, _LENGTH_POWER = 8000, 0.2  # a smaller share of a longer text holds as many guesses
 # Between each of these pairs, a finding turns from doubtful to clear.
 _CLEAR_STRENGTHS, _CLEAR_PROBABILITIES, _CLEAR_SPREADS = (0.5, 0.62), (0.3, 0.6), (0.25, 0.08)
@@ -62,7 +64,7 @@ def wanted_share(findings: Sequence[Finding], tokens: int) -> float:
     return max(
         max(
             float(np.interp(it.strength, _STRENGTHS, (_WIDEST, _WIDER, wide, 0))),
-            min(_OF_THE_SPREAD * it.spread, wide),
+            min(float(np.interp(it.words, *_OF_THE_SPREAD)) * it.spread, wide),
             _IF_VAGUE * _shrinking(tokens) * it.is_vague,
         )
         for it in _deciding(findings)

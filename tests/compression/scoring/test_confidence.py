@@ -24,8 +24,12 @@ def test_weaker_evidence_wants_more_and_a_longer_text_a_smaller_share():
 def test_evidence_that_rests_on_a_middling_nearness_alone_wants_most_of_the_text():
     vague = NOTHING._replace(nearness=0.9)
     assert is_confident([vague]) and wanted_share([vague], 6000) > 0.6
-    for sign in ({"probability": 0.3}, {"words": 0.2}, {"nearness": 1.1}, {"has_name": True}):
+    for sign in ({"probability": 0.3}, {"words": 0.3}, {"nearness": 1.1}, {"has_name": True}):
         assert wanted_share([vague._replace(**sign)], 6000) < 0.2
+
+
+def test_all_of_the_spread_is_wanted_where_few_words_match():
+    assert [wanted_share([FOUND._replace(spread=0.25, words=it)], 6000) for it in (0.1, 0.6)] == [0.25, 0.2]
 
 
 def test_a_clear_answer_needs_less_of_the_keep_ratio_and_a_doubtful_one_all():
