@@ -23,6 +23,7 @@ Columns = NDArray[np.float32]  # [segments, features], a column in one piece
 LOG_ATTENTION, BEST_ATTENTION, MATCHED_STEMS = 1, 2, 10  # columns of `direct`
 _NAME, _RARE = re.compile(rb"(?<=[^.!?\n] )[A-Z]\w{2,}"), 0.4  # a capital amid a sentence; a term's weight
 _LATIN_WORD = re.compile(rb"[A-Za-z]\w{2,}")
+_CODE_MARKS, _CODE_SHARE, _SAMPLE_STEP = b"=_(){}", 0.04, 7  # bytes
 _SOURCES = 3  # the best segments, from which a second hop is followed
 _REACHES = (64, 256, 1024)  # tokens
 _AS_FULLY, _LEAST_WORDS = 0.7, 0.25  # shares of a question's words: of the best segment's, and of all
@@ -43,6 +44,8 @@ class Evidence:
         self.edges = prompt.offsets[[self.begins, self.ends]].T.astype(np.int64)  # in bytes
         text, edges = prompt.rendering.text, self.edges.tolist()
         self._words = WordIndex([text[begin:end] for begin, end in edges], questions, rarity)
+        sample = text[edges[0][0] : edges[-1][1] : _SAMPLE_STEP]
+        self.is_code = sum(map(sample.count, _CODE_MARKS)) >= _CODE_SHARE * len(sample)
         # Whether each segment goes on from the one before: in the same paragraph, and in the same line.
         around = np.frombuffer(text, np.uint8).take(self.edges[1:, :1] + np.arange(-2, 2), mode="clip")
         breaks = (around == ord("\n")).sum(axis=1)

@@ -30,6 +30,7 @@ _SURE = 0.7  # of a segment
 _MENTIONS_SHARE, _MENTIONS_IF_SURE = 0.25, 0.08  # of the text
 # Meaning counts for most where the question's words are nowhere to be found.
 _RERANKER_WEIGHTS = (0, 0.3, 0.6), (0.7, 0.5, 0)  # by the share of them that is; the rest is the head's ranker's
+_WORDS_IN_CODE = 6  # times their share: code has few of a question's words, and the encoder reads it badly
 _SENTENCE_WEIGHT = 3.0  # beside segments of which none is likely
 
 
@@ -118,13 +119,14 @@ class Fusion:
                 cosines = meaning.cosines(reranking.vectors[at])
                 plain = cosines.plain
                 reranked = evidence.relevance(reranking.reranker.networks, at, meaning.beside(direct, cosines))
-                weight = np.interp(words, *_RERANKER_WEIGHTS) if self._ranked else 1
+                matched = min(1, words * _WORDS_IN_CODE) if evidence.is_code and self._ranked else words
+                weight = np.interp(matched, *_RERANKER_WEIGHTS) if self._ranked else 1
                 segments = segments + weight * (reranked - segments)
                 by_sentence = sentences.probabilities(plain, question.attention, segments)
                 surest, spread = max(surest, reranked.max()), sentences.spread(by_sentence)
                 runners_up = sentences.likeliest(by_sentence, round(float(np.interp(words, *_SENTENCES_UP))))
                 nearness = reranking.reranker.nearness(float(plain.max()))
-                by_sentence *= _SENTENCE_WEIGHT * (1 - segments.max()) * (1 - words) ** 2
+                by_sentence *= _SENTENCE_WEIGHT * (1 - segments.max()) * (1 - matched) ** 2
             has_name = evidence.has_rare_name(at, question.text)
             finding = Finding(float(surest), float(words), nearness, spread, has_name, asks(question.text))
             mentions = evidence.mentions(direct, _MENTIONS_IF_SURE if surest >= _SURE else _MENTIONS_SHARE)

@@ -12,6 +12,7 @@ from pflash.prompt.prompt import Span
 
 _REQUEST_LINES, _REQUEST_BYTES = 8, 1024  # each
 _BRIEF_WORDS, _BRIEF_BYTES = 8, 80
+_DIRECT_WORDS = 16  # in a longer request, "after" is seldom about the order of the text
 _ANCHORS, _MOST_ANCHORS = 2, 8  # the pieces of evidence, and the pointers, whose neighbours a request may mean
 
 
@@ -23,9 +24,8 @@ def asked_for(
     found = named + [(message, Stretch(span, Priority.EVIDENCE, "evidence")) for message, span in evidence]
     for message, anchor in (named or found[:_ANCHORS])[:_MOST_ANCHORS]:
         for span, reason, is_asked in neighbours(request, scene.layout(message), anchor.span, bool(named)):
-            found.append(
-                (message, Stretch(span, anchor.priority if is_asked and named else Priority.DEPENDED_ON, reason))
-            )
+            is_meant = is_asked and named and (is_a_place(anchor) or len(request.split()) <= _DIRECT_WORDS)
+            found.append((message, Stretch(span, anchor.priority if is_meant else Priority.DEPENDED_ON, reason)))
     if is_closed:
         seeds = {message: list[Span]() for message in sorted({*messages, *(message for message, _ in found)})}
         for message, stretch in found:  # evidence in another message may still depend on these

@@ -100,6 +100,11 @@ class Layout:
         """Per line: the byte after the printed number."""
         return self._printed.content_starts if self._printed else self.line_starts
 
+    @property
+    def is_bare(self) -> bool:
+        """It numbers neither its lines nor its pages."""
+        return not (self._printed or self._pages[0])
+
     def describe(self, span: Span) -> str:
         """Such as "lines 3-9", and with the pages if the text has labels for them, since those may be left out too."""
         places, numbers = self._pages

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
+from pflash.compression.selection.budget import keep_ratio
 from pflash.compression.views.priorities import Priority
 from pflash.compression.views.scene import Scene
 from pflash.compression.views.units import Units
@@ -15,7 +16,8 @@ from pflash.prompt.pins import Mask
 from pflash.prompt.prompt import Span
 
 SEAM_TOKENS = 2  # text can be tokenised differently next to something inserted
-_TERSE = "[...]\n"
+_TERSE, _BRIEF = "[...]\n", "[omitted]\n"
+_TIGHT_RATIO = 0.3  # below it, line numbers would take a tenth to a quarter of the budget
 _COUNT = re.compile(r"^[\d,]+ ")
 
 
@@ -25,10 +27,19 @@ class Markers:
     to_fit: bool = False  # the context sets the budget
     is_terse: bool = False  # there is no room for notes and line numbers
     names_folds: bool = True
+    is_brief: bool = False  # gaps have no line numbers
 
     @property
     def has_notes(self) -> bool:
         return not (self.is_terse or self.scene.settings.stands_alone)
+
+    def suited_to(self, group: Sequence[Units]) -> "Markers":
+        """A tight ratio pays for line numbers only if the text has its own, or a later turn may ask for those lines."""
+        settings, messages = self.scene.settings, self.scene.chat.messages
+        is_tight = settings.ratio_is_explicit and keep_ratio(settings, len(self.scene.raw)) < _TIGHT_RATIO
+        if not (is_tight and settings.stands_alone) or any(it.fold for units in group for it in units.stretches):
+            return self
+        return replace(self, is_brief=all(messages[it.message].role != "tool" and it.layout.is_bare for it in group))
 
     def overhead(self, group: Sequence[Units]) -> int:
         """What the notes and markers cost if every optional unit is dropped."""
@@ -42,6 +53,8 @@ class Markers:
     def gap_tokens(self, group: Sequence[Units]) -> int:
         """Of the longest marker that any of them could get."""
         layout = max((units.layout for units in group), key=lambda layout: layout.escaped)
+        if self.is_brief:  # its line break is seldom needed, and so pays for the seams
+            return self.scene.count(layout.inserted("\n" + _BRIEF))
         forms = {self._marker(what) for units in group for what in units.layout.longest_descriptions}
         return max(self.scene.count(layout.inserted("\n" + form)) for form in forms) + SEAM_TOKENS
 
@@ -90,7 +103,9 @@ class Markers:
         return f"[Shortened by the server{why}; {counts}. If the answer may lie in a gap, say so{advice}.]\n"
 
     def _marker(self, what: str, words: str = "") -> str:
-        return _TERSE if self.is_terse else f"[{what} omitted{': ' * bool(words)}{words}]\n"
+        if self.is_terse or self.is_brief:
+            return _TERSE if self.is_terse else _BRIEF
+        return f"[{what} omitted{': ' * bool(words)}{words}]\n"
 
 
 def count_gaps(kept: Mask) -> int:

@@ -22,6 +22,7 @@ from pflash.prompt.pins import Mask
 _UNAFFORDABLE = 1 << 40
 _GUESSES = 0.3  # of the share that the scorer wants
 _DOUBTED = (0.8, 0.96), (1.75, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio
+_GUESSING = 0.3  # from this wanted share on, no passage is much likelier than the rest
 _LIKELY = 2  # times the median score
 _FINE_TOKENS = 36
 _FOR_PASSAGES = 0.4  # of a ceiling, beside the stretches on a topic
@@ -30,6 +31,7 @@ _BY_KIND = (Priority.REPEATED, Priority.WHOLE, Priority.URGENT, Priority.INSTRUC
 
 def page(scene: Scene, group: Sequence[Units], markers: Markers, ceiling: int | None) -> View:
     """The messages share one budget, which gives way to what is needed. A ceiling does so only to the markers."""
+    markers = markers.suited_to(group)
     if ceiling is not None and (words := markers.fold_tokens(group)):
         markers = replace(markers, names_folds=2 * words <= ceiling)
         ceiling -= words * markers.names_folds
@@ -167,7 +169,17 @@ class _Budget:
 
     @lazy
     def _ranks(self) -> Mass:
-        return evenly(len(self._costs)) if self._scene.is_sampled else self._per_unit(self._scene.mass)
+        scene = self._scene
+        if scene.is_sampled:
+            return evenly(len(self._costs))
+        if (
+            not (scene.settings.safeguards and scene.settings.ratio_is_explicit)
+            or scene.scores.wanted_share >= _GUESSING
+        ):
+            return self._per_unit(scene.mass)
+        # Nothing mends a passage under a ceiling, so a few whole ones are a better buy than many single sentences.
+        cuts = scene.segmenter.cuts(scene.pinned)
+        return self._per_unit(np.repeat(np.add.reduceat(scene.mass, cuts[:-1]) / np.diff(cuts), np.diff(cuts)))
 
     def _per_unit(self, per_token: Mass) -> Mass:
         """The mean."""
