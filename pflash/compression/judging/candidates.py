@@ -27,7 +27,7 @@ _MARKED = re.compile(rb"\s*(?:[>#|]|//|/\*|\d+\.\d+\W)")  # as a reply's quotati
 _QUOTATION_MARKS = tuple(mark.encode() for mark in "\"'“«„「")
 _LAID_OUT = re.compile(rb"\s|\xc2\xa0|[-*+] ")
 _WRAPPED = re.compile(rb"[a-zA-Z,]\n *[a-z]")
-_SETS_OFF = re.compile(rb"\s*(?:[-=*_\"]{3}|[^\n]{0,80}:\n)")
+_SETS_OFF = re.compile(rb"\s*(?:(?P<rule>[-=*_\"]{3})|[^\n]{0,80}:\n)")
 
 
 class Candidate(NamedTuple):
@@ -121,10 +121,12 @@ class _Finder:
         return sum(self._asks(span) and self._is_plain(span) for span in spans)
 
     def _is_set_off(self, around: Span) -> bool:
-        """No answer follows its last question: the text ends, or a rule or a lead-in comes."""
+        """No answer follows its last question: the text ends, or a rule or a lead-in comes. Far from the ends, what
+        looks like a lead-in is the start of an answer."""
         words = self.text[around.begin : around.end]
         end = around.begin + max(words.rfind(mark) + len(mark) for mark in _QUESTION_MARKS)
-        if len(self.text) - end <= 12 or _SETS_OFF.match(self.text[end : end + 100]):
+        after = _SETS_OFF.match(self.text[end : end + 100])
+        if len(self.text) - end <= 12 or (after and (after["rule"] or self._is_near_an_end(around))):
             return True
         return self.text.endswith(b"---\n\n", 0, around.begin) and around.end == len(self.text)
 

@@ -55,6 +55,8 @@ def folds(sheet: Sheet, signs: Signs, log: Mask, wording: Wording, need: str, or
     singular = in_sheet(patterns.singular) | _after_a_pause(sheet, common)
     is_amid = (np.cumsum(common) > 1) & (np.cumsum(common) < common.sum())
     shows_a_failure = (alarming | is_amid & (singular | rare | in_sheet(patterns.odd))).any()
+    if need == "work" and origin.role != "tool" and not shows_a_failure:  # "Remove the odd ones" names test_remove
+        return []
     if not (is_about_a_line or (shows_a_failure and (wording.speaks_of_trouble or has_alarm(wording.request)))):
         # The routine may itself be the subject, as in "Why is it slow?". Only an agent's runs are for their outcome.
         if origin.role != "tool" and not (shows_a_failure and passed.any()):

@@ -69,7 +69,7 @@ def folds(text: bytes, table: Table, wording: Wording) -> list[Fold]:
         return []
     for column in set(names.values()):
         matching = _with_namesakes(index, matching, index.columns[column])
-    kept[[0, 1, -1, *_with_references(index, matching)]] = True
+    kept[[0, 1, 2, -1, *_with_references(index, matching)]] = True  # units and weights stand under the header
     kept[_dittoed(index, kept)] = True
     marker = "rows that do not name " + " or ".join(quote(index.spelling.get(name, name), 40) for name in [*names][:4])
     runs = [(Span(table.rows[begin].begin, table.rows[end - 1].end), end - begin) for begin, end in spans_of(~kept)]

@@ -198,6 +198,12 @@ def test_material_alone_is_no_lookup_whatever_it_asks(judged, text):
     assert judgement.need == "everything" and judgement.confidence < 0.5
 
 
+def test_nor_is_a_question_of_a_faq_whose_answer_leads_into_steps(judged):
+    steps = f"{LOOKUP}\n\nFind it out like this:\n\nopen the notes, and search"
+    opening = "\n\n".join(FAQ.split("\n\n")[:3])
+    assert LOOKUP not in judged(f"{MANUAL}\n\n{opening}\n\n{steps}\n\n{MANUAL}").request
+
+
 def test_the_clients_query_settles_which_question_is_the_users(judged):
     judgement = judged(FAQ, query="Where is the lift?")
     assert (judgement.need, judgement.request) == ("passages", "Where is the lift?")

@@ -131,6 +131,7 @@ def test_a_service_s_log_is_whole_for_a_job_that_is_about_no_failure(request_):
 def test_a_pasted_run_is_folded_only_for_the_sake_of_a_failure():
     green, pasted = run_of(*["tests/test_a.py::test_{at} PASSED\n"] * 2), Origin("user")
     assert is_whole(green, "Review my suite", "work", pasted) and not is_whole(green, "Review my suite", "work")
+    assert is_whole(green.replace("test_1", "test_remove_1"), "Remove the needless ones", "work", pasted)
     assert is_whole(sample("make"), "Port this to Ninja", "work", pasted)
     assert not is_whole(sample("make"), "fix it", "work", pasted) and not is_whole(sample("make"), "", "work", pasted)
     assert not is_whole(sample("pytest-v"), "Hilf mir bitte", "work", pasted)

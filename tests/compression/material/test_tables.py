@@ -197,6 +197,14 @@ def test_a_table_with_cells_that_span_rows_is_whole():
     assert is_whole(table.replace("<td>INV-1040", '<td rowspan="9">Paid</td><td>INV-1040'), ask)
 
 
+def test_the_rows_that_explain_the_header_stay():
+    marks = "".join(f"S-{100 + at},{at % 17},{at % 41}\n" for at in range(90))
+    served = shown(
+        f"student,quiz,exam\nout of,20,50\nweight,0.3,0.7\n{marks}", "What is the grade of S-150?", "passages"
+    )
+    assert "weight,0.3" in served and "S-150" in served and "S-120" not in served
+
+
 def test_a_record_that_takes_several_rows_is_not_cut():
     text = "".join(
         f"BEGIN:VEVENT\nDTSTART:202506{at:02}\nSUMMARY:{USERS[at % 9].title()}\nEND:VEVENT\n" for at in range(30)
