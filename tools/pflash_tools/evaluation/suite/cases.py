@@ -19,11 +19,12 @@ _FILES = {  # with the splits that the cases of a kind go to, in turn
     "follow_ups.jsonl": (TUNING,),
     "harder.jsonl": (TUNING,),
     "traps.jsonl": (TUNING,),
+    "second_traps.jsonl": (TUNING,),
     "manuals.jsonl": (TUNING,),
     "held_out.jsonl": (HELD_OUT_KINDS,),
     "fresh.jsonl": (FRESH,),
-    "second_traps.jsonl": (FRESH,),
     "last.jsonl": (FRESH,),
+    "unseen.jsonl": (FRESH,),
 }
 _NEED = re.compile(r"([^:=]+)(?::(\d+)-(\d+)|=(.+))?")
 
