@@ -25,6 +25,8 @@ _QUESTION_MARKS = tuple(mark.encode() for mark in "?？؟")
 _SPEAKER = re.compile(r"(?:[^\s:]{1,20} ){0,3}([^\sa-z:][^\s:]{0,30}?(?:: |：))".encode())
 _MARKED = re.compile(rb"\s*(?:[>#|]|//|/\*|\d+\.\d+\W)")  # as a reply's quotation, a heading, a row or a comment
 _QUOTATION_MARKS = tuple(mark.encode() for mark in "\"'“«„「")
+# A sentence that closes a quotation which it did not open, and then stops or opens the next.
+_ENDS_SPEECH = re.compile(r'(?:(?!"|“).)*[.!?](?:"|”)(?:\s*$|\s+(?:"|“))'.encode(), re.DOTALL)
 _LAID_OUT = re.compile(rb"\s|\xc2\xa0|[-*+] ")
 _WRAPPED = re.compile(rb"[a-zA-Z,]\n *[a-z]")
 _SETS_OFF = re.compile(rb"\s*(?:(?P<rule>[-=*_\"]{3})|[^\n]{0,80}:\n)")
@@ -161,6 +163,8 @@ class _Finder:
         """A question may open with a title in quotes."""
         line, start = self._line(span).strip(), self.text[span.begin : span.begin + 20].lstrip()
         is_speech = line.startswith(_QUOTATION_MARKS) or start.startswith(_QUOTATION_MARKS)
+        if _ENDS_SPEECH.match(self.text, span.begin, min(span.end, span.begin + SHORT)):
+            return True
         return bool(_MARKED.match(line)) or (is_speech and not line.endswith(_QUESTION_MARKS))
 
     def _is_typed(self, span: Span, paragraph: Span | None) -> bool:

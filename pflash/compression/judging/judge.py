@@ -106,7 +106,10 @@ class _Reader:
                 found[-1] = replace(found[-1], request=f"{found[-1].request}\n{candidate.text}")
             elif _is_request(candidate, reading) or (candidate.paragraph in asking and reading.job >= _DOUBT):
                 judgement = self.classifier.judgement(candidate.text, reading)
-                if judgement.need != "passages" or (with_lookups and _may_be_own_lookup(candidate)):
+                is_lookup = judgement.need == "passages" or (
+                    judgement.reason == "unfamiliar" and candidate.may_be_pasted
+                )
+                if not is_lookup or (with_lookups and _may_be_own_lookup(candidate)):
                     found.append(judgement)
                     described = candidate.paragraph if reading.pointer >= 0.7 else None
         return found

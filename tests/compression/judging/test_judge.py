@@ -289,6 +289,14 @@ def test_a_pastes_own_orders_do_not_outweigh_a_question(judged):
         assert judged(f"{text}\n\n{LOOKUP}").request == LOOKUP
 
 
+@pytest.mark.parametrize(
+    "speech", ['"Stay. Where, oh where, does my sparrow live?"', "“Go. Who ate my starch?” “Tell me who it was.”"]
+)
+def test_speech_at_the_end_of_a_story_is_no_request(judged, speech):
+    found = judged(f"{LOOKUP}\n\n{MANUAL}\n\nThe old man cried: {speech}")
+    assert (found.need, found.request) == ("passages", LOOKUP)
+
+
 def test_a_job_in_the_middle_of_a_long_request_counts(judged):
     story = "We run a small hotel by the lake, and our guests come from many countries. " * 6
     assert judged(f"```\n{CODE}```\n\n{story}{JOB} {story}{LOOKUP}").need == "everything"
