@@ -24,6 +24,7 @@ _FILES = {  # with the splits that the cases of a kind go to, in turn
     "held_out.jsonl": (HELD_OUT_KINDS,),
     "fresh.jsonl": (FRESH,),
     "last.jsonl": (FRESH,),
+    "questions.jsonl": (FRESH,),
     "unseen.jsonl": (FRESH,),
 }
 _NEED = re.compile(r"([^:=]+)(?::(\d+)-(\d+)|=(.+))?")
