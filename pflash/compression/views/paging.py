@@ -22,6 +22,7 @@ from pflash.prompt.pins import Mask
 _UNAFFORDABLE = 1 << 40
 _GUESSES = 0.3  # of the share that the scorer wants
 _DOUBTED = (0.8, 0.96), (1.75, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio
+_IF_UNCLEAR = (0.75, 1), (0, 0.1)  # by the needed part, what that confidence loses: there may be several answers
 _GUESSING = 0.3  # from this wanted share on, no passage is much likelier than the rest
 _LIKELY = 2  # times the median score
 _FINE_TOKENS = 36
@@ -79,7 +80,8 @@ def adapted_ratio(scene: Scene, ratio: float, messages: Sequence[int]) -> float:
         settings.safeguards and settings.uses_unified_view and "adaptive_budget" not in settings.user_set
     )
     if may_have_evidence and scene.scores.is_confident is not None:
-        doubt = float(np.interp(scene.judgement.confidence, *_DOUBTED))
+        confidence = scene.judgement.confidence - np.interp(scene.scores.needed_part, *_IF_UNCLEAR)
+        doubt = float(np.interp(confidence, *_DOUBTED))
         return min(1, max(ratio * max(scene.scores.needed_part, doubt), scene.scores.wanted_share))
     if not settings.adaptive_budget:
         return ratio

@@ -1,6 +1,9 @@
 """When the scorer is sure, and how much it wants kept when it is not."""
 
+from dataclasses import replace
+
 from pflash.compression.scoring.confidence import Finding, is_confident, needed_part, wanted_share
+from support.judging import scripted_judgement
 from support.materials import prose
 from support.talks import safeguarded_talk, wish
 
@@ -47,8 +50,9 @@ def test_a_matching_remark_does_not_vouch_for_the_question():
     assert not is_confident([FOUND._replace(is_question=False), NOTHING])
 
 
-def scored_with(flags=None, **extras):
+def scored_with(flags=None, judged=1.0, **extras):
     talk = safeguarded_talk(flags=flags)
+    talk.judge = lambda chat: replace(scripted_judgement(chat), confidence=judged)
     talk.scorer.extras = lambda task: extras
     talk.ask(f"{prose('The ferry leaves from the wharf; at noon.')}\n\n{wish('wharf')}")
     return len(talk.latest.served.prompt) / talk.latest.raw_tokens
@@ -61,3 +65,7 @@ def test_the_wanted_share_is_served_unless_a_ratio_was_set():
 
 def test_only_the_needed_part_is_served_unless_a_ratio_was_set():
     assert scored_with(needed_part=0.5) < 0.2 and scored_with({"keep_ratio": "0.3"}, needed_part=0.5) > 0.27
+
+
+def test_a_slight_doubt_of_the_judge_widens_the_budget_unless_the_evidence_is_clear():
+    assert scored_with(judged=0.9) > 0.5 and scored_with(judged=0.9, needed_part=0.75) < 0.3
