@@ -30,7 +30,7 @@ def card(request, monkeypatch):
         return {"device": _native.GPU_BACKEND}
     monkeypatch.setattr(launch, "open_device", lambda *_, **__: replace(open_device("cpu"), is_gpu=True))
     monkeypatch.setattr(launch, "proven_products", lambda *_: "f16")
-    monkeypatch.setattr(planner, "_RUNTIME", {})
+    monkeypatch.setitem(planner._RUNTIME_BYTES, "cuda", 0)
     return {"device": "cuda"}
 
 
