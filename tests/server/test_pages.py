@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.browsers import chromium
 from support.prompts import conversation
 from support.servers import run_module
-from support.talks import MARKER, document
+from support.talks import document
 
 MARKUP = '</pre><script>document.title = "ran"</script><img src=x> &amp;'
 TEXT = f"{MARKUP}\n{document(150)}"
@@ -81,7 +81,7 @@ def test_compress_writes_the_same_view_to_a_file(synthetic, tmp_path, page):
     page.goto((tmp_path / "kept.html").as_uri())
     assert texts_of(page, ".unit") == TEXT + MARKUP and page.title() != "ran"
     assert "".join(texts_of(page, "[data-state=kept]").split()) == "".join(
-        (MARKER.sub("", result.stdout) + MARKUP).split()
+        (result.stdout.replace("[omitted]\n", "") + MARKUP).split()
     )
     assert page.locator("[data-state=dropped]").first.get_attribute("data-reason") == "low score"
     assert len(page.fetched) == 1 and page.locator(".unit:not(.shade0)").count() > 0

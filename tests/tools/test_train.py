@@ -65,7 +65,7 @@ def test_what_is_trained_agrees_with_the_engine_and_has_learned(trained):
 def test_the_files_serve_without_pytorch(trained, synthetic, monkeypatch):
     for variable, name in VARIABLES.items():
         monkeypatch.setenv(variable, str(trained[0] / name))
-    notes = [record["passages"][0]["text"] for record in RECORDS[:60]]
+    notes = [record["passages"][0]["text"] for record in RECORDS]  # so many that pins are under 2%
     chat = {"messages": conversation("user", "\n\n".join([*notes[:30], RECORDS[45]["question"], *notes[30:]]))}
     program = "import sys, pflash_tools.main as m; m.main(); assert 'torch' not in sys.modules"
     command = [

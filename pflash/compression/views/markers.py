@@ -53,8 +53,6 @@ class Markers:
     def gap_tokens(self, group: Sequence[Units]) -> int:
         """Of the longest marker that any of them could get."""
         layout = max((units.layout for units in group), key=lambda layout: layout.escaped)
-        if self.is_brief:  # its line break is seldom needed, and so pays for the seams
-            return self.scene.count(layout.inserted("\n" + _BRIEF))
         forms = {self._marker(what) for units in group for what in units.layout.longest_descriptions}
         return max(self.scene.count(layout.inserted("\n" + form)) for form in forms) + SEAM_TOKENS
 
