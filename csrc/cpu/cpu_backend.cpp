@@ -26,12 +26,17 @@ constexpr size_t kLeastMapped = 256 << 10;
 #endif
 constexpr size_t kHugePage = 2 << 20;
 
-// Otherwise most of the time of a large copy goes to page faults.
-void ask_for_huge_pages([[maybe_unused]] uint8_t* data, [[maybe_unused]] size_t bytes) {
+// Linux starts a mapping of whole huge pages on one of them. What is added is never touched.
+size_t mapped_bytes(size_t bytes) { return bytes < kHugePage ? bytes : round_up(bytes, kHugePage); }
+
+// In small pages, a buffer's first use goes mostly to page faults, and it streams more slowly ever after.
+void* map_memory(size_t bytes) {
+  void* start = mmap(nullptr, mapped_bytes(bytes), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) return nullptr;
 #ifdef MADV_HUGEPAGE
-  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
-  if (bytes >= skipped + kHugePage) madvise(data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
+  return start;
 }
 
 // A GPU's coarser arithmetic is emulated: both sides are rounded as they are there, and multiplied as floats.
@@ -72,9 +77,8 @@ std::string CpuBackend::description() const {
 
 uint8_t* CpuBackend::acquire(size_t bytes) {
   bytes += kHeader;
-  void* start = bytes < kLeastMapped ? ::operator new(bytes, kAlignment, std::nothrow)
-                                     : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (!start || start == MAP_FAILED) return nullptr;
+  void* start = bytes < kLeastMapped ? ::operator new(bytes, kAlignment, std::nothrow) : map_memory(bytes);
+  if (!start) return nullptr;
   *static_cast<size_t*>(start) = bytes;
   return static_cast<uint8_t*>(start) + kHeader;
 }
@@ -83,14 +87,13 @@ void CpuBackend::release(uint8_t* data) noexcept {
   void* start = data - kHeader;
   const size_t bytes = *static_cast<size_t*>(start);
   if (bytes < kLeastMapped) return ::operator delete(start, kAlignment);
-  munmap(start, bytes);
+  munmap(start, mapped_bytes(bytes));
 }
 
 std::unique_ptr<Matrix> CpuBackend::load(const std::vector<Tensor>& parts, const Fp8Use& fp8) {
   return memory_.matrix(parts, fp8, [&](const Tensor& part, TensorType stored, uint8_t* out) {
     const size_t bytes = part.rows * row_bytes(part.type, part.columns);
     if (stored == part.type) {
-      ask_for_huge_pages(out, bytes);
       pool_.run(static_cast<int>(ceil_div(bytes, kHugePage)), [&](int task) {
         const size_t at = task * kHugePage;
         std::memcpy(out + at, part.data + at, std::min(kHugePage, bytes - at));

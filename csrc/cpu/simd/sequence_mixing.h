@@ -130,7 +130,8 @@ inline void attend_all_rows(const BothWaysTask& task, int first_row) {
   attend_tile(task, first_row, [](int) { return 0; }, [&](int) { return task.keys.count - 1; }, fetch);
 }
 
-constexpr int kRowKeys = 8;  // divides a page
+constexpr int kRowKeys = 8;                     // divides a page
+constexpr size_t kEarlyValueBytes = 256 << 10;  // they wait in the L2 cache
 
 // Calls visit(key, count, read) for each run of the keys that a row sees, counted from the first of them; read(i) gives
 // the run's values from i on.
@@ -151,15 +152,26 @@ PFLASH_INLINE void for_each_run(const AttendTask& task, const KvPlane& plane, in
   }
 }
 
-inline void attend_row(const AttendTask& task, int row) {
+// A head is a whole number of so many vectors.
+template <int Vectors>
+void attend_row(const AttendTask& task, int row) {
   const int size = task.queries.width, length = task.sight.last_key(row) + 1 - task.sight.first_key(row);
   const float* query = task.queries.row<float>(row);
   auto* widened = static_cast<float*>(thread_scratch((kRowKeys * size + length) * sizeof(float)));
   float* weights = widened + kRowKeys * size;
   for_each_run(task, task.keys, row, widened, [&](int start, int count, auto read) {
+    // The first values arrive meanwhile, since one core fetches faster from two streams than from one.
+    if (start * task.values.token_bytes < kEarlyValueBytes) {
+      const uint8_t* values = task.values.at(task.pages, task.kv_head, task.sight.first_key(row) + start);
+      for (size_t at = 0; at < count * task.values.token_bytes; at += 64) __builtin_prefetch(values + at, 0, 2);
+    }
     for (int key = 0; key < count; ++key) {
       Floats sum = splat(0.0f);
-      for (int i = 0; i < size; i += kLanes) sum = multiply_add(read(key * size + i), load(query + i), sum);
+      for (int first = 0; first < size; first += Vectors * kLanes) {
+        PFLASH_UNROLL for (int v = 0; v < Vectors; ++v) {
+          sum = multiply_add(read(key * size + first + v * kLanes), load(query + first + v * kLanes), sum);
+        }
+      }
       weights[start + key] = total(sum);
     }
   });
@@ -168,10 +180,16 @@ inline void attend_row(const AttendTask& task, int row) {
   float* out = task.out.row<float>(row);
   std::fill_n(out, size, 0.0f);
   for_each_run(task, task.values, row, widened, [&](int start, int count, auto read) {
-    for (int i = 0; i < size; i += kLanes) {
-      Floats sum = load(out + i);
-      for (int key = 0; key < count; ++key) sum = multiply_add(read(key * size + i), splat(weights[start + key]), sum);
-      store(out + i, sum);
+    for (int first = 0; first < size; first += Vectors * kLanes) {
+      Floats sums[Vectors];
+      PFLASH_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = load(out + first + v * kLanes);
+      for (int key = 0; key < count; ++key) {
+        const Floats weight = splat(weights[start + key]);
+        PFLASH_UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[v] = multiply_add(read(key * size + first + v * kLanes), weight, sums[v]);
+        }
+      }
+      PFLASH_UNROLL for (int v = 0; v < Vectors; ++v) store(out + first + v * kLanes, sums[v]);
     }
   });
 }

@@ -36,7 +36,8 @@ class SimdKernels : public Kernels {
   void attend(const AttendTask& task) const override {
     if (task.queries.width % std::max(kLanes, 8) != 0) return Kernels::attend(task);
     if (task.phase == Phase::Decode) {
-      for (int row = 0; row < task.queries.count; ++row) attend_row(task, row);
+      const auto attend_one = task.queries.width % (4 * kLanes) == 0 ? attend_row<4> : attend_row<1>;
+      for (int row = 0; row < task.queries.count; ++row) attend_one(task, row);
     } else {
       for (int row = 0; row < task.queries.count; row += kPanel) attend_pages(task, row);
     }
