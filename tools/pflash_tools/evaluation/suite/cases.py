@@ -21,11 +21,13 @@ _FILES = {  # with the splits that the cases of a kind go to, in turn
     "traps.jsonl": (TUNING,),
     "second_traps.jsonl": (TUNING,),
     "manuals.jsonl": (TUNING,),
+    "mixed.jsonl": (TUNING,),
     "held_out.jsonl": (HELD_OUT_KINDS,),
     "fresh.jsonl": (FRESH,),
     "last.jsonl": (FRESH,),
     "questions.jsonl": (FRESH,),
     "unseen.jsonl": (FRESH,),
+    "sealed.jsonl": (FRESH,),
 }
 _NEED = re.compile(r"([^:=]+)(?::(\d+)-(\d+)|=(.+))?")
 
