@@ -21,9 +21,9 @@ void bind_encoder(py::module_& module) {
       .def(py::init([](std::shared_ptr<Backend> backend, const EncoderShape& shape, const OwnedTensors& tensors) {
         return make_with_weights<Encoder>(tensors, std::move(backend), shape);
       }))
-      .def("embed", [](Encoder& encoder, const Array<int>& tokens, const Array<int>& lengths, int blocks) {
+      .def("embed", [](Encoder& encoder, const Array<int>& tokens, const Array<int>& lengths, int first, int end) {
         return computed(
-            [&, ids = to_vector(tokens), sizes = to_vector(lengths)] { return encoder.embed(ids, sizes, blocks); });
+            [&, ids = to_vector(tokens), sizes = to_vector(lengths)] { return encoder.embed(ids, sizes, first, end); });
       });
 }
 

@@ -32,8 +32,8 @@ Batch Encoder::upload(const std::vector<int>& tokens, const std::vector<int>& le
   return builder.upload(*backend_, tables_, Phase::Prefill);
 }
 
-std::vector<float> Encoder::embed(const std::vector<int>& tokens, const std::vector<int>& lengths, int blocks) {
-  require(blocks >= 0 && blocks <= shape_.blocks.blocks, "the model has fewer blocks than are to run");
+std::vector<float> Encoder::embed(const std::vector<int>& tokens, const std::vector<int>& lengths, int first, int end) {
+  require(0 <= first && first <= end && end <= shape_.blocks.blocks, "the model has fewer blocks than are to run");
   Backend& backend = *backend_;
   const EncoderBlocks::Flow flow = blocks_.start(memory_, upload(tokens, lengths), static_cast<int>(tokens.size()));
   const Rows pooled = pooled_.floats(backend, static_cast<int>(lengths.size()), flow.residual.width);
@@ -41,7 +41,7 @@ std::vector<float> Encoder::embed(const std::vector<int>& tokens, const std::vec
   backend.embed(*embedding_, flow.batch, flow.residual);
   embedding_norm_.positions = flow.batch.tables.rows;
   backend.layer_norm(embedding_norm_, flow.residual, flow.normed);
-  for (int index = 0; index < blocks; ++index) blocks_.run(index, flow);
+  for (int index = first; index < end; ++index) blocks_.run(index, flow);
   backend.pool_spans(shape_.pooling, flow.batch, flow.residual, pooled);
 
   std::vector<float> values(lengths.size() * pooled.width);

@@ -19,8 +19,8 @@ class Encoder {
  public:
   Encoder(std::shared_ptr<Backend> backend, const EncoderShape& shape, const TensorMap& tensors);
 
-  // One pass over texts that lie end to end. Returns [text][width], as it is after so many blocks.
-  std::vector<float> embed(const std::vector<int>& tokens, const std::vector<int>& lengths, int blocks);
+  // One pass over texts that lie end to end, through the blocks from `first` up to `end`. Returns [text][width].
+  std::vector<float> embed(const std::vector<int>& tokens, const std::vector<int>& lengths, int first, int end);
 
  private:
   Batch upload(const std::vector<int>& tokens, const std::vector<int>& lengths);

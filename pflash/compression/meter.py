@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pflash.compression.assets.head import HeadSpec
+from pflash.compression.judging.classifier import Embed
 from pflash.compression.judging.judgement import Judgement
 from pflash.compression.scoring.inquiry import Task
 from pflash.compression.second_encoding import SecondEncoding
@@ -22,7 +20,6 @@ from pflash.prompt.renderer import Renderer
 from pflash.runtime.cancellation import Cancellation
 from pflash.runtime.side_process import SideProcess
 
-Embed = Callable[[Sequence[str], int], NDArray[np.float32]]  # texts, and how many of the blocks read them
 Judge = Callable[[Chat, Embed | None], Judgement]
 
 
@@ -66,7 +63,7 @@ class Meter:
 
     def judge(self, chat: Chat) -> Judgement:
         embed = getattr(self._scorer, "embed", None)
-        self.judgement = self._judge(chat, embed and (lambda texts, blocks: embed(texts, self.cancellation, blocks)))
+        self.judgement = self._judge(chat, embed and (lambda texts: embed(texts, self.cancellation)))
         return self.judgement
 
     def score(self, task: Task) -> Scores:

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from pflash import _native
 from pflash.config.resolve import resolve_settings
 from pflash.errors import ModelError
 from pflash.models.convert.conversion import convert
+from pflash.models.convert.encoder_checkpoint import encoder_source_name
 from pflash.models.encoder.encoder import Encoder, after_largest_pass
 from pflash.models.encoder.file import EncoderFile
 from pflash.models.gguf_file import GgufFile, StoredTensor
@@ -18,6 +20,8 @@ from pflash.models.hub import download_checkpoint, locate_model
 from pflash.models.loading import native_tensors
 from pflash.models.tensor_types import TYPE_NAMED
 from pflash_tools.synth import ENCODER_PRESETS, synthesize
+from pflash_tools.training.adapted_encoder import PADDING, AdaptedEncoder
+from support.adapters import seeded_adapter
 from support.decoding import worst_row_error
 from support.engines import llama_server
 from support.gguf_editing import rewrite
@@ -55,13 +59,32 @@ def test_a_vector_does_not_depend_on_its_batch(fastest, tmp_path, type_name):
     assert encoder.embed([]).shape == (0, encoder.width)
 
 
-def test_it_can_stop_after_fewer_blocks(reference, cpu):
-    theirs, encoder = reference("bert"), opened(reference("bert").gguf, cpu)
-    states = theirs.model(
-        torch.tensor([theirs.tokenizer.encode(TEXTS[0]).ids]), output_hidden_states=True
-    ).hidden_states
-    for blocks, state in zip((0, 1, 9), states, strict=True):
-        assert worst_row_error(encoder.embed(TEXTS[:1], blocks), state.mean(1).detach().numpy()) < 1e-5
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_adapter_adds_its_products_to_a_second_set_of_blocks(reference, fastest, kind):
+    theirs, plain = copy.deepcopy(reference(kind)), EncoderFile(reference(kind).gguf)
+    before, adapter = theirs.embed(TEXTS), seeded_adapter(plain)
+    for name, (up, down) in adapter.items():
+        theirs.model.get_parameter(encoder_source_name(name)).data += torch.from_numpy(up @ down)
+    encoder = Encoder(plain.with_adapter(adapter), fastest)
+    assert worst_row_error(before, theirs.embed(TEXTS)) > 0.3
+    assert worst_row_error(encoder.embed(TEXTS, adapted=True), theirs.embed(TEXTS)) < 0.05  # its blocks have 8 bits
+    assert np.array_equal(encoder.embed(TEXTS), Encoder(plain, fastest).embed(TEXTS))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_adapter_is_trained_on_the_model_that_the_engine_runs(reference, cpu, kind):
+    model = EncoderFile(reference(kind).gguf)
+    trained = AdaptedEncoder(model, 4, "cpu")
+    for values in trained.parameters():
+        values.data += 0.1 * torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
+    rows = [torch.tensor(reference(kind).tokenizer.encode(text).ids) for text in TEXTS]
+    wanted = trained(torch.nn.utils.rnn.pad_sequence(rows, True, PADDING)).detach().numpy()
+    assert worst_row_error(Encoder(model.with_adapter(trained.adapter()), cpu).embed(TEXTS, True), wanted) < 0.05
+
+
+def test_without_an_adapter_there_are_no_adapted_blocks(reference, cpu):
+    with pytest.raises(_native.NativeError, match="fewer blocks"):
+        opened(reference("bert").gguf, cpu).embed(TEXTS, adapted=True)
 
 
 def test_a_long_text_is_the_weighted_mean_of_its_pieces(reference, cpu):
@@ -104,17 +127,19 @@ def test_norms_can_come_first_as_in_a_vision_tower(fastest):
     tensors = native_tensors({name: [StoredTensor.from_floats(it.detach().numpy())] for name, it in weights.items()})
     blocks = _native.BlocksShape(64, 1, 2, 96, 1e-5, _native.Activation.TANH_GELU, post_norm=False)
     shape = _native.EncoderShape(9, 9, blocks, _native.Pooling.MEAN)
-    ours = _native.Encoder(fastest.backend, shape, tensors).embed(np.arange(9), [9], 1)
+    ours = _native.Encoder(fastest.backend, shape, tensors).embed(np.arange(9), [9], 0, 1)
     wanted = last(layer((table + positions)[None])).mean(1).detach().numpy()
     assert worst_row_error(ours[None], wanted) < (3e-3 if fastest.is_gpu else 1e-5)
 
 
 def test_a_dry_run_counts_the_most_that_passes_need(reference, cpu):
-    model, counting = EncoderFile(reference("bert").gguf), _native.open_counting("cpu", False)
+    plain, counting = EncoderFile(reference("bert").gguf), _native.open_counting("cpu", False)
+    model = plain.with_adapter(seeded_adapter(plain))
     after_largest_pass(model, counting, is_on_gpu=False)
     backend = _native.open_cpu(1, _native.cpu_kernel_sets()[0])
     encoder = Encoder(model, type(cpu)(backend, is_gpu=False))
-    encoder.embed([""] * 300 + TEXTS)
+    for adapted in (False, True):
+        encoder.embed([""] * 300 + TEXTS, adapted)
     assert backend.peak_bytes == counting.peak_bytes
 
 
@@ -179,17 +204,17 @@ def test_llama_cpp_agrees_and_we_load_what_it_quantises(reference, cpu, tmp_path
 @pytest.mark.parametrize(
     ("name", "tolerance"),
     [
-        ("all-MiniLM-L6-v2:f16", 5e-3),
-        pytest.param("paraphrase-multilingual-MiniLM-L12-v2:q8_0", 0.04, marks=pytest.mark.long),
+        ("sentence-transformers/all-MiniLM-L6-v2:f16", 5e-3),
+        pytest.param("ibm-granite/granite-embedding-107m-multilingual:q8_0", 0.04, marks=pytest.mark.long),
     ],
 )
 def test_real_weights_give_the_tokens_and_vectors_of_transformers(fastest, tmp_path, name, tolerance):
-    path = locate_model(f"hf:sentence-transformers/{name}", resolve_settings({}).cache_dir)
+    path = locate_model(f"hf:{name}", resolve_settings({}).cache_dir)
     ours = opened(path, fastest)
-    theirs = Reference(download_checkpoint(f"sentence-transformers/{name.partition(':')[0]}"), path)
-    for text in SAMPLES.values():
-        assert ours.model.tokenizer.encode(text).ids == theirs.tokenizer.encode(text).ids[1:-1]
-    texts = [*TEXTS, *(text[:150] for text in SAMPLES.values())]
+    theirs = Reference(download_checkpoint(name.partition(":")[0]), path, first_token_only="granite" in name)
+    for text in SAMPLES.values():  # sentence-transformers strips a text, as SentencePiece does
+        assert ours.model.tokenizer.encode(text).ids == theirs.tokenizer.encode(text.strip()).ids[1:-1]
+    texts = [text[:150].strip() for text in (*TEXTS, *SAMPLES.values())]
     assert worst_row_error(ours.embed(texts), theirs.embed(texts)) < tolerance
     if shutil.which("llama-server"):
         assert worst_row_error(ours.embed(texts[2:4]), by_llama_cpp(path, texts[2:4], tmp_path)) < tolerance

@@ -104,7 +104,7 @@ def test_a_bad_request_is_told_why(server, route, body, message):
 def test_without_an_encoder(synthetic, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    for flags, wanted, message in (({"encoder": "off"}, 501, "encoder off"), ({"cache_dir": tmp_path}, 503, "MiniLM")):
+    for flags, wanted, message in (({"encoder": "off"}, 501, "encoder off"), ({"cache_dir": tmp_path}, 503, "granite")):
         with scripted_server(synthetic("tiny-llama"), **flags) as server:
             status, reply = server.send("/v1/embeddings", {"input": "a"})
             assert status == wanted and message in reply["error"]["message"]
@@ -118,7 +118,8 @@ def test_the_default_encoder_gives_sentence_transformers_vectors_and_finds_a_bur
 
     server, texts = scripted(), [TEXTS[0], TEXTS[2]]
     ours = embedded(server, texts, encoding_format="float")
-    theirs = Reference(download_checkpoint(server.service.encoder.name), server.service.encoder.encoder.model.file.path)
+    served = server.service.encoder
+    theirs = Reference(download_checkpoint(served.name), served.encoder.model.file.path, first_token_only=True)
     assert ((ours * unit(theirs.embed(texts))).sum(1) > 0.999).all()
     filler = "The committee approved the minutes of its last meeting without any changes. " * 40
     documents = [

@@ -23,7 +23,7 @@ class Reference:
     first_token_only: bool = False
 
     def __post_init__(self):
-        self.model = transformers.AutoModel.from_pretrained(self.folder).eval()
+        self.model = transformers.AutoModel.from_pretrained(self.folder, dtype=torch.float32).eval()
         self.tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()

@@ -4,15 +4,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
 import pflash
 from pflash.compression.assets.reranker import read_reranker
 from pflash.compression.judging.classifier import bundled_classifier, read_classifier
-from pflash.models.encoder.encoder import Encoder
 from pflash.models.encoder.file import EncoderFile
-from pflash.runtime.devices import open_device
 from pflash_tools.synth import ENCODER_PRESETS, synthesize
 from pflash_tools.training.attention import AttentionHead
 from support.commands import run_in_process
@@ -114,10 +113,11 @@ def test_a_calibrated_head_loads(synthetic, tmp_path, monkeypatch):
 def test_a_judge_is_trained_for_any_encoder(tmp_path):
     synthesize(ENCODER_PRESETS["tiny-encoder"], tmp_path / "encoder.gguf", GGMLQuantizationType.F16)
     result = run_in_process("train", "judge", tmp_path / "encoder.gguf", "--out", tmp_path, "--scale", 0.01)
-    assert "| wording | all |" in result.stdout, result
-    encoder = Encoder.open(str(tmp_path / "encoder.gguf"), open_device("cpu", 1), tmp_path)
-    assert read_classifier(tmp_path / "judge.gguf").fits(encoder.embed)
-    assert not bundled_classifier().fits(encoder.embed)
+    assert "| all |" in result.stdout, result
+    judge, encoder = read_classifier(tmp_path / "judge.gguf"), EncoderFile(tmp_path / "encoder.gguf")
+    assert judge.encoder == encoder.fingerprint != bundled_classifier().encoder
+    assert judge.adapter.keys() == encoder.shape.block_matrices().keys()
+    assert all(np.abs(up).max() > 0 for up, _ in judge.adapter.values())
 
 
 def test_a_reranker_is_trained_for_any_encoder(train, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Random weights and random text show no evidence, so they would be served whole. Here every stage does its work, and
 then its verdict is replaced by that of a lookup whose answer was found."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +8,7 @@ import numpy as np
 
 from luce_server.assembly import open_service
 from luce_server.service import Service
-from pflash.compression.assets.asset_file import Floats
-from pflash.compression.judging.classifier import WITNESS, Embed, bundled_classifier
+from pflash.compression.judging.classifier import Embed
 from pflash.compression.judging.judge import judge
 from pflash.compression.judging.judgement import Judgement
 from pflash.compression.meter import Scoring
@@ -42,12 +40,7 @@ def lookup_pipeline(renderer: Renderer, scorer: Scoring | None, *rest: Any) -> P
 
 
 def _as_lookup(chat: Chat, embed: Embed | None) -> Judgement:
-    def as_the_default_encoder(texts: Sequence[str], blocks: int) -> Floats:
-        assert embed
-        vectors, witness = embed(texts, blocks), bundled_classifier().witness
-        return witness[None] if list(texts) == [WITNESS] and vectors.shape[1:] == witness.shape else vectors
-
-    judge(chat, embed and as_the_default_encoder)
+    judge(chat, embed)
     return Judgement("passages", 1.0, "request", chat.messages[-1].text.rpartition("\n")[2])
 
 

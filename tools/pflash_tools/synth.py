@@ -83,10 +83,10 @@ PRESETS = {
     **GEMMA_PRESETS,
 }
 ENCODER_PRESETS = {
-    "multilingual-minilm": EncoderShape(250037, 384, blocks=12, heads=12, ffn_width=1536, positions=512, window=128),
+    "granite-107m": EncoderShape(250002, 384, 6, heads=12, ffn_width=1536, positions=512, window=512, pooling="first"),
     "tiny-encoder": EncoderShape(2048, 64, blocks=2, heads=2, ffn_width=128, positions=128, window=128),
 }
-_DEFAULT_ENCODER = "bbea624764abc247"  # its fingerprint
+_DEFAULT_ENCODER = "530c09f5119c0a31"  # its fingerprint
 
 _PRE_TOKENIZERS = {"llama": "llama-bpe", "qwen2": "qwen2", "qwen3": "qwen2", "qwen35": "qwen35", "granite": "refact"}
 _CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -144,7 +144,7 @@ def synthesize(
         raise lender.error(f"it has {size} tokens, and this preset has room for {shape.vocabulary}")
     if isinstance(shape, EncoderShape):
         metadata = (EncoderVocabulary.read(lender) if lender else synthetic_unigrams(shape.vocabulary)).metadata()
-        metadata |= {STANDS_IN_FOR: _DEFAULT_ENCODER} if shape == ENCODER_PRESETS["multilingual-minilm"] else {}
+        metadata |= {STANDS_IN_FOR: _DEFAULT_ENCODER} if shape == ENCODER_PRESETS["granite-107m"] else {}
     else:
         words = _padded(Vocabulary.read(lender), shape.vocabulary) if lender else synthetic_vocabulary(shape)
         if image_tokens or shape.vocabulary == _QWEN_VOCABULARY:  # the real one has them

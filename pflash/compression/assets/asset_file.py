@@ -34,7 +34,7 @@ SEGMENT_PROBE = AssetKind("segmentprobe", "segmentprobe", "pflash_segment_probe_
 REQUEST_PROBE = AssetKind("requestprobe", "requestprobe", "pflash_request_probe_v1", "request-probe.gguf")
 STAGE2 = AssetKind("requeststage2", "requeststage2", "pflash_request_stage2_v1", "stage2.gguf")
 RERANKER = AssetKind("pflash_reranker", "reranker", "pflash_reranker_v1", "reranker.gguf")
-JUDGE = AssetKind("pflash_judge", "judge", "pflash_judge_v3", "judge.gguf")
+JUDGE = AssetKind("pflash_judge", "judge", "pflash_judge_v4", "judge.gguf")
 
 
 def drafter_signature(drafter: ModelFile) -> str:

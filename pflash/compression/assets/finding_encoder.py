@@ -2,6 +2,7 @@
 
 import logging
 
+from pflash.compression.judging.classifier import bundled_classifier
 from pflash.config.settings import Settings
 from pflash.errors import ModelError
 from pflash.models.encoder.file import EncoderFile
@@ -25,10 +26,15 @@ def find_encoder(settings: Settings) -> EncoderFile | None:
             log.info("the encoder is off: %s", WITHOUT_ENCODER)
         return None
     try:
-        return EncoderFile(locate_model(settings.encoder, settings.cache_dir))
+        encoder = EncoderFile(locate_model(settings.encoder, settings.cache_dir))
     except (ModelError, OSError) as error:
         if is_named:
             raise
         advice = "Launch once with a network, or name an encoder's GGUF with --prefill-encoder"
         log.warning("the default encoder is missing: %s. Without it, %s. %s", error, WITHOUT_ENCODER, advice)
         return None
+    if (judge := bundled_classifier()).encoder == encoder.fingerprint:
+        return encoder.with_adapter(judge.adapter)
+    if settings.safeguards:
+        log.warning("the judge was trained for another encoder, so %s", WITHOUT_ENCODER)
+    return encoder

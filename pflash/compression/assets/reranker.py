@@ -12,7 +12,7 @@ from pflash.models.encoder.file import EncoderFile
 
 log = logging.getLogger(__name__)
 
-BUNDLED = Path(__file__).parent / "trained" / "multilingual-minilm" / RERANKER.file_name
+BUNDLED = Path(__file__).parent / "trained" / "granite-107m" / RERANKER.file_name
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,9 @@ from pflash.prompt.prompt import Span
 # A share of the text, and the most characters.
 _ALLOWANCES = {
     Purse.DISTANT: (1.0, 12_000),
-    Purse.NAMES: (0.03, 2000),
+    Purse.NAMES: (0.02, 2000),
     Purse.STRUCTURE: (0.03, 1500),
-    Purse.WORDS: (0.04, 1500),
+    Purse.WORDS: (0.07, 2000),
 }
 _OPENING = 200  # characters. Evidence that has no more beside a heading was chosen for the heading's sake
 _LONGEST_EXAMPLE = 400  # characters of the example or list that a second answer announces

@@ -24,12 +24,10 @@ _NO_REQUEST = Judgement("everything", 0.0, "no_request")
 
 def judge(chat: Chat, embed: Embed | None, classifier: Classifier | None = None) -> Judgement:
     classifier = classifier or bundled_classifier()
-    if embed is None or not classifier.fits(embed):
+    if embed is None:
         words, _ = _own_words(chat.messages[_latest_turn(chat.messages)])
         spotted = [it.text for it in find_candidates(words, classifier.spotter) if it.place == "edge" and it.is_spotted]
-        return Judgement(
-            "everything", 0.0, "other_encoder" if embed else "no_encoder", chat.query or "\n".join(spotted)
-        )
+        return Judgement("everything", 0.0, "no_encoder", chat.query or "\n".join(spotted))
     reader = _Reader(classifier, embed, chat.messages[0].text if lays_down_edits(chat) else "")
     latest = reader.turn(chat.messages, chat.query, _MOST_TURNS)
     return latest if _is_settled(latest) else _most([latest, *reader.standing_orders(chat.messages)], latest.request)
@@ -106,10 +104,7 @@ class _Reader:
                 found[-1] = replace(found[-1], request=f"{found[-1].request}\n{candidate.text}")
             elif _is_request(candidate, reading) or (candidate.paragraph in asking and reading.job >= _DOUBT):
                 judgement = self.classifier.judgement(candidate.text, reading)
-                is_lookup = judgement.need == "passages" or (
-                    judgement.reason == "unfamiliar" and candidate.may_be_pasted
-                )
-                if not is_lookup or (with_lookups and _may_be_own_lookup(candidate)):
+                if judgement.need != "passages" or (with_lookups and _may_be_own_lookup(candidate)):
                     found.append(judgement)
                     described = candidate.paragraph if reading.pointer >= 0.7 else None
         return found
@@ -157,7 +152,8 @@ def _may_be_own_lookup(candidate: Candidate) -> bool:
 
 
 def _is_idle(reading: Reading) -> bool:
-    return reading.small_talk >= max(0.2, 2 * (reading.job + reading.lookup))
+    """A message of a few words is seldom pasted, so that reading counts for little against it."""
+    return reading.small_talk >= max(0.2 - 0.15 * reading.other, 2.5 * (reading.job + reading.lookup))
 
 
 def _has_asked(messages: Sequence[Message]) -> bool:

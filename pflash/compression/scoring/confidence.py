@@ -1,6 +1,7 @@
 """Whether the evidence was found, and how much to keep in case it was not."""
 
 from collections.abc import Sequence
+from operator import lt
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +11,16 @@ _BY_CHANCE, _OF_AN_ANSWER = 0.28, 0.56
 _PROBABILITY_SCALE, _WORDS_SCALE = 0.7, 0.9
 _LEAST_STRENGTH, _NAME_STRENGTH = 0.35, 0.45
 _STRENGTHS = (_LEAST_STRENGTH, 0.37, 0.43, 0.5)
-_WIDEST, _WIDER, _WIDE = 0.75, 0.6, 0.45  # the shares at the first three; the last adds nothing to the keep ratio
-_VAGUE_SIGNS, _IF_VAGUE = (0.25, 0.25, 1.0), 0.66  # below this probability, words and nearness; and the share then
+_WIDEST, _WIDER, _WIDE = 0.75, 0.6, 0.35  # the shares at the first three; the last adds nothing to the keep ratio
+_VAGUE_SIGNS = (0.25, 0.25, 1.0), (1.0, 0.25, 0.6)  # below either's probability, words and nearness
+_IF_VAGUE = 0.52
 # The spread counts every sentence with a marker of its own, though many are neighbours. It is too hopeful where few of
 # the question's words are found.
 _OF_THE_SPREAD = (0.3, 0.4), (1.0, 0.8)  # by the share of those words
 _USUAL_TOKENS, _LENGTH_POWER = 8000, 0.2  # a smaller share of a longer text holds as many guesses
 # Between each of these pairs, a finding turns from doubtful to clear.
 _CLEAR_STRENGTHS, _CLEAR_PROBABILITIES, _CLEAR_SPREADS = (0.5, 0.62), (0.3, 0.6), (0.25, 0.08)
-_CLEAR_PART = 0.75  # of the keep ratio
+_CLEAR_PART = 0.65  # of the keep ratio
 
 
 class Finding(NamedTuple):
@@ -41,7 +43,7 @@ class Finding(NamedTuple):
     def is_vague(self) -> bool:
         """Only meaning speaks for it, and not loudly, as when the question is in another language than the text."""
         signs = (self.probability, self.words, self.nearness)
-        return not self.has_name and all(value < limit for value, limit in zip(signs, _VAGUE_SIGNS, strict=True))
+        return not self.has_name and any(all(map(lt, signs, limits)) for limits in _VAGUE_SIGNS)
 
     @property
     def clarity(self) -> float:

@@ -14,7 +14,7 @@ from pflash.models.encoder.encoder import Encoder, Pieces, Vectors
 
 _REMEMBERED_BYTES = 64 << 20  # the sentences of about 800,000 tokens
 _ENTRY_BYTES = 250
-_Key = tuple[str, int | None]  # a text, and the blocks that read it
+_Key = tuple[str, bool]  # a text, and whether the adapter read it
 
 
 class Order(NamedTuple):
@@ -22,7 +22,7 @@ class Order(NamedTuple):
     found: Vectors
     new: list[_Key]
     pieces: Pieces  # of the new ones
-    blocks: int | None
+    adapted: bool
 
 
 class Embedder:
@@ -34,23 +34,23 @@ class Embedder:
         self._unfiled: list[tuple[list[_Key], Vectors]] = []
         self._capacity, self._held, self._lock = remembered_bytes, 0, threading.Lock()
 
-    def embed(self, texts: Sequence[str], job: Job, blocks: int | None = None) -> Vectors:
+    def embed(self, texts: Sequence[str], job: Job, adapted: bool = False) -> Vectors:
         with job.aside():
-            order = self.order(texts, blocks)
+            order = self.order(texts, adapted)
         return self.fill(order, job)
 
-    def order(self, texts: Sequence[str], blocks: int | None = None) -> Order:
+    def order(self, texts: Sequence[str], adapted: bool = False) -> Order:
         """The first half of `embed`, which needs no device."""
         self.file()
-        found = self._recall(keys := [(text, blocks) for text in texts])
+        found = self._recall(keys := [(text, adapted) for text in texts])
         new = [key for key in dict.fromkeys(keys) if key not in found]
         places = dict(zip([*new, *found], count()))
         rows = np.fromiter(map(places.__getitem__, keys), np.intp, len(keys))
         vectors = np.frombuffer(b"".join(found.values()), np.float32).reshape(-1, self.width)
-        return Order(rows, vectors, new, self.encoder.cut([text for text, _ in new]), blocks)
+        return Order(rows, vectors, new, self.encoder.cut([text for text, _ in new]), adapted)
 
     def fill(self, order: Order, job: Job) -> Vectors:
-        vectors = self.encoder.read(order.pieces, order.blocks, job.pause_or_stop)
+        vectors = self.encoder.read(order.pieces, order.adapted, job.pause_or_stop)
         with self._lock:
             self._unfiled.append((order.new, vectors))
         return (np.concatenate([vectors, order.found]) if len(order.found) else vectors).take(order.rows, 0)

@@ -27,7 +27,7 @@ _CODE_MARKS, _CODE_SHARE, _SAMPLE_STEP = b"=_(){}", 0.04, 7  # bytes
 _SOURCES = 3  # the best segments, from which a second hop is followed
 _REACHES = (64, 256, 1024)  # tokens
 _AS_FULLY, _LEAST_WORDS = 0.7, 0.25  # shares of a question's words: of the best segment's, and of all
-_MOST_MENTIONS = 24  # segments; more, and the words are the text's own topic
+_MOST_MENTIONS, _BEST_MENTIONS = 24, 2  # segments; with more, the words are the text's topic, and only the best count
 _FEW_TOKENS = 128  # of mentions, which any text can afford
 _DOUBT = 0.25  # the relevance that is spread evenly, so that a question which matches nothing scores all alike
 _LENGTH_POWER = 0.6  # of two equally likely segments the shorter is the better buy
@@ -74,8 +74,9 @@ class Evidence:
         shares = direct[:, MATCHED_STEMS] / 3
         found = np.flatnonzero(shares >= max(_AS_FULLY * shares.max(), _LEAST_WORDS))
         most_tokens = max(most_share * self.lengths.sum(), _FEW_TOKENS)
-        is_a_subject = len(found) <= _MOST_MENTIONS and self.lengths[found].sum() <= most_tokens
-        return list(map(Span, self.begins[found].tolist(), self.ends[found].tolist())) if is_a_subject else []
+        if len(found) > _MOST_MENTIONS or self.lengths[found].sum() > most_tokens:
+            found = found[np.argsort(-shares[found], kind="stable")[:_BEST_MENTIONS]]
+        return list(map(Span, self.begins[found].tolist(), self.ends[found].tolist()))
 
     def likeliest(self, relevance: Mass, count: int) -> list[tuple[Span, float]]:
         """A blank line can draw much attention, and answers nothing."""

@@ -24,7 +24,7 @@ from pflash.prompt.prompt import Prompt, Span
 _MOST_EVIDENCE, _LEAST_EVIDENCE = 6, 0.2  # segments a question, and their probability
 _LEAST_SENTENCE = 0.25
 _SEGMENTS_UP, _LEAST_UP = 3, 0.08  # the same, of the runners-up
-_SENTENCES_UP = (0.1, 0.5), (8, 3)  # how many, by the share of the question's words that one segment has
+_SENTENCES_UP = (0.1, 0.5), (8, 6)  # how many, by the share of the question's words that one segment has
 _FOR_A_CLAUSE = 3  # runners-up
 _SURE = 0.7  # of a segment
 _MENTIONS_SHARE, _MENTIONS_IF_SURE = 0.25, 0.08  # of the text

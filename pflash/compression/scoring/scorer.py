@@ -25,7 +25,7 @@ from pflash.runtime.devices import Device
 
 
 class Embed(Protocol):
-    def __call__(self, texts: Sequence[str], cancellation: Cancellation, blocks: int | None = None) -> Vectors: ...
+    def __call__(self, texts: Sequence[str], cancellation: Cancellation) -> Vectors: ...
 
 
 class Method(Protocol):
@@ -53,7 +53,7 @@ class Scorer:
             if isinstance(self._method, HeadScorer) and len(tokens) > 1:
                 self._method.warm_up(Prompt.of_tokens(tokens.tolist(), self.tokenizer), settings, job)
             if self.embedder:
-                self.embedder.embed(["Ready."], job)
+                self.embedder.embed(["Ready."], job, adapted=self.embed is not None)
         self.forget()
 
     def score(self, task: Task, cancellation: Cancellation) -> Scores:
@@ -74,15 +74,16 @@ class Scorer:
         raise CompressionError(*failure)
 
     def embedding_by(self, scheduler: Scheduler) -> Embed | None:
-        """Each call is a job of that scheduler. The encoder never leaves the device, so nothing is parked for it."""
-        if not (embedder := self.embedder):
+        """For the judge. Each call is a job of that scheduler. The encoder never leaves the device, so nothing is
+        parked for it."""
+        if not (embedder := self.embedder) or not embedder.encoder.model.adapter:
             return None
 
-        def embed(texts: Sequence[str], cancellation: Cancellation, blocks: int | None = None) -> Vectors:
+        def embed(texts: Sequence[str], cancellation: Cancellation) -> Vectors:
             tokens = sum(map(len, texts)) // 4
             try:
                 with scheduler.job(Priority.of(tokens), tokens, cancellation) as job:
-                    return embedder.embed(texts, job, blocks)
+                    return embedder.embed(texts, job, adapted=True)
             except _native.NativeError as error:
                 raise CompressionError("compress_failed", str(error)) from None
 

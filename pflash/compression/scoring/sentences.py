@@ -9,7 +9,8 @@ from pflash.compression.selection.scores import Mass
 from pflash.prompt.prompt import Prompt, Span
 
 # Of a log-linear model: the cosine in standard deviations, then the logarithms of attention and of segment relevance.
-_MEANING, _ATTENTION, _RELEVANCE = 1.15, 0.3, 0.5
+_MEANING, _ATTENTION, _RELEVANCE = 1.15, 0.2, 0.45
+_BEFORE, _AFTER = 0.35, 0.1  # of the neighbours' cosines: an answer often follows the sentence that names its subject
 _GAP_TOKENS = 12  # a sentence that is kept alone also costs a marker
 _COVERED = 0.85  # of the probability
 _MOST_LEADS, _LEAST_GAIN = 120, 0.5  # a lead's own density, as a multiple of its segment's
@@ -41,8 +42,11 @@ class Sentences:
         """They sum to 1. `relevance` is by segment."""
         totals = np.append(0, np.cumsum(attention))
         density = np.maximum(totals[self._ends] - totals[self._begins], 0) / self._lengths
-        logits = _MEANING * (cosines - cosines.mean()) / (cosines.std() + 1e-3) + _ATTENTION * np.log(density + 1e-9)
+        nearness = (cosines - cosines.mean()) / (cosines.std() + 1e-3)
+        logits = _MEANING * nearness + _ATTENTION * np.log(density + 1e-9)
         logits += _RELEVANCE * np.log(relevance[self._segments] + 1e-4)
+        logits[1:] += _BEFORE * np.maximum(nearness[:-1], 0)
+        logits[:-1] += _AFTER * np.maximum(nearness[1:], 0)
         weights: Mass = np.exp(logits - logits.max()) * self._shares
         return weights / float(weights.sum())
 

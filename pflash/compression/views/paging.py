@@ -21,7 +21,7 @@ from pflash.prompt.pins import Mask
 
 _UNAFFORDABLE = 1 << 40
 _GUESSES = 0.3  # of the share that the scorer wants
-_DOUBTED = (0.8, 0.96), (1.75, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio
+_DOUBTED = (0.8, 0.96), (2.2, 0)  # the judge's confidence in a lookup, and the least multiple of the keep ratio
 _IF_UNCLEAR = (0.75, 1), (0, 0.1)  # by the needed part, what that confidence loses: there may be several answers
 _GUESSING = 0.3  # from this wanted share on, no passage is much likelier than the rest
 _LIKELY = 2  # times the median score

@@ -26,7 +26,7 @@ class SelectionSettings:
     encoder: str | None = entry(
         "--prefill-encoder PFLASH_ENCODER",
         or_off(MODEL),
-        "hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "hf:ibm-granite/granite-embedding-107m-multilingual",
         "The model that judges requests, ranks by meaning and serves embeddings. Without one, prose stays whole.",
     )
     profile: str | None = entry(

@@ -1,7 +1,6 @@
 """From texts to vectors, many texts to a pass."""
 
 import re
-import sys
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,9 +48,9 @@ class Encoder:
         """`name` is a GGUF path or hf:owner/repo[:type]."""
         return cls(EncoderFile(locate_model(name, cache_dir)), device)
 
-    def embed(self, texts: Sequence[str], blocks: int | None = None) -> Vectors:
-        """With `blocks`, it stops after that many, if it has more."""
-        return self.read(self.cut(texts), blocks)
+    def embed(self, texts: Sequence[str], adapted: bool = False) -> Vectors:
+        """`adapted` reads with the model's adapter."""
+        return self.read(self.cut(texts), adapted)
 
     def cut(self, texts: Sequence[str]) -> Pieces:
         """Needs no device, so any thread may call it."""
@@ -65,9 +64,9 @@ class Encoder:
         tokens[tokens < 0] = ids
         return Pieces(tokens, lengths, counts)
 
-    def read(self, pieces: Pieces, blocks: int | None = None, pause: Callable[[], None] = lambda: None) -> Vectors:
+    def read(self, pieces: Pieces, adapted: bool = False, pause: Callable[[], None] = lambda: None) -> Vectors:
         """`pause` is called before each pass. A text of several pieces gets their mean, weighted by length."""
-        blocks = min(self.model.shape.blocks, sys.maxsize if blocks is None else blocks)
+        blocks = self.model.block_range(adapted)
         lengths, starts, ends = pieces.lengths, _starts(pieces.lengths), np.cumsum(pieces.lengths)
         passes, first = [], 0
         while first < len(lengths):
@@ -80,7 +79,7 @@ class Encoder:
         found = [np.zeros(0, np.float32)]
         for tokens, sizes, count in passes:
             pause()
-            found.append(self._native.embed(tokens, sizes, blocks)[: count * self.width])
+            found.append(self._native.embed(tokens, sizes, *blocks)[: count * self.width])
         vectors = np.concatenate(found).reshape(-1, self.width)
         if len(vectors) == len(pieces.counts):
             return vectors
@@ -117,7 +116,9 @@ def pass_rows(model: EncoderFile, is_on_gpu: bool) -> int:
 def after_largest_pass(model: EncoderFile, backend: _native.Backend, is_on_gpu: bool) -> _native.Encoder:
     """For the memory plan: as many texts as a pass can hold."""
     native, rows = model.load(backend), pass_rows(model, is_on_gpu)
-    native.embed(np.zeros(rows, np.int32), np.diff(np.append(np.arange(0, rows, _MARKS), rows)), model.shape.blocks)
+    lengths = np.diff(np.append(np.arange(0, rows, _MARKS), rows))
+    for adapted in {False, bool(model.adapter)}:
+        native.embed(np.zeros(rows, np.int32), lengths, *model.block_range(adapted))
     return native
 
 

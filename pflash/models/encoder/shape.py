@@ -94,6 +94,9 @@ class EncoderShape:
             roles[f"{role}_bias"] = {f"{name}.bias": size[:1] for name, size in parts.items()}
         return roles
 
+    def block_matrices(self) -> TensorShapes:
+        return {name: size for name, size in self.tensor_shapes().items() if name.startswith("blk.") and len(size) == 2}
+
     def tensor_shapes(self) -> TensorShapes:
         shapes = {name: size for parts in self.roles().values() for name, size in parts.items()}
         return shapes | ({TOKEN_TYPES: (self.token_types, self.width)} if self.token_types else {})

@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 
+from pflash.compression.assets.finding_encoder import find_encoder
 from pflash.compression.judging.judge import judge
 from pflash.config.resolve import resolve_settings
 from pflash.models.encoder.encoder import Encoder
@@ -42,10 +43,9 @@ TRANSCRIPT = "\n".join(
 
 @pytest.fixture(scope="module")
 def embed():
-    name = "hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-    encoder = Encoder.open(name, open_device("cpu", 1), resolve_settings({}).cache_dir)
-    one = cache(lambda text, blocks: encoder.embed([text], blocks)[0])
-    return lambda texts, blocks: np.array([one(text, blocks) for text in texts])
+    encoder = Encoder(find_encoder(resolve_settings({}, drafter="any.gguf", environment={})), open_device("cpu", 1))
+    one = cache(lambda text: encoder.embed([text], adapted=True)[0])
+    return lambda texts: np.array([one(text) for text in texts])
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from support.materials import prose
 from support.talks import safeguarded_talk, wish
 
 NOTHING = Finding(probability=0.05, words=0.1, nearness=-0.5, spread=0.1, has_name=False, is_question=True)
-FOUND = NOTHING._replace(probability=0.95)
+FOUND = NOTHING._replace(probability=0.95, nearness=0.7)
 
 
 def test_any_one_sign_is_enough_and_none_is_not():
@@ -21,14 +21,18 @@ def test_weaker_evidence_wants_more_and_a_longer_text_a_smaller_share():
     shares = [wanted_share([NOTHING._replace(nearness=it)], 6000) for it in (0, 0.25, 0.5, 1)]
     assert shares == sorted(shares, reverse=True) and shares[0] > 0.5 > 0.2 > shares[-1]
     diffuse = [FOUND._replace(spread=0.9)]
-    assert wanted_share(diffuse, 6000) == 0.45 and 0.25 < wanted_share(diffuse, 64000) < 0.3
+    assert wanted_share(diffuse, 6000) == 0.35 and 0.2 < wanted_share(diffuse, 64000) < 0.25
 
 
 def test_evidence_that_rests_on_a_middling_nearness_alone_wants_most_of_the_text():
     vague = NOTHING._replace(nearness=0.9)
-    assert is_confident([vague]) and wanted_share([vague], 6000) > 0.6
+    assert is_confident([vague]) and wanted_share([vague], 6000) > 0.5
     for sign in ({"probability": 0.3}, {"words": 0.3}, {"nearness": 1.1}, {"has_name": True}):
         assert wanted_share([vague._replace(**sign)], 6000) < 0.2
+
+
+def test_so_does_a_likely_segment_that_neither_words_nor_meaning_speak_for():
+    assert wanted_share([FOUND._replace(nearness=0.5)], 6000) > 0.5 > 0.2 > wanted_share([FOUND], 6000)
 
 
 def test_all_of_the_spread_is_wanted_where_few_words_match():
@@ -36,7 +40,7 @@ def test_all_of_the_spread_is_wanted_where_few_words_match():
 
 
 def test_a_clear_answer_needs_less_of_the_keep_ratio_and_a_doubtful_one_all():
-    assert needed_part([clear := FOUND._replace(spread=0)], 6000) == 0.75 and 0.4 < needed_part([clear], 64000) < 0.55
+    assert needed_part([clear := FOUND._replace(spread=0)], 6000) == 0.65 and 0.4 < needed_part([clear], 64000) < 0.55
     for doubtful in (FOUND._replace(spread=0.3), FOUND._replace(probability=0.6), NOTHING._replace(nearness=2)):
         assert needed_part([doubtful], 64000) == needed_part([FOUND, doubtful], 6000) == 1
 

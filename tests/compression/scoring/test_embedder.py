@@ -1,6 +1,7 @@
 """The encoder in a launch: who gets it, its cache, its turns on the device and its memory."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from huggingface_hub import constants
 
 from luce_server.launch import Launch
 from pflash.compression.assets.finding_encoder import find_encoder
+from pflash.compression.judging.classifier import bundled_classifier
 from pflash.compression.scoring.embedder import Embedder
 from pflash.config.resolve import resolve_settings
 from pflash.engine.scheduler import Scheduler
@@ -18,6 +20,7 @@ from pflash.models.encoder.file import EncoderFile
 from pflash.runtime.cancellation import Cancellation, CancelledError
 from pflash.runtime.memory import peaks_by_use
 from pflash_tools.synth import ENCODER_PRESETS, PRESETS, synthesize
+from support.adapters import seeded_adapter
 from support.gguf_editing import header_only
 from support.scripted import scripted_server
 from support.talks import document
@@ -36,7 +39,8 @@ def path(tmp_path_factory):
 @pytest.fixture
 def encoder(path, cpu, monkeypatch):
     """It lists the texts that it reads."""
-    encoder = Encoder(EncoderFile(path), cpu)
+    model = EncoderFile(path)
+    encoder = Encoder(model.with_adapter(seeded_adapter(model)), cpu)
     cut, encoder.texts = encoder.cut, []
     monkeypatch.setattr(encoder, "cut", lambda texts: encoder.texts.extend(texts) or cut(texts))
     return encoder
@@ -52,7 +56,7 @@ def test_a_text_is_read_once_while_it_is_recent(encoder):
         assert encoder.texts == LINES
         assert np.array_equal(embedder.embed(LINES, job), wanted)  # more than it can hold
         assert embedder.embed([], job).shape == (0, 64)
-        assert not np.array_equal(embedder.embed(LINES[-1:], job, blocks=1), wanted[-1:])
+        assert not np.array_equal(embedder.embed(LINES[-1:], job, adapted=True), wanted[-1:])
     assert 45 < len(encoder.texts) - len(LINES) < 55
 
 
@@ -75,16 +79,21 @@ def test_who_gets_an_encoder(path, tmp_path, monkeypatch, caplog):
         variables["PFLASH_CACHE_DIR"] = str(tmp_path)
         return find_encoder(resolve_settings({}, drafter="a file.gguf", environment=variables))
 
-    assert found(PFLASH_ENCODER=str(path)).shape.width == 64
+    assert found(PFLASH_ENCODER=str(path)).shape.width == 64 and "trained for another encoder" in caplog.text
     assert found(PFLASH_ENCODER="off") is None and "served whole" in caplog.text
     assert found(PFLASH_SAFEGUARDS="0") is None and "served whole" not in caplog.text
     assert found() is None and caplog.records[-1].levelname == "WARNING"
-    assert all(words in caplog.text for words in ("multilingual-MiniLM", "served whole", "--prefill-encoder"))
+    assert all(words in caplog.text for words in ("granite-embedding", "served whole", "--prefill-encoder"))
     with pytest.raises(ModelError, match="not found"):
         found(PFLASH_ENCODER=str(tmp_path / "missing.gguf"))
 
 
-def test_a_server_embeds_within_the_planned_memory_while_its_drafter_is_unloaded(path, synthetic, cpu):
+def test_a_server_embeds_within_the_planned_memory_while_its_drafter_is_unloaded(path, synthetic, cpu, monkeypatch):
+    model = EncoderFile(path)
+    judge = replace(bundled_classifier(), encoder=model.fingerprint, adapter=seeded_adapter(model))
+    judge = replace(judge, output_weight=judge.output_weight[:, : model.shape.width])
+    monkeypatch.setattr("pflash.compression.judging.judge.bundled_classifier", lambda: judge)
+    monkeypatch.setattr("pflash.compression.assets.finding_encoder.bundled_classifier", lambda: judge)
     flags = {"encoder": path, "residency": "request-scoped", "threshold": 100, "max_raw_tokens": 2048}
     with scripted_server(synthetic("tiny-llama"), True, **flags) as server:
         service = server.service
@@ -93,7 +102,7 @@ def test_a_server_embeds_within_the_planned_memory_while_its_drafter_is_unloaded
         assert service.plan.devices["cpu"].lines["encoder"] > path.stat().st_size
         assert server.ask(document(30) + "\nWhich?", max_tokens=1).usage.timings["pflash"]["drafter_input_tokens"]
         real = peaks_by_use(backend)
-    assert np.array_equal(vectors[1:], Encoder(EncoderFile(path), cpu).embed(LINES))
+    assert np.array_equal(vectors[1:], Encoder(model.with_adapter(judge.adapter), cpu).embed(LINES, adapted=True))
     assert real["weights"] == planned["weights"] and real["workspace"] <= planned["workspace"]
 
 

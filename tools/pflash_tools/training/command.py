@@ -13,6 +13,7 @@ from pflash.config.resolve import resolve_settings
 from pflash.config.settings import Settings
 from pflash.errors import RequestError
 from pflash.models.encoder.encoder import Encoder
+from pflash.models.hub import locate_model
 from pflash.runtime.devices import open_device
 from pflash_tools.corpus.library import library_sets
 from pflash_tools.corpus.records import DataSet, read_data_sets
@@ -100,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _train_judge(sets: list[DataSet], arguments: argparse.Namespace) -> None:
     settings = resolve_settings(given_flags(arguments))
     device = open_device(settings.device, settings.threads, settings.gpu_kernels)
-    encoder = Encoder.open(arguments.model, device, settings.cache_dir)
+    encoder = locate_model(arguments.model, settings.cache_dir)
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     import torch
@@ -109,4 +110,4 @@ def _train_judge(sets: list[DataSet], arguments: argparse.Namespace) -> None:
 
     torch.set_num_threads(settings.threads or torch.get_num_threads())
     examples = written_examples() + public_examples(sets)
-    print(train_judge(examples, encoder.embed, arguments.out / JUDGE.file_name, arguments.scale))
+    print(train_judge(examples, encoder, device, arguments.out / JUDGE.file_name, arguments.scale))

@@ -17,7 +17,7 @@ def tensor(values: NDArray[Any]) -> Tensor:
 
 
 def floats(values: Tensor) -> Floats:
-    return values.detach().numpy().copy()
+    return values.detach().cpu().numpy().copy()
 
 
 def weights_of(module: nn.Module) -> dict[str, Floats]:

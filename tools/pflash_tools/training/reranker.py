@@ -35,6 +35,7 @@ from pflash_tools.training.ranking import SMALL_TALK, Ranked, segment_cuts, surv
 from pflash_tools.training.reranker_examples import as_if_translated, reranker_documents
 
 _BLIND_SHARE = 0.12  # of questions get another's attention, as in a language that the drafter hardly knows
+_MEANINGLESS_SHARE = 0.1  # get another's vector, as when all hangs on a name or a code that the encoder does not know
 _POWERS = (0.8, 1.6)  # heads differ in how sharp they are
 _TRANSLATION_NOISE = 0.25  # a translation's vector is near the original's, but not on it
 _UNANSWERABLE = 2  # remarks a document, and as many questions about another
@@ -147,6 +148,8 @@ class RerankerData:
                 direct = evidence.direct(number, self._attention(heads, read.rows, len(material)))
                 cosines = meaning.cosines(ask.vector)
                 self.nearest[bool(ask.gold)].append(float(cosines.plain.max()))
+                if chance.random() < _MEANINGLESS_SHARE:
+                    cosines = meaning.cosines(chance.choice(asks).vector)
                 yield Ranked(ask.set_name, evidence, number, meaning.beside(direct, cosines), gold)
 
     def _attention(self, by_head: Floats, rows: Span, length: int) -> Mass:

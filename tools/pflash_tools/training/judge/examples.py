@@ -6,18 +6,25 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from string import ascii_lowercase
 from typing import NamedTuple
 
 from pflash.compression.calibration.lookups import standard_modules
 from pflash.compression.judging.sentences import split_sentences
 from pflash_tools.corpus.records import DataSet, Question
 
+JOBS = ("work", "everything")
+
 _FOLDER = Path(__file__).parent / "requests"
 _HEADING = re.compile(r"\[(\w+) (\w+)\]")
 _SLOT = re.compile(r"\{([a-z]+)\}")
-_ASKING = ("passages", "work", "everything")
+_ASKING = ("passages", *JOBS)
 _FILLINGS = 3  # of a line with slots
-_FROM_EACH_SET = {"passages": 2000, "everything": 200, "other": 600}
+_FROM_EACH_SET = {"passages": 2000, "everything": 200, "other": 2500}
+_LONGEST = 400  # characters, as many as the judge reads of a sentence
+_ITEM_MARKS = ("1. ", "2. ", "3. ", "1) ", "2) ", "- ", "* ")
+_ENCIPHERED = 0.05  # of the lines
+_RARE = ("small_talk", "follow_up", "pointer", "standing")  # these labels get more variants
 # Public sets say where an answer is, not what must be read to be sure of it. These words leave that in doubt.
 _DOUBTFUL = re.compile(
     r"\b(most|least|\w{3,}est|all|every|each|list|total|times|some|main|key|are the|were the)\b|^write", re.IGNORECASE
@@ -33,7 +40,6 @@ _WHOLE = re.compile(
 class Example(NamedTuple):
     text: str
     label: str
-    family: str  # of wordings, across languages
     language: str
     wording: str  # the line that it was made from
     is_variant: bool = False
@@ -41,7 +47,7 @@ class Example(NamedTuple):
 
 
 def written_examples() -> list[Example]:
-    """A file is a language. `[LABEL FAMILY]` heads its requests, and `[slot NAME]` what may stand for `{NAME}`."""
+    """A file is a language. `[LABEL TOPIC]` heads its requests, and `[slot NAME]` what may stand for `{NAME}`."""
     return [example for path in sorted(_FOLDER.glob("*.txt")) for example in _language(path)]
 
 
@@ -57,6 +63,7 @@ def public_examples(sets: Sequence[DataSet]) -> list[Example]:
             chosen = chance.sample(sentences, min(3, len(sentences)))
             found["other", data.name] += [*chosen, *(_fragment(text, chance) for text in chosen[:1]), passage.title]
         for record in data.requests:
+            found["other", data.name] += [text for text in split_sentences(record.context)[:2] if text[-1] != "?"]
             if record.context and len(split_sentences(record.request)) == 1:
                 if _WHOLE.search(record.request):
                     found["everything", data.name].append(record.request)
@@ -67,9 +74,9 @@ def public_examples(sets: Sequence[DataSet]) -> list[Example]:
     found["other", "library"] = [text for path in modules for text in split_sentences(path.read_text("latin-1"))]
     found["other", "reference"] = [text for topic in topics.values() for text in split_sentences(topic)]
     return [
-        Example(text, label, name, "en", text, is_public=True)
-        for (label, name), texts in found.items()
-        for text in _some([text for text in texts if 2 < len(text) < 200], _FROM_EACH_SET[label])
+        Example(text, label, "en", text, is_public=True)
+        for (label, _), texts in found.items()
+        for text in _some([text for text in texts if 2 < len(text) < _LONGEST], _FROM_EACH_SET[label])
     ]
 
 
@@ -102,8 +109,8 @@ def _language(path: Path) -> Iterator[Example]:
             lines.append(line)
     slots = {name: lines for (label, name), lines in sections.items() if label == "slot"}
     plain = [
-        Example(text, label, family, path.stem, line, is_variant=number > 0)
-        for (label, family), lines in sections.items()
+        Example(text, label, path.stem, line, is_variant=number > 0)
+        for (label, _), lines in sections.items()
         for line in (lines if label != "slot" else ())
         for number, text in enumerate(_filled(line, slots))
     ]
@@ -113,6 +120,8 @@ def _language(path: Path) -> Iterator[Example]:
         if not example.is_variant:
             for text in _variants(example, slots, lookups):
                 yield example._replace(text=text, is_variant=True)
+            if example.text.isascii() and (chance := random.Random(example.wording)).random() < _ENCIPHERED:
+                yield example._replace(text=_enciphered(example.text, chance), label="other", is_variant=True)
 
 
 def _filled(line: str, slots: dict[str, list[str]]) -> list[str]:
@@ -127,10 +136,15 @@ def _variants(example: Example, slots: dict[str, list[str]], lookups: list[str])
     inner = text[0].lower() + text[1:]
     if chance.random() < 0.5:
         yield _mistyped(text.lower().strip("¿¡?!.。？ "), chance)
+    if example.label in _RARE:
+        bare = text.rstrip(".!。！")
+        yield from (bare.lower(), bare[:1].upper() + bare[1:] + ("" if bare.endswith(("?", "？")) else "."))
     if example.label == "other" and len(text.encode()) > 40:
         yield _fragment(text, chance)
     if example.label not in _ASKING:
         return
+    if chance.random() < 0.1:
+        yield chance.choice(_ITEM_MARKS) + text
     if "before" in slots and chance.random() < 0.4:
         yield chance.choice(slots["before"]).format(inner)
     is_order = text.endswith(".") and not re.match(r"(I|My|The|In|It|There|We|You|Don|Based|Using|Out)\b", text)
@@ -139,6 +153,12 @@ def _variants(example: Example, slots: dict[str, list[str]], lookups: list[str])
     if "joint" in slots and chance.random() < 0.3:  # beside a lookup, a request needs what it needs alone
         first, second = chance.sample([text, chance.choice(lookups)], 2)
         yield chance.choice(slots["joint"]).format(first.rstrip("?.。？ "), second[0].lower() + second[1:])
+
+
+def _enciphered(text: str, chance: random.Random) -> str:
+    """What the judge cannot read is no lookup and no idle remark. A few words of it must show that."""
+    letters = str.maketrans(ascii_lowercase, "".join(chance.sample(ascii_lowercase, len(ascii_lowercase))))
+    return " ".join(text.lower().translate(letters).split()[: chance.randint(2, 10)])
 
 
 def _fragment(text: str, chance: random.Random) -> str:
