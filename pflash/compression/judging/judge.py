@@ -152,7 +152,7 @@ def _may_be_own_lookup(candidate: Candidate) -> bool:
 
 
 def _is_idle(reading: Reading) -> bool:
-    """A message of a few words is seldom pasted, so that reading counts for little against it."""
+    """A message of a few words is seldom a paste, so less will do where the rest of the probability says that it is."""
     return reading.small_talk >= max(0.2 - 0.15 * reading.other, 2.5 * (reading.job + reading.lookup))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A finding's strength puts its signs on one scale, that of the default encoder's cosines.
+# A finding's strength puts its signs on one scale. Here is where nearness lies on it.
 _BY_CHANCE, _OF_AN_ANSWER = 0.28, 0.56
 _PROBABILITY_SCALE, _WORDS_SCALE = 0.7, 0.9
 _LEAST_STRENGTH, _NAME_STRENGTH = 0.35, 0.45
