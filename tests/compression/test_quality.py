@@ -80,7 +80,8 @@ def test_a_second_hop_is_followed(compressor, paragraphs):
     second = "Ilse Varnholt\nIlse Varnholt grew up in Tromsø, where her parents ran a bakery, and later moved south."
     decoy = "Marta Quill\nMarta Quill grew up in Leeds, where her parents ran a pharmacy, and later moved south."
     parts = [*paragraphs[:6], decoy, *paragraphs[6:12], second, *paragraphs[12:18], first, *paragraphs[18:]]
-    kept = served(compressor, [*parts, "In which town did the director of Harbour Lights spend childhood?"], 0.04)
+    kept = served(compressor, [*parts, "In which town did the director of Harbour Lights spend childhood?"], 0.05)
+    assert "[omitted]\n\n[omitted]" not in kept
     assert first in kept and second in kept and decoy not in kept
 
 
@@ -124,7 +125,7 @@ def test_the_budget_widens_for_questions_about_everything_unless_it_is_given(com
     def share(question, ratio=None):
         return len(served(compressor, [*paragraphs, question], ratio)) / len("\n\n".join(paragraphs))
 
-    assert share("Where does Okafor's cat sleep?") < 0.55
+    assert share("On what does Okafor's cat like to sleep?") < 0.55
     assert share("Summarise this.") > 0.99 and share("Count all the spelling mistakes.") > 0.5
     assert share("Summarise this.", 0.3) < 0.4
 

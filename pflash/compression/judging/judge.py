@@ -92,8 +92,9 @@ class _Reader:
         return reading.standing > reading.job / 2 and candidate.text in self.editing_rules
 
     def _read(self, *texts: bytes) -> list[tuple[Candidate, Reading]]:
-        candidates = [it for text in texts for it in find_candidates(text, self.classifier.spotter)]
-        return list(zip(candidates, self.classifier.read([it.text for it in candidates], self.embed), strict=True))
+        found = [(it, _is_in_quotes(text)) for text in texts for it in find_candidates(text, self.classifier.spotter)]
+        sentences = [it.text.strip('"') if is_in_quotes else it.text for it, is_in_quotes in found]
+        return list(zip([it for it, _ in found], self.classifier.read(sentences, self.embed), strict=True))
 
     def _requests(self, read: list[tuple[Candidate, Reading]], with_lookups: bool = True) -> list[Judgement]:
         asking = {candidate.paragraph for candidate, reading in read if _is_request(candidate, reading)}
@@ -132,6 +133,11 @@ class _Reader:
             else Judgement("nothing", 1.0, "step", candidate.text)
             for candidate, reading in self._read(ending)[-2:]
         ]
+
+
+def _is_in_quotes(text: bytes) -> bool:
+    """`opencode run` puts a whole message in them, which would then read like a story's speech."""
+    return len(text) <= SHORT and text.startswith(b'"') and text.endswith(b'"')
 
 
 def _is_request(candidate: Candidate, reading: Reading) -> bool:

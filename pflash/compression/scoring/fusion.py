@@ -25,6 +25,7 @@ _MOST_EVIDENCE, _LEAST_EVIDENCE = 6, 0.2  # segments a question, and their proba
 _LEAST_SENTENCE = 0.25
 _SEGMENTS_UP, _LEAST_UP = 3, 0.08  # the same, of the runners-up
 _SENTENCES_UP = (0.1, 0.5), (8, 6)  # how many, by the share of the question's words that one segment has
+_WITHOUT_A_RANKER = 10  # sentences: an untrained head is wrong more often
 _FOR_A_CLAUSE = 3  # runners-up
 _SURE = 0.7  # of a segment
 _MENTIONS_SHARE, _MENTIONS_IF_SURE = 0.25, 0.08  # of the text
@@ -124,7 +125,8 @@ class Fusion:
                 segments = segments + weight * (reranked - segments)
                 by_sentence = sentences.probabilities(plain, question.attention, segments)
                 surest, spread = max(surest, reranked.max()), sentences.spread(by_sentence)
-                runners_up = sentences.likeliest(by_sentence, round(float(np.interp(words, *_SENTENCES_UP))))
+                guesses = round(float(np.interp(words, *_SENTENCES_UP))) if self._ranked else _WITHOUT_A_RANKER
+                runners_up = sentences.likeliest(by_sentence, guesses)
                 nearness = reranking.reranker.nearness(float(plain.max()))
                 by_sentence *= _SENTENCE_WEIGHT * (1 - segments.max()) * (1 - matched) ** 2
             has_name = evidence.has_rare_name(at, question.text)

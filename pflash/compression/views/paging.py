@@ -17,7 +17,7 @@ from pflash.compression.views.ranks import by_topic, evenly
 from pflash.compression.views.scene import Scene, mass_by_unit
 from pflash.compression.views.units import Units
 from pflash.compression.views.view import Region, View
-from pflash.prompt.pins import Mask
+from pflash.prompt.pins import Mask, spans_of
 
 _UNAFFORDABLE = 1 << 40
 _GUESSES = 0.3  # of the share that the scorer wants
@@ -40,13 +40,23 @@ def page(scene: Scene, group: Sequence[Units], markers: Markers, ceiling: int | 
     optional_tokens = sum(units.optional_tokens for units in group)
     cap = min(cap_for(scene, group), optional_tokens if ceiling is None else ceiling)
     shortened, regions = {}, []
-    for units, kept in zip(group, chosen, strict=True):
-        if not kept.all():
+    for units, picked in zip(group, chosen, strict=True):
+        if not picked.all():
+            kept = _without_stray_blanks(units, picked)
             share = cap * units.optional_tokens // max(1, optional_tokens)
             cuts, held = tuple(units.cuts.tolist()), tuple(kept.tolist())
-            regions.append(Region(units.message, units.layout.kind, cuts, held, share, _reasons(units, held)))
+            regions.append(Region(units.message, units.layout.kind, cuts, held, share, _reasons(units, picked, kept)))
             shortened[units.message] = markers.around(units, kept)
     return View(shortened, regions=tuple(regions))
+
+
+def _without_stray_blanks(units: Units, kept: Mask) -> Mask:
+    """A blank line between two gaps shows nothing, and costs a second marker."""
+    kept = kept.copy()
+    for begin, end in spans_of(kept):
+        is_inner = begin > 0 and end < len(kept) and not units.fixed[begin:end].any()
+        kept[begin:end] = not (is_inner and units.layout.text[units.cuts[begin] : units.cuts[end]].isspace())
+    return kept
 
 
 def cap_for(scene: Scene, group: Sequence[Units]) -> int:
@@ -189,13 +199,15 @@ class _Budget:
         return np.concatenate([np.append(total / np.maximum(lengths, 1), 0) for total, lengths in weighed])
 
 
-def _reasons(units: Units, held: Sequence[bool]) -> tuple[str, ...]:
-    def reason(owner: int, is_fixed: bool, is_kept: bool) -> str:
+def _reasons(units: Units, picked: Mask, kept: Mask) -> tuple[str, ...]:
+    def reason(owner: int, is_fixed: bool, is_picked: bool, is_kept: bool) -> str:
         stretch = units.stretches[owner]
+        if is_picked and not is_kept:
+            return "blank"
         if is_fixed and stretch.priority != Priority.PINNED:
             return "pinned"
         if stretch.priority == Priority.SPARE:
             return "high score" if is_kept else "low score"
         return stretch.reason if is_kept or stretch.priority == Priority.UNWANTED else "over the ceiling"
 
-    return tuple(map(reason, units.owners.tolist(), units.fixed.tolist(), held))
+    return tuple(map(reason, units.owners.tolist(), units.fixed.tolist(), picked.tolist(), kept.tolist()))

@@ -261,6 +261,11 @@ def test_an_editors_rules_ask_for_work_and_hide_no_request(judged):
     assert [judged(system, f"{text}\n\n{rules}").need for text in (run, LOOKUP, JOB)] == ["work", "work", "everything"]
 
 
+def test_a_message_in_quotes_is_read_without_them(judged):
+    requests = ("The tests are failing, fix them", "It is too long. Shorten it.", LOOKUP)
+    assert [judged(f'"{it}"').need for it in requests] == ["work", "everything", "passages"]
+
+
 def test_a_result_that_comes_as_a_users_message_is_no_request(judged):
     task, call = "<task>\nFix the failing tests.\n</task>", ("assistant", "<read_file><path>a.md</path></read_file>")
     result = f"[read_file for 'a.md'] Result:\n{MANUAL}\n\n{LOOKUP}"

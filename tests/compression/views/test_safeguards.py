@@ -356,4 +356,4 @@ def test_a_transcripts_turns_are_not_taken_for_the_users_remarks():
 def test_a_lookup_that_the_judge_doubts_gets_a_wider_budget():
     talk = safeguarded_talk()
     talk.judge = lambda chat: replace(scripted_judgement(chat), confidence=0.8)
-    assert FACT in talk.ask(LOOKUP) and 0.5 < len(talk.latest.served.prompt) / talk.latest.raw_tokens < 0.65
+    assert FACT in talk.ask(LOOKUP) and 0.65 < len(talk.latest.served.prompt) / talk.latest.raw_tokens < 0.75
