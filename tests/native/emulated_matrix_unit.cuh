@@ -15,7 +15,7 @@ struct Offer {
 };
 using Offers = const volatile Offer*;  // by lane
 
-constexpr int kMostBlocks = 2048, kMostThreads = 256;  // of a launch in the tests
+constexpr int kMostBlocks = 12288, kMostThreads = 256;  // of a launch in the tests
 static __device__ Offer all_offers[kMostBlocks][kMostThreads];
 
 __device__ inline void sync_wave() {
