@@ -61,7 +61,7 @@ class PlacedScorer:
     def __init__(self, residency: Residency, scheduler: Scheduler, to_park: Engine | None) -> None:
         self._scorer, self._residency, self._scheduler, self._to_park = residency.scorer, residency, scheduler, to_park
         self.tokenizer, self.spec = self._scorer.tokenizer, self._scorer.spec
-        self.embed, self.encoder_fingerprint = self._scorer.embedding_by(scheduler), self._scorer.encoder_fingerprint
+        self.embed = self._scorer.embedding_by(scheduler)
         self.parking_seconds = weakref.WeakKeyDictionary[Cancellation, float]()  # by request
 
     def score(self, task: Task, cancellation: Cancellation) -> Scores:

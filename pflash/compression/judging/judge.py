@@ -22,8 +22,8 @@ _REPORTS_A_RUN = b"I ran this command:"  # aider's words, with which it asks for
 _NO_REQUEST = Judgement("everything", 0.0, "no_request")
 
 
-def judge(chat: Chat, embed: Embed | None, classifier: Classifier | None = None) -> Judgement:
-    classifier = classifier or bundled_classifier()
+def judge(chat: Chat, embed: Embed | None) -> Judgement:
+    classifier = bundled_classifier()
     if embed is None:
         words, _ = _own_words(chat.messages[_latest_turn(chat.messages)])
         spotted = [it.text for it in find_candidates(words, classifier.spotter) if it.place == "edge" and it.is_spotted]

@@ -29,7 +29,7 @@ class Embedder:
     """Several jobs may use it at once."""
 
     def __init__(self, encoder: Encoder, remembered_bytes: int = _REMEMBERED_BYTES) -> None:
-        self.encoder, self.fingerprint, self.width = encoder, encoder.fingerprint, encoder.width
+        self.encoder, self.width = encoder, encoder.width
         self._recent: OrderedDict[_Key, bytes] = OrderedDict()  # the oldest first
         self._unfiled: list[tuple[list[_Key], Vectors]] = []
         self._capacity, self._held, self._lock = remembered_bytes, 0, threading.Lock()

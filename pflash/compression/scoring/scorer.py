@@ -41,7 +41,6 @@ class Scorer:
         self.tokenizer, self.spec = drafter.tokenizer, assets.head
         self.embedder = Embedder(Encoder(assets.encoder, device)) if assets.encoder else None
         self.embed = self.embedding_by(Scheduler())
-        self.encoder_fingerprint = self.embedder.fingerprint if self.embedder else None
         method = strategies(settings).scoring_method or HeadScorer
         self._method: Method = method(drafter, device, assets, settings, self.embedder)
         self.heads = self._method.heads

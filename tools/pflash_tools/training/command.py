@@ -13,6 +13,7 @@ from pflash.config.resolve import resolve_settings
 from pflash.config.settings import Settings
 from pflash.errors import RequestError
 from pflash.models.encoder.encoder import Encoder
+from pflash.models.encoder.file import EncoderFile
 from pflash.models.hub import locate_model
 from pflash.runtime.devices import open_device
 from pflash_tools.corpus.library import library_sets
@@ -101,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _train_judge(sets: list[DataSet], arguments: argparse.Namespace) -> None:
     settings = resolve_settings(given_flags(arguments))
     device = open_device(settings.device, settings.threads, settings.gpu_kernels)
-    encoder = locate_model(arguments.model, settings.cache_dir)
+    encoder = EncoderFile(locate_model(arguments.model, settings.cache_dir))
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     import torch

@@ -34,7 +34,7 @@ class Member(NamedTuple):
 
 def fit_classifier(examples: Sequence[Example], encoder: Encoder, scale: float) -> Classifier:
     """Members that start alike and see the examples in other orders make different mistakes, and their mean fewer."""
-    members = [fit_member(examples, encoder, scale, seed) for seed in range(_MEMBERS)]
+    members = [_fit_member(examples, encoder, scale, seed) for seed in range(_MEMBERS)]
     adapter = {
         name: Factors(
             np.hstack([member.adapter[name].up / len(members) for member in members]),
@@ -46,7 +46,7 @@ def fit_classifier(examples: Sequence[Example], encoder: Encoder, scale: float) 
     return Classifier(encoder.fingerprint, _SURE, adapter, weight, bias, _fit_spotter(examples, scale))
 
 
-def fit_member(examples: Sequence[Example], encoder: Encoder, scale: float, seed: int) -> Member:
+def _fit_member(examples: Sequence[Example], encoder: Encoder, scale: float, seed: int) -> Member:
     """On a GPU, if PyTorch finds one."""
     torch.manual_seed(0)
     chance, device = np.random.default_rng(seed), "cuda" if torch.cuda.is_available() else "cpu"

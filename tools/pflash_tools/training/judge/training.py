@@ -20,12 +20,12 @@ _ONE_IN = 16  # of the written requests is held out, with its variants
 _OWN_ROWS = ("en", "de", "es", "fr", "ru", "zh", "ja")
 
 
-def train_judge(examples: Sequence[Example], encoder: Path, device: Device, path: Path, scale: float) -> str:
+def train_judge(examples: Sequence[Example], encoder: EncoderFile, device: Device, path: Path, scale: float) -> str:
     """Returns the report, which is of the file as a server would run it."""
     learned = [example for example in examples if not _is_held_out(example)]
-    write_asset(path, JUDGE, None, fit_classifier(learned, Encoder(EncoderFile(encoder), device), scale).contents())
+    write_asset(path, JUDGE, None, fit_classifier(learned, Encoder(encoder, device), scale).contents())
     classifier = read_classifier(path)
-    adapted = Encoder(EncoderFile(encoder).with_adapter(classifier.adapter), device)
+    adapted = Encoder(encoder.with_adapter(classifier.adapter), device)
     unseen = [example for example in examples if _is_held_out(example) and not example.is_variant]
     readings = classifier.read([example.text for example in unseen], partial(adapted.embed, adapted=True))
     needs = [(it, _need(classifier, it.text, reading)) for it, reading in zip(unseen, readings, strict=True)]
